@@ -12,6 +12,8 @@ os.environ.setdefault("PJRT_NPROC", "16")
 # Tracing makes millions of small objects, and at its default pace the collector takes a tenth of the time.
 gc.set_threshold(100_000)
 
+pytest_plugins = ["interpreter"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--reference-data", type=Path, help="A folder that holds golden/ and corpus/.")

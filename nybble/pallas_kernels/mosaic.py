@@ -1,6 +1,8 @@
 """What all of our Mosaic GPU kernels share."""
 
+import dataclasses
 import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,6 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
+
+from nybble.pallas_kernels import private_jax
 
 SWIZZLE_BYTES = 128
 WARPGROUP_ROWS = 64
@@ -42,6 +46,32 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, depth: int | None = None)
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AnyRow:
+    """A `swizzled` buffer with rows of 128 bytes, which TMA can move to or from any row of an array.
+
+    Through the tiled view it reaches only every eighth row, and rounds others down in silence. But at this width the
+    tiles lie just where plain rows would, so it is given a second view.
+    """
+
+    views: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> "AnyRow":
+        swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+        return AnyRow(plgpu.RefUnion(swizzled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(swizzle,))), shape)
+
+    @property
+    def at(self) -> Any:
+        return next(iter(self.views)).at
+
+    @property
+    def for_tma(self) -> Ref:
+        return list(self.views)[-1]
+
+
 def along_rows(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), MATRIX)
 
@@ -53,6 +83,11 @@ def along_columns(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 def scale_rows(x: jax.Array, factor: jax.Array | float) -> jax.Array:
     """By one number, or by one for each row."""
     return x * (along_rows(jnp.asarray(factor), x.shape) if jnp.ndim(factor) else factor)
+
+
+def load_scalar(source: Ref, *index: jax.Array | int) -> jax.Array:
+    """Inside a caller's `shard_map`, JAX 0.11 types a bare load as varying and any sum as not, which breaks loops."""
+    return source[index] + 0
 
 
 def load_rows(source: Ref) -> jax.Array:
@@ -72,11 +107,33 @@ def filled(value: float, shape: tuple[int, ...], layout: Any = MATRIX) -> jax.Ar
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def store(x: jax.Array, staging: Ref, destination: Ref, add: bool = False) -> None:
-    """Starts a write to global memory through `staging`, once the previous one has left it."""
+def first_product(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
+    """`plgpu.wgmma` into a new accumulator, which then needs no zeroing."""
+    plgpu.wgmma(accumulator, left, right)
+    private_jax.overwrite_with_last_product()
+
+
+def without_delay(
+    function: Callable[[Any], Any], x: Any, counter: jax.Array, never: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """function(x), finished before what follows. ptxas moves arithmetic down past barriers, but not out of a branch.
+
+    `counter` is any number that is never negative, which ptxas cannot know. `never` only has to give the same type.
+    """
+    return lax.cond(lax.optimization_barrier(counter) >= 0, function, never, x)
+
+
+def stage(arrays_and_buffers: Iterable[tuple[jax.Array, Ref]]) -> None:
+    """Makes arrays ready for TMA to read, once earlier writes to global memory have left shared memory."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-    staging[...] = x
+    for x, staging in arrays_and_buffers:
+        staging[...] = x
     plgpu.commit_smem()
+
+
+def store(x: jax.Array, staging: Ref, destination: Ref, add: bool = False) -> None:
+    """Starts a write to global memory through `staging`."""
+    stage([(x, staging)])
     plgpu.copy_smem_to_gmem(staging, destination, reduction_op="add" if add else None)
 
 

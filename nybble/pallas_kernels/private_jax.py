@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.mlir import ir
 
 
 def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
@@ -29,3 +30,69 @@ def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
         )
 
     return join_pairs(x.astype(dtype))
+
+
+def overwrite_with_last_product() -> None:
+    """Has the `plgpu.wgmma` just issued, of 64 rows, replace its accumulator rather than add to it.
+
+    The instruction has a flag for that, which Mosaic always sets to add. With it clear, ptxas drops the instructions
+    that zero the accumulator.
+    """
+
+    def is_product(operation: Any) -> bool:
+        return "asm_string" in operation.attributes and "wgmma.mma_async" in operation.attributes["asm_string"].value
+
+    @plgpu.inline_mgpu()
+    def clear_flag(_: Any) -> None:
+        first: Any = next(filter(is_product, reversed(list(ir.InsertionPoint.current.block))))
+        # A product is a chain of instructions, each of which takes its registers out of the result of the one before.
+        while is_product(earlier := first.operands[0].owner.operands[0].owner):
+            first = earlier
+        flag = -first.attributes["constraints"].value.split(",").count("n")  # The first of the immediate operands.
+        with ir.InsertionPoint(first):
+            first.operands[flag] = mgpu.c(0, first.operands[flag].type)
+
+    clear_flag()
+
+
+def start_gather(matrix: Any, rows: jax.Array, first_column: Any, tile: Any) -> None:
+    """Starts copying matrix[rows, first_column:] into a swizzled `tile` of 64 rows, with zeros for a negative row.
+
+    Hopper's TMA cannot gather, so each thread copies chunks of 16 bytes with `cp.async`.
+    """
+    per_chunk = 16 // tile.dtype.itemsize
+    shape, layout = (tile.shape[0], tile.shape[1] // per_chunk), plgpu.Layout.WGMMA
+    row, column = (plgpu.broadcasted_iota(np.int32, shape, axis, layout=layout) for axis in range(2))
+    # A thread holds a pair of columns. This gives each instruction's threads neighbouring chunks.
+    chunk = (column & ~7) | ((column & 7) >> 1) | ((column & 1) << 2)
+    place = (row & ~7) * shape[1] + (chunk & ~7) * 8 + (row & 7) * 8 + ((chunk ^ row) & 7)
+    rows = plgpu.layout_cast(jax.lax.broadcast_in_dim(rows, shape, (0,)), layout)
+    origin = jax.numpy.maximum(rows, 0) * (matrix.shape[1] // per_chunk) + jax.lax.div(first_column, per_chunk) + chunk
+    transforms = plgpu.TilingTransform((8, 8 * per_chunk)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms), layout, layout, layout))
+    def copy(_: Any, matrix: Any, tile: Any, *arrays: Any) -> None:
+        utils, chunk_type = mgpu.utils, ir.IntegerType.get_signless(128)
+        elements: list[list[Any]] = [[] for _ in arrays]
+        for array, found in zip(arrays, elements, strict=True):
+            array.foreach(lambda element, _, found=found: found.append(element))
+        for origin, place, size in zip(*elements, strict=True):
+            source = utils.getelementptr(utils.memref_ptr(matrix), [origin], chunk_type)
+            source = utils.llvm.addrspacecast(utils.llvm.PointerType.get(1), source)
+            destination = utils.getelementptr(utils.memref_ptr(tile), [place], chunk_type)
+            utils.nvvm.cp_async_shared_global(
+                destination, source, 16, utils.nvvm.LoadCacheModifierKind.CG, cp_size=size
+            )
+
+    copy(matrix, tile, origin, place, jax.numpy.where(rows < 0, 0, 16))
+
+
+def finish_gathers() -> None:
+    """Waits for every thread's share of the gathers that the warpgroup has started."""
+
+    @plgpu.inline_mgpu()
+    def wait(context: Any) -> None:
+        mgpu.utils.nvvm.cp_async_commit_group()
+        context.await_cp_async_copy(0)
+
+    wait()

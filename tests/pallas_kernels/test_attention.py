@@ -160,7 +160,7 @@ def test_the_reference_needs_memory_linear_in_length():
     [
         ((9, 0), BF16, 256, {"soft_cap": 30.0}, "hopper (native)"),
         ((9, 0), BF16, 128, {"precision": "nvfp4"}, "hopper (exact emulation)"),
-        ((9, 0), BF16, 128, {"precision": "mxfp8"}, "hopper (exact emulation)"),
+        ((9, 0), BF16, 128, {"precision": "mxfp8"}, "hopper_fp8 (native)"),
         ((9, 0), BF16, 256, {"precision": "nvfp4"}, "reference"),
         ((9, 0), jnp.float32, 128, {}, "reference"),
         ((8, 0), BF16, 128, {"window": 9}, "cudnn"),

@@ -17,4 +17,4 @@ def choose_backend(call: Call, device: Device, requested: str = "auto") -> Backe
         Backend("reference", "reference"),
     ]
     operation = f"{jnp.dtype(call.dtype)} attention with heads of size {call.head_size} on {device.kind}"
-    return backends.choose(operation, requested, candidates, automatic=["hopper", "cudnn", "reference"])
+    return backends.choose(operation, requested, candidates, automatic=["hopper_fp8", "hopper", "cudnn", "reference"])

@@ -2,7 +2,7 @@
 
 Each is persistent. An item is 128 queries of one head, and steps of keys and values stream past them. Warpgroup 2
 loads. Warpgroups 0 and 1 each keep 64 rows of the output in registers, with the running maximum and sum of an online
-softmax, and take turns to issue their products.
+softmax, and take turns so as to stay out of phase.
 """
 
 import abc

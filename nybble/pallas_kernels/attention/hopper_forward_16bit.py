@@ -80,7 +80,7 @@ class _Warpgroup(hopper_forward.Warpgroup):
         def issue_scores(accumulator: Ref, slots: _Tensors) -> None:
             k, _ = rings.k.read(slots.k)
             self.turns.take()
-            plgpu.wgmma(accumulator, q.at[self.block.rows], k.transpose((1, 0)))
+            mosaic.first_product(accumulator, q.at[self.block.rows], k.transpose((1, 0)))
 
         def fold_in(scores: jax.Array, step: jax.Array, slots: _Tensors, softmax: Softmax) -> Softmax:
             scores, first_key = logits.squash(lax.optimization_barrier(scores)), step * self.tiles.step
@@ -89,7 +89,7 @@ class _Warpgroup(hopper_forward.Warpgroup):
             rings.k.release(slots.k)
             if format is None or blocks.whole is None:
                 return softmax.add(scores, logits.scale).pinned()
-            softmax = softmax.add_block(scores, logits.scale, format.reach)
+            softmax = softmax.start_block(scores, logits.scale, format.reach).finish()
             rounded = blocks.are_rounded(item.batch, item.start, first_key)
             return softmax._replace(weights=round_weights(softmax.weights, format, rounded)).pinned()
 

@@ -4,8 +4,14 @@ Items, steps and warpgroups are those of `hopper_forward`. The scores are a prod
 the mode rounds them; the few other steps multiply P and V in bfloat16.
 
 FP8 tensor cores accumulate with fewer bits than float32, so each step's P @ V starts from zero and is then promoted:
-scaled, and added to the output. Registers cannot hold that third tile through a softmax. So a consumer issues P @ V
-first and promotes it under the next step's scores, and its softmax runs under the other consumer's products.
+scaled, and added to the output. Registers hold three tiles: the output, the softmax's, and one that the two products
+use in turn. So that a consumer never idles, each product runs under half of a softmax:
+
+    the next step's scores     under this step's exponentials
+    this step's P @ V          under the next step's maxima
+
+The consumers take turns at the exponentials, whose unit they share. Weights in bfloat16 leave no room for any
+overlap, so their steps do one thing at a time.
 """
 
 import dataclasses
@@ -24,14 +30,12 @@ from nybble.pallas_kernels import mosaic, private_jax
 from nybble.pallas_kernels.attention import hopper_forward, tiles
 from nybble.pallas_kernels.attention.call import Call, Codes
 from nybble.pallas_kernels.attention.hopper_rounding import RoundedBlocks
-from nybble.pallas_kernels.attention.hopper_scores import Logits
+from nybble.pallas_kernels.attention.hopper_scores import Logits, RowMask
 from nybble.pallas_kernels.attention.hopper_softmax import Softmax
 from nybble.pallas_kernels.attention.worklist import Item
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.ring import Ring
 from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS
-
-_SCORES = plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32)
 
 
 class _Tensors(NamedTuple):
@@ -44,7 +48,7 @@ class _Tensors(NamedTuple):
 
 
 class _State(NamedTuple):
-    """A consumer between a step's softmax and its P @ V."""
+    """A consumer half-way through a step's softmax, with no product in flight."""
 
     step: jax.Array
     rounded: Any
@@ -53,8 +57,8 @@ class _State(NamedTuple):
     slots: _Tensors
 
 
-type _NextProduct = Callable[[], None] | None
-"""Issues the next step's scores, right behind a P @ V, and ends the turn."""
+def _nothing() -> None:
+    """What to do while a product runs, where there is nothing."""
 
 
 def forward(
@@ -98,95 +102,122 @@ class _Warpgroup(hopper_forward.Warpgroup):
         )
 
     def attend(self, item: Item, slots: _Tensors) -> _Tensors:
-        (codes, _, v, _), rings, format = self.block.inputs.tensors, self.block.rings, self.call.mode.values
-        assert format is not None
+        (codes, _, v, _), rings = self.block.inputs.tensors, self.block.rings
         mask, before = self.start(item)
         rows, last = pl.ds(mask.first_row, WARPGROUP_ROWS), item.first + item.steps - 1
         logits = Logits(self.call, mosaic.load_rows(codes.scales.at[item.batch, item.head, rows]))
         (q,) = rings.q.read(slots.q)
-
-        def issue_scores(scores: Ref, slot: jax.Array) -> None:
-            plgpu.wgmma(scores, q.at[self.block.rows], rings.k.read(slot, wait=False)[0].transpose((1, 0)))
-            self.turns.give()
-
-        def fold_in(scores: Ref, state: _State) -> _State:
-            _, scales, ids = rings.k.read(state.slots.k, wait=False)
-            rounded = self.block.inputs.blocks.are_rounded(item.batch, item.start, state.step * BLOCK)
-            scales = mosaic.load_columns(scales)
-            squashed = logits.squash(scores[...], scales)
-            masked = mask.apply(squashed, item.is_clear(state.step), state.step * BLOCK, ids)
-            return state._replace(softmax=state.softmax.add_block(masked, logits.scale, format.reach), rounded=rounded)
-
-        def first_step(scores: Ref) -> _State:
-            rings.k.read(slots.k)
-            self.turns.take()
-            issue_scores(scores, slots.k)
-            out = mosaic.filled(0, (WARPGROUP_ROWS, v.shape[3]))
-            return fold_in(scores, _State(item.first, None, out, before, slots))
-
-        def next_step(add_values: Callable[..., tuple[jax.Array, _Tensors]], state: _State) -> _State:
-            keys = rings.k.after(state.slots.k)
-            rings.k.read(keys)
-
-            def scope(scores: Ref) -> _State:
-                def meanwhile() -> None:
-                    issue_scores(scores, keys)
-                    self.release_keys(state.slots)
-
-                out, slots = add_values(item, state, meanwhile)
-                return fold_in(scores, state._replace(step=state.step + 1, out=out, slots=slots._replace(k=keys)))
-
-            return pl.run_scoped(scope, _SCORES)
+        steps = _Steps(self, item, q.at[self.block.rows], mask, logits)
 
         def two_runs(state: _State) -> _State:
             """With a branch inside one loop instead, every step would copy a tile between registers."""
-            in_fp8, in_bf16 = (functools.partial(next_step, add) for add in (self.add_in_fp8, self.add_in_bf16))
-            state = lax.while_loop(lambda state: (state.step < last) & state.rounded, in_fp8, state)
-            return lax.while_loop(lambda state: (state.step < last) & ~state.rounded, in_bf16, state)
+            state = lax.while_loop(lambda state: (state.step < last) & state.rounded, steps.advance_in_fp8, state)
+            return lax.while_loop(lambda state: (state.step < last) & ~state.rounded, steps.advance_in_bf16, state)
 
-        state = lax.while_loop(lambda state: state.step < last, two_runs, pl.run_scoped(first_step, _SCORES))
+        state = steps.begin(item.first, mosaic.filled(0, (WARPGROUP_ROWS, v.shape[3])), before, slots)
+        state = lax.while_loop(lambda state: state.step < last, two_runs, state)
         rings.q.release(slots.q)
-        self.release_keys(state.slots)
-        out, slots = lax.cond(
-            state.rounded, lambda: self.add_in_fp8(item, state), lambda: self.add_in_bf16(item, state)
+        state = lax.cond(state.rounded, steps.end_in_fp8, steps.end_in_bf16, state)
+        self.store(item, state.out, state.softmax)
+        return state.slots._replace(q=rings.q.after(slots.q), k=rings.k.after(state.slots.k))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Steps:
+    """A consumer's steps through one item. To advance is to end one step and begin the next."""
+
+    warpgroup: _Warpgroup
+    item: Item
+    q: Ref
+    mask: RowMask
+    logits: Logits
+
+    @property
+    def rings(self) -> _Tensors:
+        return self.warpgroup.block.rings
+
+    def begin(self, step: jax.Array, out: jax.Array, softmax: Softmax, slots: _Tensors) -> _State:
+        scores, _ = self.scores(slots.k, _nothing)
+        return _State(step, self.is_rounded(step), out, self.start_softmax(softmax, scores, step, slots.k), slots)
+
+    def advance_in_fp8(self, state: _State) -> _State:
+        step, keys = state.step + 1, self.rings.k.after(state.slots.k)
+        rounded, scale = self.is_rounded(step), self.value_scale(state.step)  # From global memory, so asked for early.
+
+        def finish() -> Softmax:
+            """Put off, the rounding would leave the unrounded weights to spill."""
+            self.warpgroup.turns.take()
+            finished = mosaic.without_delay(self.finish_in_fp8, state.softmax, step, never=self.to_fp8)
+            self.warpgroup.turns.give()
+            return finished
+
+        scores, softmax = self.scores(keys, finish)
+        state, following = self.promote(
+            state._replace(softmax=softmax), scale, lambda: self.start_softmax(softmax, scores, step, keys)
         )
-        self.store(item, out, state.softmax)
-        return slots._replace(q=rings.q.after(slots.q), k=rings.k.after(slots.k))
+        return _State(step, rounded, state.out, following, state.slots._replace(k=keys))
 
-    def release_keys(self, slots: _Tensors) -> None:
-        plgpu.commit_smem()  # Orders the reads of their scales before the slot's refilling.
-        self.block.rings.k.release(slots.k)
+    def advance_in_bf16(self, state: _State) -> _State:
+        step, _, out, softmax, slots = self.end_in_bf16(state)
+        return self.begin(step + 1, out, softmax, slots._replace(k=self.rings.k.after(slots.k)))
 
-    def add_in_fp8(self, item: Item, state: _State, meanwhile: _NextProduct = None) -> tuple[jax.Array, _Tensors]:
-        codes, ring, slot = self.block.inputs.tensors.rounded_v, self.block.rings.rounded_v, state.slots.rounded_v
-        scale = codes.scales[item.batch, self.kv_head(item), state.step]
-        weights = private_jax.as_fp8_operand(state.softmax.weights, codes.data.dtype)
+    def end_in_fp8(self, state: _State) -> _State:
+        scale = self.value_scale(state.step)
+        return self.promote(state._replace(softmax=self.finish_in_fp8(state.softmax)), scale, _nothing)[0]
+
+    def end_in_bf16(self, state: _State) -> _State:
+        ring, slot, softmax = self.rings.v, state.slots.v, state.softmax.finish()
+        (values,) = ring.read(slot)
+        multiply = pl.run_state(lambda total: plgpu.wgmma(total, softmax.weights.astype(values.dtype), values))
+        out = multiply(plgpu.ACC.init(mosaic.scale_rows(state.out, softmax.decay)))
+        ring.release(slot)
+        slots = state.slots._replace(v=ring.after(slot))
+        return state._replace(out=out, softmax=softmax._replace(weights=None), slots=slots)
+
+    def scores[T](self, slot: jax.Array, meanwhile: Callable[[], T]) -> tuple[jax.Array, T]:
+        keys, scales, _ = self.rings.k.read(slot)
+
+        def scope(product: Ref) -> tuple[jax.Array, T]:
+            mosaic.first_product(product, self.q, keys.transpose((1, 0)))
+            done = lax.optimization_barrier(meanwhile())  # The barrier keeps it ahead of the wait.
+            return self.logits.squash(product[...], mosaic.load_columns(scales)), done
+
+        return pl.run_scoped(scope, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32))
+
+    def start_softmax(self, softmax: Softmax, scores: jax.Array, step: jax.Array, slot: jax.Array) -> Softmax:
+        _, _, ids = self.rings.k.read(slot, wait=False)
+        start = functools.partial(
+            softmax.start_block, scale=self.logits.scale, reach=float(jnp.finfo(self.q.dtype).max)
+        )
+        started = self.mask.apply(scores, self.item.is_clear(step), step * BLOCK, ids, then=start)
+        plgpu.commit_smem()  # Orders the reads of the keys' scales before the slot's refilling.
+        self.rings.k.release(slot)
+        return started
+
+    def finish_in_fp8(self, softmax: Softmax) -> Softmax:
+        return self.to_fp8(softmax.finish())
+
+    def to_fp8(self, softmax: Softmax) -> Softmax:
+        return softmax._replace(weights=private_jax.as_fp8_operand(softmax.weights, self.q.dtype))
+
+    def promote[T](self, state: _State, scale: jax.Array, meanwhile: Callable[[], T]) -> tuple[_State, T]:
+        """Adds P @ V to the output, given a finished softmax and V's scale."""
+        ring, slot, softmax = self.rings.rounded_v, state.slots.rounded_v, state.softmax
         (values,) = ring.read(slot)
 
-        def promote(partial: Ref) -> jax.Array:
-            self.issue(partial, weights, values.transpose((1, 0)), meanwhile)
-            # The barriers keep each of these ahead of the wait that follows it.
-            kept = lax.optimization_barrier(mosaic.scale_rows(state.out, state.softmax.decay))
-            added = plgpu.wgmma_accumulator_load(partial, wait_n=1 if meanwhile else 0)
-            return lax.optimization_barrier(kept + added * scale)
+        def scope(partial: Ref) -> tuple[jax.Array, T]:
+            mosaic.first_product(partial, softmax.weights, values.transpose((1, 0)))
+            done, kept = lax.optimization_barrier((meanwhile(), mosaic.scale_rows(state.out, softmax.decay)))
+            return lax.optimization_barrier(kept + partial[...] * scale), done
 
-        out = pl.run_scoped(promote, plgpu.ACC((WARPGROUP_ROWS, state.out.shape[1]), jnp.float32))
+        out, done = pl.run_scoped(scope, plgpu.ACC((WARPGROUP_ROWS, state.out.shape[1]), jnp.float32))
         ring.release(slot)
-        return out, state.slots._replace(rounded_v=ring.after(slot))
+        slots = state.slots._replace(rounded_v=ring.after(slot))
+        return state._replace(out=out, softmax=softmax._replace(weights=None), slots=slots), done
 
-    def add_in_bf16(self, item: Item, state: _State, meanwhile: _NextProduct = None) -> tuple[jax.Array, _Tensors]:
-        ring, slot = self.block.rings.v, state.slots.v
-        (values,) = ring.read(slot)
-        weights = state.softmax.weights.astype(values.dtype)
-        multiply = pl.run_state(lambda total: self.issue(total, weights, values, meanwhile))
-        out = multiply(plgpu.ACC.init(mosaic.scale_rows(state.out, state.softmax.decay)))
-        ring.release(slot)
-        return out, state.slots._replace(v=ring.after(slot))
+    def is_rounded(self, step: jax.Array) -> Any:
+        return self.warpgroup.block.inputs.blocks.are_rounded(self.item.batch, self.item.start, step * BLOCK)
 
-    def issue(self, accumulator: Ref, weights: jax.Array, values: Ref, meanwhile: _NextProduct) -> None:
-        """An item's last product stands alone, and waits for no turn."""
-        if meanwhile:
-            self.turns.take()
-        plgpu.wgmma(accumulator, weights, values)
-        if meanwhile:
-            meanwhile()
+    def value_scale(self, step: jax.Array) -> jax.Array:
+        scales = self.warpgroup.block.inputs.tensors.rounded_v.scales
+        return scales[self.item.batch, self.warpgroup.kv_head(self.item), step]

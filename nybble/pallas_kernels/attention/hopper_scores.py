@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,8 +73,8 @@ class RowMask:
         is_clear: jax.Array,
         first_column: jax.Array,
         column_ids: Ref,
-        then: Callable[[jax.Array], jax.Array] = lambda scores: scores,
-    ) -> jax.Array:
+        then: Callable[[jax.Array], Any] = lambda scores: scores,
+    ) -> Any:
         """Minus infinity wherever a row may not see a column. Most steps are clear, and branch around this.
 
         `then` follows in each branch, where ptxas cannot move a later wait ahead of it.
@@ -83,7 +84,7 @@ class RowMask:
         if not (bounded_below or bounded_above or self.ids is not None):
             return then(scores)
 
-        def hide(scores: jax.Array) -> jax.Array:
+        def hide(scores: jax.Array) -> Any:
             rows = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=mosaic.PER_ROW)
             diagonal = rows + (self.first_row - first_column)
             columns = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=mosaic.MATRIX)

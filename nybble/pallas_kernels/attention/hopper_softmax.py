@@ -1,5 +1,6 @@
 """The online softmax of one consumer's rows, in base 2."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,7 +19,10 @@ _NEGLIGIBLE = 30.0  # A block this many binades below a row's largest weight is 
 
 class Softmax(NamedTuple):
     weights: Any
-    """The last step's. They, `total` and the output so far are all in multiples of 2^`unit`."""
+    """The last step's. They, `total` and the output so far are all in multiples of 2^`unit`.
+
+    Between `start_block` and `finish` these are their logarithms, and `total` lacks them.
+    """
     unit: Any
     total: Any
     decay: Any
@@ -35,14 +39,18 @@ class Softmax(NamedTuple):
         return cls(None, unit, jnp.exp2(sink * LOG2_E - unit), None, None)
 
     def add(self, scores: jax.Array, scale: jax.Array | float) -> "Softmax":
-        return self._in_unit(jnp.maximum(self.unit, jnp.max(scores, 1) * scale), scores, scale)
+        return self._in_unit(jnp.maximum(self.unit, _row_maxima(scores) * scale), scores, scale).finish()
 
-    def add_block(self, scores: jax.Array, scale: jax.Array | float, reach: float) -> "Softmax":
+    def start_block(self, scores: jax.Array, scale: jax.Array | float, reach: float) -> "Softmax":
         """The unit follows each block's own maximum, so that the largest weight is `reach`, ready for rounding."""
-        largest = jnp.max(scores, 1) * scale
+        largest = _row_maxima(scores) * scale
         peak = jnp.maximum(self.unit if self.peak is None else self.peak, largest)
         unit = jnp.maximum(largest, peak - _NEGLIGIBLE) - math.log2(reach)
         return self._in_unit(jnp.where(largest == -jnp.inf, self.unit, unit), scores, scale)._replace(peak=peak)
+
+    def finish(self) -> "Softmax":
+        weights = jnp.exp2(self.weights)
+        return self._replace(weights=weights, total=self.total + jnp.sum(weights, 1))
 
     def pinned(self) -> "Softmax":
         """Stops LLVM from putting this work off until the product that it should overlap has been waited for."""
@@ -53,6 +61,11 @@ class Softmax(NamedTuple):
         return self.unit * math.log(2) + jnp.log(self.total)
 
     def _in_unit(self, unit: jax.Array, scores: jax.Array, scale: jax.Array | float) -> "Softmax":
-        weights = jnp.exp2(mosaic.scale_rows(scores, scale) - mosaic.along_rows(unit, scores.shape))
+        exponents = mosaic.scale_rows(scores, scale) - mosaic.along_rows(unit, scores.shape)
         decay = jnp.exp2(self.unit - unit)
-        return Softmax(weights, unit, self.total * decay + jnp.sum(weights, 1), decay, None)
+        return Softmax(exponents, unit, self.total * decay, decay, None)
+
+
+def _row_maxima(scores: jax.Array) -> jax.Array:
+    """In several independent chains. A plain reduction is one, each link of which waits for the last."""
+    return jnp.max(functools.reduce(jnp.maximum, mosaic.split_columns(scores, 8)), 1)

@@ -18,6 +18,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from nybble.framework.padding import split_last_axis
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 _ROUNDS_PER_SECTION = 8
@@ -75,7 +76,8 @@ class Worklist:
         worker = lax.axis_index("cluster")
 
         def visit(index: jax.Array, carry: T) -> T:
-            return body(Item(*(self.items[worker, index, field] for field in range(len(Item._fields)))), carry)
+            fields = (mosaic.load_scalar(self.items, worker, index, field) for field in range(len(Item._fields)))
+            return body(Item(*fields), carry)
 
         return lax.fori_loop(0, self.counts[worker], visit, carry)
 

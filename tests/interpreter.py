@@ -1,11 +1,15 @@
+"""The `hopper` fixture, and what it stands in for where there is no GPU."""
+
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from private_jax import ignore_races_on_registers, interpreter_found_races
 
-from nybble.pallas_kernels import devices, private_jax
+from nybble.pallas_kernels import devices, mosaic, private_jax
 from nybble.pallas_kernels.attention import hopper_backward, worklist
+from nybble.pallas_kernels.groups import take_rows
 
 
 def _copy_or_add(source, destination, reduction_op=None, copy=plgpu.copy_smem_to_gmem):
@@ -22,6 +26,11 @@ def _as_fp8_operand(x, dtype):
     return jnp.clip(x, -largest, largest).astype(dtype).reshape(len(x), -1, 2, 4, 2).swapaxes(2, 3).reshape(x.shape)
 
 
+def _start_gather(matrix, rows, first_column, tile):
+    """Likewise."""
+    tile[...] = take_rows(matrix[:, pl.ds(first_column, tile.shape[1])], rows)
+
+
 @pytest.fixture
 def hopper(monkeypatch):
     """Runs Hopper kernels on the GPU if there is one, and otherwise in the interpreter, which looks for races."""
@@ -31,6 +40,11 @@ def hopper(monkeypatch):
     monkeypatch.setattr(devices, "current", lambda: devices.Device("interpreted H100", (9, 0), cores=4))
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", _copy_or_add)
     monkeypatch.setattr(private_jax, "as_fp8_operand", _as_fp8_operand)
+    monkeypatch.setattr(private_jax, "overwrite_with_last_product", lambda: None)  # Adding to zero is the same.
+    monkeypatch.setattr(private_jax, "start_gather", _start_gather)
+    monkeypatch.setattr(private_jax, "finish_gathers", lambda: None)
+    # It does not lay buffers out, so two views of one would not agree. Nor does it round rows down as TMA does.
+    monkeypatch.setattr(mosaic.AnyRow, "allocate", lambda *type: mosaic.AnyRow([mosaic.swizzled(*type)], type[0]))
     # One block does all of attention's backward pass, since that read and write would race with another's.
     monkeypatch.setattr(hopper_backward, "plan", lambda *arguments: worklist.plan(*arguments[:-1], workers=1))
     ignore_races_on_registers(monkeypatch)
