@@ -1,7 +1,8 @@
 """Estimates, on a CPU, the bias of Hopper's FP8 sums on all-positive inputs, by how often they are promoted.
 
 One instruction adds 32 products to the accumulator. The model aligns them all to the largest exponent among them, and
-cuts each to 13 fractional bits. On `nybble bench`'s inputs it gives the 5.8e-3 that an H100 shows for spans of 512.
+cuts each to 13 fractional bits. On `nybble bench`'s inputs it gives what an H100 shows: 5.8e-3 for spans of 512, and
+3.4e-3 for 384.
 
 Usage: python benchmarks/fp8_accumulator.py
 """

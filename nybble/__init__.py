@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from nybble.framework.qtensor import QTensor, quantize
 from nybble.framework.recipes import Quantizer, Recipe
 from nybble.parallel.attention import attention
+from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import matmul
 
 if TYPE_CHECKING:
     from nybble import layers
 
-__all__ = ["QTensor", "Quantizer", "Recipe", "attention", "layers", "matmul", "quantize"]
+__all__ = ["QTensor", "Quantizer", "Recipe", "attention", "grouped_matmul", "layers", "matmul", "quantize"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -15,6 +15,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from nybble.framework import floats
 from nybble.framework.encoding import round_trip
 from nybble.framework.formats import FORMATS, Format
 from nybble.framework.names import look_up
@@ -53,13 +54,13 @@ def get_mode(name: str) -> Mode:
 
 def round_heads(x: jax.Array, format: Format) -> jax.Array:
     """Q or K, [..., size]. The outer scales are powers of two, so bfloat16 holds the values exactly."""
-    return round_trip(x, format).astype(jnp.bfloat16)
+    return round_trip(floats.as_stored(x), format).astype(jnp.bfloat16)
 
 
 def round_values(v: jax.Array, format: Format) -> jax.Array:
     """V, [batch, seq, heads, size] in whole blocks. Inner scales run along the keys; a head's block has one outer."""
     batch, length, heads, size = v.shape
-    tiles = v.reshape(batch, length // BLOCK, BLOCK, heads, size).transpose(0, 1, 3, 4, 2)
+    tiles = floats.as_stored(v).reshape(batch, length // BLOCK, BLOCK, heads, size).transpose(0, 1, 3, 4, 2)
     rounded = round_trip(join_last_axes(tiles), format).reshape(tiles.shape)
     return rounded.transpose(0, 1, 4, 2, 3).reshape(v.shape).astype(jnp.bfloat16)
 

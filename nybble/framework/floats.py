@@ -40,6 +40,11 @@ def from_exponent_field(field: ArrayLike) -> jax.Array:
     return from_bits(field << FRACTION_BITS)  # type: ignore[operator]
 
 
+def as_stored(x: jax.Array) -> jax.Array:
+    """On a GPU, XLA skips a cast to 16 bits that is followed by a cast back, which would move codes. This stops it."""
+    return lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
+
+
 def largest_magnitude(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
     """max(|x|) in float32. As integers NaN outranks infinity and subnormals keep their order, so none is lost."""
     return from_bits(jnp.max(to_bits(x.astype(jnp.float32)) & (EXPONENT_MASK | FRACTION_MASK), axis, initial=0))

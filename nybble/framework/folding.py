@@ -16,7 +16,7 @@ from nybble.framework.formats import Format, Scaling
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.scales import e8m0_scale
 
-SPAN = 512
+SPAN = 384
 """Elements under one base. It is also how often the FP8 product is promoted to a float32 accumulator."""
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from jax import lax
 
 
-def seed_from_key(key: jax.Array) -> jax.Array:
-    return jax.random.bits(key, (), jnp.uint32)
+def seed_from_key(key: jax.Array | None) -> jax.Array | None:
+    return None if key is None else jax.random.bits(key, (), jnp.uint32)
 
 
 def seed_from_contents(x: jax.Array) -> jax.Array:

@@ -81,11 +81,11 @@ def quantize(x: ArrayLike, format: str | Format, axis: int = -1, *, key: jax.Arr
 
 @functools.partial(jax.jit, static_argnames=("format", "axis"))
 def _quantize(x: jax.Array, key: jax.Array | None, format: Format, axis: int) -> QTensor:
-    x = jnp.moveaxis(x, axis, -1)
+    x = jnp.moveaxis(floats.as_stored(x), axis, -1)
     dither = None
-    if key is not None:
+    if (seed := noise.seed_from_key(key)) is not None:
         rows = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)
-        dither = noise.uniform(noise.row_seeds(noise.seed_from_key(key), rows), jnp.arange(x.shape[-1]))
+        dither = noise.uniform(noise.row_seeds(seed, rows), jnp.arange(x.shape[-1]))
     codes, block_scales, tensor_scale = encode(x, format, dither)
     codes = _pack_fp4(codes) if format.element.bits == 4 else codes.astype(format.element.dtype)
     if block_scales is not None and format.is_microscaled:

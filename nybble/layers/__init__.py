@@ -4,7 +4,8 @@ from nybble.layers.attention import Attention
 from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.linear import Linear
 from nybble.layers.mlp import MLP
+from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
 from nybble.layers.transformer import Block, Transformer
 
-__all__ = ["MLP", "Attention", "Block", "LatentAttention", "Linear", "RMSNorm", "Transformer"]
+__all__ = ["MLP", "Attention", "Block", "LatentAttention", "Linear", "MoE", "RMSNorm", "Transformer"]

@@ -3,9 +3,9 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
+from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 
@@ -31,7 +31,4 @@ class MLP(nnx.Module):
         return self.down(_swiglu(self.up(x, subkey(key, 0))), subkey(key, 1))
 
 
-@jax.checkpoint  # Only the input is kept for the backward pass.
-def _swiglu(x: jax.Array) -> jax.Array:
-    gate, value = jnp.split(x.astype(jnp.float32), 2, -1)
-    return (jax.nn.silu(gate) * value).astype(x.dtype)
+_swiglu = jax.checkpoint(swiglu)  # Only the input is kept for the backward pass.

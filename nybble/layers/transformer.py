@@ -1,6 +1,7 @@
 """A Llama-style decoder."""
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,12 +12,14 @@ from jax.typing import DTypeLike
 
 from nybble.framework.names import look_up
 from nybble.framework.recipes import Recipe
+from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
-from nybble.layers.linear import DEFAULT_INIT, OUTPUT_NAME, Linear, override_recipes, subkey
+from nybble.layers.linear import DEFAULT_INIT, Float32Param, Linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
+from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
 from nybble.parallel.embedding import look_up_rows
-from nybble.parallel.matmul import matmul
+from nybble.parallel.matmul import OUTPUT_NAME, matmul
 
 REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "none": None,
@@ -26,7 +29,10 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
 
 
 class Block(nnx.Module):
-    """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`."""
+    """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`.
+
+    Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`.
+    """
 
     def __init__(
         self,
@@ -34,6 +40,7 @@ class Block(nnx.Module):
         heads: int,
         ffn: int,
         *,
+        moe: Mapping[str, Any] | None = None,
         norm_epsilon: float = 1e-6,
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
@@ -45,7 +52,7 @@ class Block(nnx.Module):
         self.attention_norm = RMSNorm(width, epsilon=norm_epsilon)
         self.attention = Attention(width, heads, norm_epsilon=norm_epsilon, **shared, **attention)
         self.mlp_norm = RMSNorm(width, epsilon=norm_epsilon)
-        self.mlp = MLP(width, ffn, **shared)
+        self.mlp = MLP(width, ffn, **shared) if moe is None else MoE(width, **{"ffn": ffn, **moe}, **shared)
 
     def __call__(
         self,
@@ -54,8 +61,25 @@ class Block(nnx.Module):
         positions: jax.Array | None = None,
         key: jax.Array | None = None,
     ) -> jax.Array:
+        return self.with_statistics(x, segment_ids, positions, key)[0]
+
+    def with_statistics(
+        self,
+        x: jax.Array,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        key: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, RouterStatistics | None]:
+        """The experts get no token where `mask` is false or, without one, whose segment id is negative."""
         x += self.attention(self.attention_norm(x), segment_ids, positions, subkey(key, 0))
-        return x + self.mlp(self.mlp_norm(x), subkey(key, 1))
+        if isinstance(self.mlp, MLP):
+            return x + self.mlp(self.mlp_norm(x), subkey(key, 1)), None
+        if mask is None and segment_ids is not None:
+            mask = jnp.asarray(segment_ids) >= 0
+        y, statistics = self.mlp.with_statistics(self.mlp_norm(x), subkey(key, 1), mask=mask)
+        return x + y, statistics
 
 
 class Transformer(nnx.Module):
@@ -63,6 +87,7 @@ class Transformer(nnx.Module):
 
     `recipe` applies to the blocks; the embedding and the head are not quantised. `overrides` maps path patterns to
     other recipes. `scan` and `remat` trade speed for compile time and memory, and leave the parameter tree as it is.
+    Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts.
     """
 
     def __init__(
@@ -73,6 +98,9 @@ class Transformer(nnx.Module):
         layers: int,
         heads: int,
         ffn: int,
+        moe: Mapping[str, Any] | None = None,
+        dense_layers: int = 0,
+        moe_every: int = 1,
         tie_embeddings: bool = False,
         norm_epsilon: float = 1e-6,
         init_std: float = 0.02,
@@ -90,8 +118,12 @@ class Transformer(nnx.Module):
         init = nnx.initializers.normal(init_std)
         shared: dict[str, Any] = {"backend": backend, "kernel_init": init, "rngs": rngs}
         self.embedding = nnx.Param(init(rngs.params(), (vocab_size, width), jnp.float32))
+        mixtures = range(dense_layers + moe_every - 1, layers, moe_every)
+        if moe is not None and not mixtures:
+            raise ValueError(f"After {dense_layers} dense layers, one in {moe_every} leaves no mixture among {layers}.")
+        block |= {"norm_epsilon": norm_epsilon, "recipe": recipe, **shared}
         self.blocks = nnx.List(
-            Block(width, heads, ffn, norm_epsilon=norm_epsilon, recipe=recipe, **shared, **block) for _ in range(layers)
+            Block(width, heads, ffn, moe=moe if index in mixtures else None, **block) for index in range(layers)
         )
         self.norm = RMSNorm(width, epsilon=norm_epsilon)
         self.head = None if tie_embeddings else Linear(width, vocab_size, **shared)
@@ -105,36 +137,53 @@ class Transformer(nnx.Module):
         key: jax.Array | None = None,
     ) -> jax.Array:
         """[batch, seq] to [batch, seq, vocab_size], in the model's dtype. `key` seeds stochastic rounding."""
-        x = look_up_rows(self.embedding[...], jnp.asarray(token_ids)).astype(self.dtype)
-        x = self.norm(self._run_blocks(x, segment_ids, positions, key))
-        if self.head is None:
-            return matmul(x, self.embedding[...].astype(self.dtype).T, "bf16")
-        return self.head(x, subkey(key, len(self.blocks)))
+        return self.with_statistics(token_ids, segment_ids, positions, key)[0]
 
-    def _run_blocks(
-        self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None, key: jax.Array | None
-    ) -> jax.Array:
-        """Neighbours with the same recipes share one traced function and, with `scan`, one loop."""
-        split = [(index, *nnx.split(block)) for index, block in enumerate(self.blocks)]
+    def with_statistics(
+        self,
+        token_ids: jax.Array,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        key: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, dict[int, RouterStatistics]]:
+        """The logits, and each mixture's statistics by the number of its block. `mask` is as in `Block`."""
+
+        def run_block(block: Block, index: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
+            return block.with_statistics(x, segment_ids, positions, subkey(key, index), mask=mask)
+
+        x = look_up_rows(self.embedding[...], jnp.asarray(token_ids)).astype(self.dtype)
+        x, of_blocks = self._run_blocks(run_block, x)
+        x, statistics = self.norm(x), {index: each for index, each in enumerate(of_blocks) if each is not None}
+        if self.head is None:
+            return matmul(x, self.embedding[...].astype(self.dtype).T, "bf16"), statistics
+        return self.head(x, subkey(key, len(self.blocks))), statistics
+
+    def _run_blocks(self, run_block: Callable[..., tuple[jax.Array, Any]], x: jax.Array) -> tuple[jax.Array, list[Any]]:
+        """Neighbours of one kind, with the same recipes, share one traced function and, with `scan`, one loop."""
+        split, statistics = [(index, *nnx.split(block)) for index, block in enumerate(self.blocks)], []
         for graph, run in itertools.groupby(split, lambda entry: entry[1]):
 
-            def apply(x: jax.Array, block: tuple[Any, Any], graph: Any = graph) -> tuple[jax.Array, None]:
+            def apply(x: jax.Array, block: tuple[Any, Any], graph: Any = graph) -> tuple[jax.Array, Any]:
                 index, state = block
-                return nnx.merge(graph, state, copy=True)(x, segment_ids, positions, subkey(key, index)), None
+                return run_block(nnx.merge(graph, state, copy=True), index, x)
 
             if policy := REMAT_POLICIES[self.remat]:
                 apply = jax.checkpoint(apply, policy=policy, prevent_cse=not self.scan)
             blocks = [(jnp.int32(index), self._cast_matrices(state)) for index, _, state in run]
             if self.scan:
-                x, _ = jax.lax.scan(apply, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
+                x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
+                statistics += [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(blocks))]
             else:
                 traced_once = jax.jit(apply)
                 for block in blocks:
-                    x, _ = traced_once(x, block)
-        return x
+                    x, of_block = traced_once(x, block)
+                    statistics.append(of_block)
+        return x, statistics
 
     def _cast_matrices(self, state: nnx.State) -> nnx.State:
         """Linear layers would do this themselves, but only after `scan` had stacked a copy in float32."""
-        parameters, rest = nnx.split_state(state, nnx.Param, ...)
+        parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(Float32Param)), ...)
         parameters = jax.tree.map(lambda leaf: leaf.astype(self.dtype) if leaf.ndim > 1 else leaf, parameters)
         return nnx.merge_state(parameters, rest)

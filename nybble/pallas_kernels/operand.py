@@ -14,16 +14,30 @@ from nybble.framework.recipes import Quantizer
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A matrix as data * span scale * tensor scale * row scale, with the contracted axis last. Any padding is zero."""
+    """A matrix as data * span scale * tensor scale * row scale, with the contracted axis last. Any padding is zero.
+
+    Matrices with one for each group are stacked along a first axis. One whose rows or depth fall into groups has a
+    tensor scale for each, and spans that start afresh with each group of the depth.
+    """
 
     data: jax.Array
-    """[rows, depth], in FP8 or bfloat16."""
+    """[rows, depth], in FP8 or bfloat16, or unquantised."""
     span_scales: jax.Array | None = None
     """float32[ceil(depth / span), rows]."""
     tensor_scale: jax.Array | None = None
     row_scales: jax.Array | None = None
     """float32[unpadded rows], all powers of two."""
     span: int | None = dataclasses.field(default=None, metadata={"static": True})
+    depth_first: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether `data` is [depth, rows] instead, which tensor cores can read in 16 bits but not in 8."""
+
+    @property
+    def rows(self) -> int:
+        return self.data.shape[-1 if self.depth_first else -2]
+
+    @property
+    def depth(self) -> int:
+        return self.data.shape[-2 if self.depth_first else -1]
 
 
 @dataclasses.dataclass(frozen=True)

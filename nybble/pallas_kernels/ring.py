@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.mosaic import AnyRow, Ref
 
 
 @jax.tree_util.register_dataclass
@@ -27,13 +29,15 @@ class Ring:
     """If given, each load is multicast to the blocks along this axis, all of which must have freed the slot."""
 
     @classmethod
-    def allocate(cls, buffers: Sequence[Any], consumers: int, cluster_axis: str | None = None) -> "Ring":
-        """Scratch types for a kernel."""
+    def allocate(
+        cls, buffers: Sequence[Any], consumers: int, cluster_axis: str | None = None, parts: int = 1
+    ) -> "Ring":
+        """Scratch types for a kernel. Each buffer's entry is loaded in `parts`."""
         slots = buffers[0].shape[0]
         empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots)
         if cluster_axis is not None:
             empty = plgpu.ClusterBarrier(collective_axes=(cluster_axis,), num_arrivals=consumers, num_barriers=slots)
-        full = plgpu.Barrier(num_arrivals=sum(buffer is not None for buffer in buffers), num_barriers=slots)
+        full = plgpu.Barrier(num_arrivals=parts * sum(buffer is not None for buffer in buffers), num_barriers=slots)
         return cls(tuple(buffers), full, empty, cluster_axis)
 
     @property
@@ -43,12 +47,25 @@ class Ring:
     def after(self, slot: jax.Array | int) -> jax.Array:
         return jnp.where(slot == self.slots - 1, 0, slot + 1)
 
-    def fill(self, slot: jax.Array | int, *sources: Ref) -> jax.Array:
-        """Starts loading `slot` once it is free, and gives the next."""
+    def fill(self, slot: jax.Array | int, *sources: Ref, multicast: jax.Array | bool = True) -> jax.Array:
+        """Starts loading `slot` once it is free, and gives the next.
+
+        A source may be a list of parts, which go one below another. Without `multicast`, each block loads its own.
+        """
+
+        def load(axis: str | None) -> None:
+            for source, buffer in zip(sources, self.buffers, strict=True):
+                parts = [] if buffer is None else source if isinstance(source, list) else [source]
+                buffer = buffer.for_tma if isinstance(buffer, AnyRow) else buffer
+                for index, part in enumerate(parts):
+                    rows = pl.ds(index * part.shape[0], part.shape[0])
+                    plgpu.copy_gmem_to_smem(part, buffer.at[slot, rows], self.full.at[slot], collective_axes=axis)
+
         plgpu.barrier_wait(self.empty.at[slot])
-        for source, buffer in zip(sources, self.buffers, strict=True):
-            if buffer is not None:
-                plgpu.copy_gmem_to_smem(source, buffer.at[slot], self.full.at[slot], collective_axes=self.cluster_axis)
+        if multicast is True:
+            load(self.cluster_axis)
+        else:
+            lax.cond(multicast, lambda: load(self.cluster_axis), lambda: load(None))
         return self.after(slot)
 
     def read(self, slot: jax.Array | int, wait: bool = True) -> list[Ref]:

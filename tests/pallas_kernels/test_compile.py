@@ -13,6 +13,9 @@ from helpers import both_passes
 from jax.experimental import topologies
 
 import nybble
+from nybble.framework.recipes import RECIPES
+from nybble.framework.routing import Router
+from nybble.parallel.experts import Kernels, mix_experts
 
 pytestmark = pytest.mark.compile
 slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these variations on the newest alone.
@@ -85,6 +88,7 @@ def test_both_passes(compile_for, recipe, backend, shape, dtype, instruction):
     product = functools.partial(nybble.matmul, recipe=recipe, backend=backend)
     hlo, ptx = compile_for(both_passes(product), linear_shapes(*shape), dtype)
     assert instruction in ptx
+    assert "setp.ne.b32 p, 0, 0; wgmma" in ptx  # A first product overwrites its accumulator.
     assert "cublas" not in hlo
 
 
@@ -116,6 +120,34 @@ def test_fsdp_gathers_the_weight_once_a_pass_and_scatters_its_gradient(compile_f
     assert "all-reduce" not in hlo
 
 
+GROUPED_PARKED_BYTES = 128  # Where a tile lies is read from a table, and must outlast the main loop.
+
+
+@pytest.mark.parametrize(
+    ("recipe", "rows"), [("bf16", 5003), ("mxfp8", 6000), pytest.param("nvfp4", 7000, marks=slow)], ids=str
+)
+def test_grouped_products(compile_for, recipe, rows):
+    def product(x, w):
+        return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), recipe)
+
+    shapes = [(rows, 1280), (rows, 2048), (9, 2048, 1280)]
+    hlo, ptx = compile_for(both_passes(product), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)
+    assert "cublas" not in hlo and ("cp.async.cg" in ptx) == (recipe != "bf16")
+
+
+@slow
+@pytest.mark.parametrize(("recipe", "specs"), [("bf16", [jax.P("fsdp")] * 4), ("mxfp8", None)], ids=["fsdp", "mxfp8"])
+def test_experts(compile_for, recipe, specs):
+    def mixture(x, up, down):
+        kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
+        return mix_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
+
+    shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
+    hlo, ptx = compile_for(both_passes(mixture), shapes, jnp.bfloat16, specs, GROUPED_PARKED_BYTES)
+    assert "ex2.approx" in ptx  # SwiGLU is in a kernel.
+    assert ("reduce-scatter" in hlo) == bool(specs)
+
+
 def attention_shapes(length, head_size, value_size, batch=2):
     sides = (8, value_size), (8, head_size), (2, head_size), (2, value_size)
     return [(batch, length, *side) for side in sides]
@@ -130,7 +162,7 @@ def attention_shapes(length, head_size, value_size, batch=2):
         pytest.param((1280, 192, 128), {}, 3, marks=slow),
         pytest.param((1408, 256, 256), {}, 4, marks=slow),
         ((1536, 128, 128), {"precision": "nvfp4"}, 5),
-        pytest.param((2176, 128, 128), {"precision": "mxfp8"}, 2, marks=slow),
+        pytest.param((2176, 128, 128), {"precision": "mxfp8", "backend": "hopper"}, 2, marks=slow),
     ],
     ids=str,
 )
@@ -175,17 +207,17 @@ def test_packed_attention_on_fp8_cores(compile_for, shape):
 @pytest.mark.parametrize(
     ("transform", "length", "options"),
     [
-        ("vmap and remat", 256, {}),
-        ("mesh", 384, {}),
+        pytest.param("vmap and remat", 256, {}, marks=slow),
+        pytest.param("mesh", 384, {}, marks=slow),
         ("shard_map", 512, {}),
-        ("vmap and remat", 640, FP8),
+        pytest.param("vmap and remat", 640, FP8, marks=slow),
         ("shard_map", 768, FP8),
     ],
     ids=str,
 )
-@slow
 def test_attention_under_transformations(compile_for, transform, length, options):
-    attention = functools.partial(nybble.attention, **options)
+    def attention(q, k, v):
+        return nybble.attention(q, k, v, segment_ids=jnp.cumsum(q[..., 0, 0] > 3, 1), **options)
 
     def attend(q, k, v):
         if transform == "shard_map":

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import normal, relative_error
 
+from nybble.framework.folding import SPAN
 from nybble.pallas_kernels.gemm import gemm
 from nybble.pallas_kernels.operand import Operand
 
@@ -27,13 +28,13 @@ def operand(rows, depth, dtype, span, seed):
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dtypes", "span", "out"),
     [
-        (256, 640, 384, (E4M3, E4M3), 512, F32),  # Clusters, two tiles for one of them, and a short last span.
-        (128, 128, 128, (E4M3, E4M3), 512, BF16),
+        (256, 512, 384, (E4M3, E4M3), SPAN, F32),  # Clusters, two tiles for one of them, and a short last span.
+        (128, 128, 128, (E4M3, E4M3), SPAN, BF16),
         (128, 384, 256, (BF16, BF16), None, F32),
         (128, 256, 128, (E4M3, E4M3), 128, F32),
         pytest.param(384, 1152, 256, (E5M2, E4M3), None, F32, marks=slow),
         pytest.param(256, 256, 384, (BF16, BF16), None, jnp.float16, marks=slow),
-        pytest.param(4096, 2688, 3200, (E4M3, E4M3), 512, F32, marks=gpu),
+        pytest.param(4096, 2816, 3200, (E4M3, E4M3), SPAN, F32, marks=gpu),
         pytest.param(3200, 2048, 4096, (E4M3, E5M2), None, BF16, marks=gpu),
         pytest.param(4096, 1408, 3200, (E4M3, E4M3), 128, F32, marks=gpu),
         pytest.param(4096, 1408, 3328, (BF16, BF16), None, F32, marks=gpu),
@@ -52,7 +53,6 @@ def test_product(request, on_hopper, rows, depth, columns, dtypes, span, out):
 
 
 @gpu
-@pytest.mark.xfail(strict=True, reason="spans of 512 leave 6e-3: see benchmarks/fp8_accumulator.py")
 def test_long_positive_sums_are_promoted():
     """Unpromoted, this error is 0.13. Inputs of both signs would hide it."""
     a, b = (jnp.abs(normal(256, 65536, seed=seed)).astype(E4M3) for seed in range(2))

@@ -11,8 +11,10 @@ from nybble.framework import floats, hadamard
 from nybble.framework.formats import FORMATS
 from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.groups import NO_ROW, Groups
 from nybble.pallas_kernels.operand import Storage
 from nybble.pallas_kernels.quantize import hopper_rounding, quantize
+from nybble.pallas_kernels.quantize.job import Grouping
 
 pytestmark = pytest.mark.usefixtures("hopper")
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -145,3 +147,32 @@ def test_reciprocal_of_every_significand():
     options = {"grid": (len(x),), "grid_names": ("row",), "compiler_params": mosaic.COMPILER_PARAMS}
     actual = plgpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype), **options)(x)
     np.testing.assert_array_equal(actual, np.float32(1) / np.asarray(x))
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype"),
+    [
+        (storage("mxfp8", fold=True), jnp.bfloat16),
+        pytest.param(storage("nvfp4", stochastic=True), jnp.float32, marks=gpu),
+        pytest.param(storage("fp8_blockwise"), jnp.float16, marks=gpu),
+    ],
+    ids=["mxfp8", "nvfp4", "fp8_blockwise"],
+)
+def test_rows_are_gathered_and_each_group_is_scaled_alone(storage, dtype):
+    sizes = [530, 0, 3] if jax.default_backend() == "cpu" else [1530, 0, 3, 128, 700]
+    groups = Groups(jnp.array(sizes), sum(sizes) + 200)
+    sources = jnp.where(groups.sources() >= 0, groups.sources() * 7 % 300, NO_ROW)
+    x, used = hostile(300, 128 if jax.default_backend() == "cpu" else 896, dtype=dtype), int(groups.aligned_starts[-1])
+
+    @jax.jit(static_argnums=1)
+    def in_use(x, on_hopper):
+        grouping = Grouping(groups, sources)
+        by_row, by_column = quantize(x, storage, storage, on_hopper=on_hopper, seed=jnp.uint32(7), grouping=grouping)
+        results = [by_row.data[:used], by_column.data[:, :used], by_row.tensor_scale, by_column.tensor_scale]
+        if storage.span:
+            spans = sum(-(-max(size, 1) // storage.span) for size in sizes)
+            results += [by_row.span_scales[:, :used], by_column.span_scales[:spans]]
+        return jax.tree.leaves(results)
+
+    for actual, expected in zip(in_use(x, True), in_use(x, False), strict=True):
+        assert not assert_same_bits(actual, expected).any()

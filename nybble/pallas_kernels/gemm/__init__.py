@@ -1,6 +1,7 @@
 """The product of two quantised operands."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +14,19 @@ from nybble.pallas_kernels.operand import Operand
 
 def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, on_hopper: bool) -> jax.Array:
     """a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
+    implementation = hopper if on_hopper else reference
+    return with_row_scales(lambda *both: implementation.gemm(*both)[: shape[0], : shape[1]], a, b, dtype)
+
+
+def with_row_scales(
+    multiply: Callable[[Operand, Operand, DTypeLike], jax.Array], a: Operand, b: Operand, dtype: DTypeLike
+) -> jax.Array:
+    """Applies the operands' row scales to the result of `multiply`, which knows nothing of them."""
     row_scales = [jnp.expand_dims(x.row_scales, axis) for x, axis in ((a, 1), (b, 0)) if x.row_scales is not None]
     # Powers of two can be applied after rounding to any dtype with the range of float32.
     unscaled_dtype = jnp.float32 if row_scales and dtype == jnp.float16 else dtype
     a, b = (dataclasses.replace(x, row_scales=None) for x in (a, b))
-    product = (hopper if on_hopper else reference).gemm(a, b, unscaled_dtype)[: shape[0], : shape[1]]
+    product = multiply(a, b, unscaled_dtype)
     for scales in row_scales:
         product = lax.optimization_barrier(product) * scales
     return product.astype(dtype)

@@ -1,18 +1,20 @@
-"""The scaled GEMM for Hopper: a @ b.T on FP8 or BF16 tensor cores.
+"""The scaled GEMM for Hopper, dense or grouped: a @ b.T on FP8 or 16-bit tensor cores.
 
-The kernel is persistent: one block per multiprocessor walks over output tiles of 128 x 256. Warpgroup 2 streams A, B
-and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of the tile, in steps of 128 bytes of
-depth. Two blocks with neighbouring rows form a cluster, and share each load of B.
+The kernel is persistent: one block per multiprocessor walks over output tiles of 128 x 256, as a schedule says.
+Warpgroup 2 streams A, B and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of the tile, in
+steps of 128 bytes of depth. Two blocks with neighbouring rows form a cluster, and share each load of B.
 
 FP8 tensor cores accumulate with fewer bits than float32, and the loss is biased. So each span of the depth starts
 from zero, and is then promoted: scaled, and added to a float32 total. Registers hold the total and half as much
 again, so a tile is two panels of 128 columns, which take turns over a span of A that stays in shared memory.
 The consumers run out of phase, so that one's products hide the other's promotion.
 
-BF16 needs no promotion, and is one span and one panel.
+16 bits need no promotion, and are one span and one panel.
 """
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -24,14 +26,13 @@ from jax.typing import DTypeLike
 
 from nybble.framework import folding
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.gemm.schedule import Schedule
+from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
+from nybble.pallas_kernels.gemm.schedule import Dense, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.ring import Ring
 from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, Turns, launch
-
-_STAGING_BYTES = 16 * 1024  # Each consumer's buffer for results on their way out.
 
 
 class _Streams(NamedTuple):
@@ -40,6 +41,13 @@ class _Streams(NamedTuple):
     a: Any
     b: Any
     scales: Any
+
+
+class _Inputs(NamedTuple):
+    a: Any
+    b: Any
+    tails: Any
+    schedule: Dense
 
 
 def obstacle(a: Storage, b: Storage) -> str | None:
@@ -51,77 +59,53 @@ def obstacle(a: Storage, b: Storage) -> str | None:
 
 def gemm(a: Operand, b: Operand, dtype: DTypeLike, tiles: Tiles | None = None) -> jax.Array:
     """All sides of the operands must be multiples of `mosaic.ALIGNMENT`."""
-    (rows, depth), columns, cores = a.data.shape, len(b.data), devices.current().cores
-    tiles = tiles or choose_tiles(rows, columns, a.data.dtype, a.span, cores)
-    step = mosaic.swizzle_width(a.data.dtype)
-    span = depth if a.data.dtype == jnp.bfloat16 else a.span or folding.SPAN
-    grid = (rows // (TILE_ROWS * tiles.cluster), columns // tiles.columns)
-    clusters = min(cores // tiles.cluster, grid[0] * grid[1])
-    schedule = Schedule(tiles, grid, clusters, step, depth // step, span // step)
+    tiles = tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores)
+    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // mosaic.swizzle_width(a.data.dtype))
+    return multiply("gemm", a, b, schedule, Epilogue(), jax.ShapeDtypeStruct((a.rows, b.rows), dtype))[0]
 
-    scale_slots = pl.cdiv(tiles.stages, schedule.steps_per_span)
+
+def multiply(
+    name: str,
+    a: Operand,
+    b: Operand,
+    schedule: Dense,
+    epilogue: Epilogue,
+    out: jax.ShapeDtypeStruct,
+    tails: tuple[jax.Array, jax.Array] | None = None,
+) -> list[jax.Array]:
+    """The epilogue's outputs. `tails`, [groups, depth, rows] for each operand, continue each group's depth."""
+    tiles, step = schedule.tiles, mosaic.swizzle_width(a.data.dtype)
+
+    def buffer(x: Operand, rows: int, allocate: Callable[..., Any] = mosaic.swizzled) -> Any:
+        if x.depth_first:
+            return mosaic.swizzled((tiles.stages, step, rows), x.data.dtype)
+        return allocate((tiles.stages, rows, step), x.data.dtype)
+
+    scale_slots = tiles.stages if a.span == step else 2
     scales = [plgpu.SMEM((scale_slots, size), jnp.float32) for size in (TILE_ROWS, tiles.panel)]
-    multicast = "block" if tiles.cluster > 1 else None
+    multicast, parts = "block" if tiles.cluster > 1 else None, epilogue.parts // tiles.panels or 1
     rings = _Streams(
-        a=Ring.allocate([mosaic.swizzled((tiles.stages, TILE_ROWS, step), a.data.dtype)], CONSUMERS),
-        b=Ring.allocate([mosaic.swizzled((tiles.stages, tiles.panel, step), b.data.dtype)], CONSUMERS, multicast),
+        a=Ring.allocate([buffer(a, TILE_ROWS, mosaic.AnyRow.allocate)], CONSUMERS),  # A packed group starts anywhere.
+        b=Ring.allocate([buffer(b, tiles.panel)], CONSUMERS, multicast, parts),
         scales=Ring.allocate(scales, CONSUMERS) if a.span else None,
     )
-    staged_columns = _STAGING_BYTES // (WARPGROUP_ROWS * jnp.dtype(dtype).itemsize)
-    staging = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, staged_columns), dtype)
     return launch(
-        "gemm",
-        lambda block: _produce(schedule, block.rings, *block.inputs),
-        lambda block: _Consumer(schedule, block).run(),
-        inputs=jax.tree.map(jnp.atleast_1d, (a, b)),
-        out_types=jax.ShapeDtypeStruct((rows, columns), dtype),
+        name,
+        lambda block: _Producer(epilogue, block).run(),
+        lambda block: _Consumer(epilogue, block).run(),
+        inputs=_Inputs(jax.tree.map(jnp.atleast_1d, a), jax.tree.map(jnp.atleast_1d, b), tails, schedule),
+        out_types=epilogue.out_types(out),
         rings=rings,
-        scratch={"staging": staging, "turns": Turns.allocate()},
-        clusters=clusters,
+        scratch={"staging": epilogue.allocate(out.dtype), "turns": Turns.allocate()},
+        clusters=min(devices.current().cores // tiles.cluster, schedule.most_visits),
         cluster_size=tiles.cluster,
+        approx_math=epilogue.swiglu,
     )
-
-
-def _first_slots() -> _Streams:
-    return _Streams(*[jnp.int32(0)] * 3)
-
-
-def _produce(schedule: Schedule, rings: _Streams, a: Any, b: Any) -> None:
-    tiles = schedule.tiles
-
-    def load_tile(row: jax.Array, column: jax.Array, slots: _Streams) -> _Streams:
-        rows = pl.ds(row, TILE_ROWS)
-
-        def load_panel(panel: int, span: jax.Array, steps: jax.Array, slots: _Streams) -> _Streams:
-            columns = pl.ds(column + panel * tiles.panel, tiles.panel)
-
-            def load_step(step: jax.Array, slots: _Streams) -> _Streams:
-                depth = pl.ds((span * schedule.steps_per_span + step) * schedule.step, schedule.step)
-                if panel == 0:
-                    slots = slots._replace(a=rings.a.fill(slots.a, a.data.at[rows, depth]))
-                return slots._replace(b=rings.b.fill(slots.b, b.data.at[columns, depth]))
-
-            slots = lax.fori_loop(0, steps, load_step, slots)
-            if rings.scales is None:
-                return slots
-            # Scales come last, when the slot of an earlier panel is sure to be free.
-            sources = a.span_scales.at[span, rows], b.span_scales.at[span, columns]
-            return slots._replace(scales=rings.scales.fill(slots.scales, *sources))
-
-        def load_span(span: jax.Array, slots: _Streams) -> _Streams:
-            steps = jnp.minimum(schedule.steps_per_span, schedule.steps - span * schedule.steps_per_span)
-            for panel in range(tiles.panels):
-                slots = load_panel(panel, span, steps, slots)
-            return slots
-
-        return lax.fori_loop(0, pl.cdiv(schedule.steps, schedule.steps_per_span), load_span, slots)
-
-    schedule.for_each_tile(load_tile, _first_slots())
 
 
 @dataclasses.dataclass(frozen=True)
-class _Consumer:
-    schedule: Schedule
+class _Warpgroup:
+    epilogue: Epilogue
     block: Block
 
     @property
@@ -129,61 +113,127 @@ class _Consumer:
         return self.block.rings
 
     @property
+    def tiles(self) -> Tiles:
+        return self.block.inputs.schedule.tiles
+
+    @property
+    def step(self) -> int:
+        return mosaic.swizzle_width(self.block.inputs.a.data.dtype)
+
+    @property
+    def steps_per_span(self) -> int | None:
+        """None where nothing is promoted."""
+        a = self.block.inputs.a
+        return (a.span or folding.SPAN) // self.step if a.data.dtype.itemsize == 1 else None
+
+    def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
+        self.block.inputs.schedule.for_each_tile(body, _Streams(*[jnp.int32(0)] * 3))
+
+
+def _of_group(ref: Ref, tile: Tile, ndim: int) -> Ref:
+    """Spare rows count as a group beyond the last, and any operand will do for them."""
+    return ref.at[jnp.minimum(tile.group, ref.shape[0] - 1)] if ref.ndim > ndim else ref
+
+
+class _Producer(_Warpgroup):
+    def run(self) -> None:
+        self.for_each_tile(self.load_tile)
+
+    def load_tile(self, tile: Tile, slots: _Streams) -> _Streams:
+        (a, b, tails, _), per_span = self.block.inputs, self.steps_per_span
+        data = [_of_group(x.data, tile, 2) for x in (a, b)]
+        if per_span is None:
+            slots = self.load_panel(tile, 0, data, tile.first_depth, tile.steps - tile.tail_steps, slots)
+            if tails is None:
+                return slots
+            return self.load_panel(tile, 0, [x.at[tile.group] for x in tails], 0, tile.tail_steps, slots)
+
+        def load_span(span: jax.Array, slots: _Streams) -> _Streams:
+            first_depth = tile.first_depth + span * per_span * self.step
+            steps = jnp.minimum(tile.steps - span * per_span, per_span)
+            for panel in range(self.tiles.panels):
+                slots = self.load_panel(tile, panel, data, first_depth, steps, slots)
+                # Scales come last, when the slot of an earlier panel is sure to be free.
+                if scales := self.rings.scales:
+                    of_a, of_b = (_of_group(x.span_scales, tile, 2).at[tile.first_span + span] for x in (a, b))
+                    sources = of_a.at[pl.ds(tile.row, TILE_ROWS)], of_b.at[self.columns(tile, panel)[0]]
+                    slots = slots._replace(scales=scales.fill(slots.scales, *sources))
+            return slots
+
+        return lax.fori_loop(0, lax.div(tile.steps + per_span - 1, per_span), load_span, slots)
+
+    def load_panel(
+        self, tile: Tile, panel: int, data: list[Ref], first_depth: Any, steps: Any, slots: _Streams
+    ) -> _Streams:
+        a, b = self.block.inputs[:2]
+
+        def load_step(step: jax.Array, slots: _Streams) -> _Streams:
+            def source(ref: Ref, operand: Operand, rows: pl.Slice) -> Ref:
+                depth = pl.ds(first_depth + step * self.step, self.step)
+                return ref.at[depth, rows] if operand.depth_first else ref.at[rows, depth]
+
+            if panel == 0:
+                slots = slots._replace(a=self.rings.a.fill(slots.a, source(data[0], a, pl.ds(tile.row, TILE_ROWS))))
+            parts = [source(data[1], b, columns) for columns in self.columns(tile, panel)]
+            return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.shares_b))
+
+        return lax.fori_loop(0, steps, load_step, slots)
+
+    def columns(self, tile: Tile, panel: int) -> list[pl.Slice]:
+        """The runs of B's rows that make up a panel."""
+        width = min(self.tiles.panel, self.tiles.columns // self.epilogue.parts)
+        offsets = range(panel * self.tiles.panel, (panel + 1) * self.tiles.panel, width)
+        total = self.block.inputs.b.rows
+        return [pl.ds(self.epilogue.column(tile, offset, self.tiles.columns, total), width) for offset in offsets]
+
+
+class _Consumer(_Warpgroup):
+    @property
     def turns(self) -> Turns:
         return Turns(self.block.scratch["turns"], self.block.warpgroup)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return WARPGROUP_ROWS, self.schedule.tiles.panel
+        return WARPGROUP_ROWS, self.tiles.panel
 
     def run(self) -> None:
-        (a, b), out = self.block.inputs, self.block.outputs
-        tensor_scales = [x.tensor_scale[0] for x in (a, b) if x.tensor_scale is not None]
-
-        def compute_tile(row: jax.Array, column: jax.Array, slots: _Streams) -> _Streams:
-            if a.data.dtype == jnp.bfloat16:
-                total, slots = self.multiply(0, self.schedule.steps, slots)
-            else:
-                zeros = [mosaic.filled(0, self.shape)] * self.schedule.tiles.panels
-                whole, rest = divmod(self.schedule.steps, self.schedule.steps_per_span)
-                carry = zeros, slots
-                if whole:
-                    carry = lax.fori_loop(0, whole, lambda _, c: self.add_span(self.schedule.steps_per_span, *c), carry)
-                totals, slots = self.add_span(rest, *carry) if rest else carry
-                total = jnp.concatenate(totals, 1)
-            staging = self.block.scratch["staging"].at[self.block.warpgroup]
-            width, rows = staging.shape[-1], pl.ds(row + self.block.rows.start, WARPGROUP_ROWS)
-            for index, piece in enumerate(mosaic.split_columns(total, width)):
-                for scale in tensor_scales:
-                    piece *= scale
-                destination = out.at[rows, pl.ds(column + index * width, width)]
-                mosaic.store(piece.astype(out.dtype), staging, destination)
-            return slots
-
         with self.turns:
-            self.schedule.for_each_tile(compute_tile, _first_slots())
+            self.for_each_tile(self.compute_tile)
 
-    def add_span(self, steps: int, totals: list[jax.Array], slots: _Streams) -> tuple[list[jax.Array], _Streams]:
+    def compute_tile(self, tile: Tile, slots: _Streams) -> _Streams:
+        per_tensor = [x.tensor_scale for x in self.block.inputs[:2] if x.tensor_scale is not None]
+        tensor_scales = [x[jnp.minimum(tile.group, x.shape[0] - 1)] for x in per_tensor]
+        if self.steps_per_span:
+            total, slots = self.promote_spans(tile.steps, self.steps_per_span, slots)
+        else:
+            total, _, slots = self.multiply(0, tile.steps, slots)
+        self.epilogue.store(self.block, tile, total, tensor_scales)
+        return slots
+
+    def promote_spans(self, steps: Any, per_span: int, slots: _Streams) -> tuple[jax.Array, _Streams]:
+        def repeat(count: Any, steps: Any, carry: Any) -> Any:
+            if isinstance(count, int) and count < 2:
+                return self.add_span(steps, *carry) if count else carry
+            return lax.fori_loop(0, count, lambda _, carry: self.add_span(steps, *carry), carry)
+
+        is_static = isinstance(steps, int)
+        whole, rest = divmod(steps, per_span) if is_static else (lax.div(steps, per_span), lax.rem(steps, per_span))
+        carry = repeat(whole, per_span, ([mosaic.filled(0, self.shape)] * self.tiles.panels, slots))
+        if per_span > 1:
+            carry = repeat(min(rest, 1) if is_static else jnp.minimum(rest, 1), rest, carry)
+        return jnp.concatenate(carry[0], 1), carry[1]
+
+    def add_span(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> tuple[list[jax.Array], _Streams]:
         totals = list(totals)
         for panel in range(len(totals)):
-            partial, slots = self.multiply(panel, steps, slots)
-            if scales := self.rings.scales:
-                of_a, of_b = scales.read(slots.scales)
-                per_row = mosaic.load_rows(of_a.at[self.block.rows])
-                per_column = mosaic.load_columns(of_b)
-                partial = mosaic.scale_rows(partial * mosaic.along_columns(per_column, self.shape), per_row)
-            # The barrier stops LLVM from putting the sum off until the next panel, which needs these registers.
-            totals[panel] = lax.optimization_barrier(totals[panel] + partial)
-            if scales:
-                plgpu.commit_smem()  # Orders those reads before the TMA write that refills the slot.
-                scales.release(slots.scales)
-                slots = slots._replace(scales=scales.after(slots.scales))
+            partial, scales, slots = self.multiply(panel, steps, slots)
+            # Put off, the sum would keep its registers from the next panel, which would spill.
+            totals[panel] = mosaic.without_delay(functools.partial(_promote, partial, scales), totals[panel], slots.b)
         return totals, slots
 
-    def multiply(self, panel: int, steps: int, slots: _Streams) -> tuple[jax.Array, _Streams]:
-        """One panel's product over one span. The first panel waits for A, and the last frees it."""
-        rings, tiles = self.rings, self.schedule.tiles
-        is_last = panel == tiles.panels - 1
+    def multiply(self, panel: int, steps: Any, slots: _Streams) -> tuple[jax.Array, Any, _Streams]:
+        """One panel's product over one span, and any scales. The first panel waits for A, and the last frees it."""
+        (a, b, *_), rings, is_last = self.block.inputs, self.rings, panel == self.tiles.panels - 1
 
         def after(slots: _Streams) -> _Streams:
             return slots._replace(a=rings.a.after(slots.a), b=rings.b.after(slots.b))
@@ -193,10 +243,11 @@ class _Consumer:
             if is_last:
                 rings.a.release(slots.a)
 
-        def scope(accumulator: Ref) -> tuple[jax.Array, _Streams]:
-            def issue(slots: _Streams) -> _Streams:
+        def scope(accumulator: Ref) -> tuple[jax.Array, Any, _Streams]:
+            def issue(slots: _Streams, product: Callable[..., None] = plgpu.wgmma) -> _Streams:
                 (left,), (right,) = rings.a.read(slots.a, wait=panel == 0), rings.b.read(slots.b)
-                plgpu.wgmma(accumulator, left.at[self.block.rows], right.transpose((1, 0)))
+                left = left.at[:, self.block.rows].transpose((1, 0)) if a.depth_first else left.at[self.block.rows]
+                product(accumulator, left, right if b.depth_first else right.transpose((1, 0)))
                 return slots
 
             def advance(_: Any, previous: _Streams) -> _Streams:
@@ -206,15 +257,30 @@ class _Consumer:
                 release(previous)
                 return current
 
-            lead = min(tiles.lead, steps)
+            is_static = isinstance(steps, int)
+            lead = min(self.tiles.lead, steps) if is_static else 1
             self.turns.take()
-            last = lax.fori_loop(1, lead, advance, issue(slots), unroll=True)
+            last = lax.fori_loop(1, lead, advance, issue(slots, mosaic.first_product), unroll=True)
             self.turns.give()
-            last = lax.fori_loop(lead, steps, advance, last)
+            last = lax.fori_loop(lead, steps, advance, last, unroll=(is_static and bool(self.steps_per_span)) or None)
+            scales = None
+            if rings.scales is not None:  # They load under the last step.
+                of_a, of_b = rings.scales.read(slots.scales)
+                scales = mosaic.load_rows(of_a.at[self.block.rows]), mosaic.load_columns(of_b)
+                plgpu.commit_smem()  # Orders those reads before the TMA write that refills the slot.
+                rings.scales.release(slots.scales)
+                last = last._replace(scales=rings.scales.after(slots.scales))
             partial = accumulator[...]
             release(last)
-            return partial, after(last)
+            return partial, scales, after(last)
 
-        partial, following = pl.run_scoped(scope, plgpu.ACC(self.shape, jnp.float32))
+        partial, scales, following = pl.run_scoped(scope, plgpu.ACC(self.shape, jnp.float32))
         # The barrier stops LLVM from keeping this panel's addresses of A for the next, which would spill.
-        return partial, following if is_last else following._replace(a=lax.optimization_barrier(slots.a))
+        return partial, scales, following if is_last else following._replace(a=lax.optimization_barrier(slots.a))
+
+
+def _promote(partial: jax.Array, scales: tuple[jax.Array, jax.Array] | None, total: jax.Array) -> jax.Array:
+    if scales is None:
+        return total + partial
+    per_row, per_column = scales
+    return total + mosaic.scale_rows(partial * mosaic.along_columns(per_column, partial.shape), per_row)

@@ -1,35 +1,131 @@
-"""The loops that the GEMM's producer and consumers both follow."""
+"""Which tiles of a product each block computes. The GEMM's producer and consumers both follow this."""
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 
+class Tile(NamedTuple):
+    """One block's share of the output, and where its operands lie."""
+
+    row: Any
+    """The first of A."""
+    column: Any
+    out_row: Any
+    steps: Any
+    group: Any = 0
+    """Indexes whatever has an axis of groups."""
+    first_depth: Any = 0
+    first_span: Any = 0
+    shares_b: Any = True
+    """Whether the other block of the cluster multiplies by the same tile of B."""
+    height: Any = TILE_ROWS
+    """How many of its rows belong to the group."""
+    tail_steps: Any = 0
+    """How many of its steps, the last, are from the operands' tails."""
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    tiles: Tiles
-    grid: tuple[int, int]
+class Dense:
+    """a @ b.T. The subclasses also hold tables, which are arrays outside the kernel and references within."""
+
+    tiles: Tiles = dataclasses.field(metadata={"static": True})
+    grid: tuple[int, int] = dataclasses.field(metadata={"static": True})
     """The output, in the tiles that one cluster computes at a time."""
-    clusters: int
-    step: int
-    """The depth of one stage."""
-    steps: int
-    steps_per_span: int
+    steps: int = dataclasses.field(metadata={"static": True})
 
-    def for_each_tile[T](self, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
-        """Folds `body(first_row, first_column, carry)` over this block's tiles."""
-        cluster = lax.axis_index("cluster")
+    @property
+    def most_visits(self) -> int:
+        return self.grid[0] * self.grid[1]
 
-        def visit(index: jax.Array, carry: T) -> T:
-            row, column = plgpu.planar_snake(cluster + index * self.clusters, self.grid, 1, self.tiles.band)
-            row = row * self.tiles.cluster + lax.axis_index("block")
-            return body(row * TILE_ROWS, column * self.tiles.columns, carry)
+    def visits(self) -> Any:
+        return self.most_visits
 
-        count = lax.div(self.grid[0] * self.grid[1] - cluster + self.clusters - 1, self.clusters)
-        return lax.fori_loop(0, count, visit, carry)
+    def tile(self, visit: jax.Array) -> Tile:
+        row, column = plgpu.planar_snake(visit, self.grid, 1, self.tiles.band)
+        row = self._own(row) * TILE_ROWS
+        return Tile(row, column * self.tiles.columns, row, self.steps)
+
+    def for_each_tile[T](self, body: Callable[[Tile, T], T], carry: T) -> T:
+        cluster, clusters = lax.axis_index("cluster"), lax.axis_size("cluster")
+        count = lax.div(self.visits() - cluster + clusters - 1, clusters)
+        return lax.fori_loop(0, count, lambda index, carry: body(self.tile(cluster + index * clusters), carry), carry)
+
+    def _own(self, row: jax.Array) -> jax.Array:
+        """This block's row of tiles, given its cluster's."""
+        return row * self.tiles.cluster + lax.axis_index("block")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GroupedRows(Dense):
+    """Each group of A's rows has its own B. A cluster takes neighbouring tiles, whether or not of one group."""
+
+    table: Any
+    """int32[4, rows of tiles]: the group, A's row, the output's, and the height."""
+    count: Any
+    """int32[1]: the rows of clusters that are in use."""
+
+    @classmethod
+    def plan(cls, tiles: Tiles, columns: int, steps: int, groups: Groups, packed: tuple[bool, bool]) -> "GroupedRows":
+        """`packed` says that of A and of the output. Spare rows of a packed output are one more group."""
+        groups = groups.with_spare_rows() if packed[1] else groups
+        pieces = groups.cut(TILE_ROWS)
+        group, offset = (jnp.pad(x, (0, len(x) % tiles.cluster), mode="edge") for x in pieces[:2])
+        index = jnp.arange(len(group))
+        in_use = index < pieces.first[-1]
+        height = jnp.clip(groups.sizes[group] - offset, 0, TILE_ROWS) if packed[1] else TILE_ROWS
+        rows = [groups.packed_starts[group] + offset if is_packed else index * TILE_ROWS for is_packed in packed]
+        # A block with nothing to do keeps its neighbour company: it multiplies the first rows, and stores none.
+        table = jnp.stack([group, jnp.where(in_use, rows[0], 0), rows[1], jnp.where(in_use, height, 0)])
+        grid = len(group) // tiles.cluster, columns // tiles.columns
+        return cls(tiles, grid, steps, table, -(-pieces.first[-1:] // tiles.cluster))
+
+    def visits(self) -> Any:
+        return self.count[0] * self.grid[1]
+
+    def tile(self, visit: jax.Array) -> Tile:
+        # Bands of rows, which hold few groups, keep B in the L2 cache.
+        pair, column = plgpu.planar_snake(visit, (self.count[0], self.grid[1]), 0, self.tiles.band)
+        own = self._own(pair)
+        group, row, out_row, height = (mosaic.load_scalar(self.table, field, own) for field in range(4))
+        shares_b = self.tiles.cluster == 1 or group == self.table[0, own ^ 1]
+        return Tile(row, column * self.tiles.columns, out_row, self.steps, group, shares_b=shares_b, height=height)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GroupedDepth(Dense):
+    """Each group of the depth has its own output."""
+
+    table: Any
+    """int32[5, groups]: the group, its first depth, its steps, its first span, and the steps of its tail."""
+
+    @classmethod
+    def plan(
+        cls, tiles: Tiles, grid: tuple[int, int], starts: jax.Array, steps: jax.Array, spans: Any = 0, tails: Any = 0
+    ) -> "GroupedDepth":
+        """The arrays are those of the table, for each group in turn."""
+        table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, spans, tails))
+        return cls(tiles, grid, 0, table[:, jnp.argsort(-steps)])  # With the longest first, clusters finish together.
+
+    @property
+    def most_visits(self) -> int:
+        return self.table.shape[1] * self.grid[0] * self.grid[1]
+
+    def tile(self, visit: jax.Array) -> Tile:
+        rank, visit = mosaic.unravel(visit, (self.table.shape[1], self.grid[0] * self.grid[1]))
+        names = "group", "first_depth", "steps", "first_span", "tail_steps"
+        fields = {name: mosaic.load_scalar(self.table, index, rank) for index, name in enumerate(names)}
+        return Dense.tile(self, visit)._replace(**fields)

@@ -27,10 +27,15 @@ class Tiles:
     def columns(self) -> int:
         return self.panel * self.panels
 
+    def grid(self, rows: int, columns: int) -> tuple[int, int]:
+        """An output, in the tiles that one cluster computes at a time."""
+        return rows // (TILE_ROWS * self.cluster), columns // self.columns
 
+
+WIDE_COLUMNS = 256
 # By the operands' width in bytes.
-_WIDE = {1: Tiles(panel=128, panels=2, stages=6, lead=3), 2: Tiles(panel=256, panels=1, stages=4)}
-_NARROW = Tiles(panel=128, panels=1, stages=6, lead=3)
+_WIDE = {1: Tiles(panel=128, panels=2, stages=6, lead=2), 2: Tiles(panel=256, panels=1, stages=4)}
+_NARROW = Tiles(panel=128, panels=1, stages=6, lead=2)
 
 
 def choose_tiles(rows: int, columns: int, dtype: DTypeLike, span: int | None, cores: int) -> Tiles:

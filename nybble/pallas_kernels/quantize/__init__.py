@@ -9,9 +9,10 @@ from jax import lax
 
 from nybble.framework import floats, noise, scales
 from nybble.framework.encoding import without_row_scales
+from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import hopper, reference
-from nybble.pallas_kernels.quantize.job import Job
+from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 
 def quantize(
@@ -22,42 +23,61 @@ def quantize(
     on_hopper: bool,
     seed: jax.Array | None = None,
     shard_axes: tuple[str, ...] = (),
+    grouping: Grouping | None = None,
 ) -> tuple[Operand | None, Operand | None]:
     """`x` and `x.T` as operands, each quantised from the original along its last axis; None where not wanted.
 
     `seed` drives stochastic rounding. Inside `shard_map`, `shard_axes` names the mesh axes that split the rows of
     `x`: tensor scales and noise are then those of the whole matrix.
     """
-    implementation = hopper if on_hopper else reference
-    first_row = lax.axis_index(shard_axes) * x.shape[0] if shard_axes else 0
+    x = floats.as_stored(x)
+    matrix = _Matrix(hopper if on_hopper else reference, x, grouping, shard_axes)
+    rows = len(x) if grouping is None else grouping.groups.aligned_rows
+    first_row = lax.axis_index(shard_axes) * rows if shard_axes else 0
     jobs = [
         Job(storage, bool(index), None if seed is None else noise.substream(seed, index), first_row)
         for index, storage in enumerate((plain, transposed))
         if storage is not None
     ]
-    fused = iter(_together(implementation, x, [job for job in jobs if not job.storage.format.per_row], shard_axes))
-    operands = (
-        _by_rows(implementation, x, job, shard_axes) if job.storage.format.per_row else next(fused) for job in jobs
-    )
+    fused = iter(matrix.together([job for job in jobs if not job.storage.format.per_row]))
+    operands = (matrix.by_rows(job) if job.storage.format.per_row else next(fused) for job in jobs)
     return None if plain is None else next(operands), None if transposed is None else next(operands)
 
 
-def _together(implementation: ModuleType, x: jax.Array, jobs: list[Job], shard_axes: tuple[str, ...]) -> list[Operand]:
-    if any(job.storage.format.has_tensor_scale for job in jobs):
-        maxima = implementation.measure(x, jobs)
-        jobs = [job._replace(largest=_over_shards(top, shard_axes)) for job, top in zip(jobs, maxima, strict=True)]
-    return implementation.quantize(x, jobs) if jobs else []
+@dataclasses.dataclass(frozen=True)
+class _Matrix:
+    implementation: ModuleType
+    x: jax.Array
+    grouping: Grouping | None
+    shard_axes: tuple[str, ...]
 
+    def together(self, jobs: list[Job]) -> list[Operand]:
+        if any(job.storage.format.has_tensor_scale for job in jobs):
+            maxima = (_over_shards(top, self.shard_axes) for top in self._measure(jobs))
+            jobs = [job._replace(largest=top) for job, top in zip(jobs, maxima, strict=True)]
+        return self.implementation.quantize(self.x, jobs, self.grouping) if jobs else []
 
-def _by_rows(implementation: ModuleType, x: jax.Array, job: Job, shard_axes: tuple[str, ...]) -> Operand:
-    """Powers of two bring each row within reach, exactly. The rest is the plain format under a tensor scale of one."""
-    format, axis = job.storage.format, 0 if job.transposed else 1
-    largest = _over_shards(floats.largest_magnitude(x, axis), shard_axes if job.transposed else ())
-    rows = scales.float_scale(format, largest)
-    scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
-    storage = Storage(dataclasses.replace(job.storage.quantizer, format=without_row_scales(format)))
-    (operand,) = implementation.quantize(scaled, [job._replace(storage=storage, largest=jnp.float32(format.reach))])
-    return dataclasses.replace(operand, tensor_scale=None, row_scales=rows.decode)
+    def by_rows(self, job: Job) -> Operand:
+        """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""
+        x, grouping, format, axis = self.x, self.grouping, job.storage.format, 0 if job.transposed else 1
+        largest = _over_shards(floats.largest_magnitude(x, axis), self.shard_axes if job.transposed else ())
+        rows = scales.float_scale(format, largest)
+        scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
+        storage = Storage(dataclasses.replace(job.storage.quantizer, format=without_row_scales(format)))
+        reach = jnp.full(() if grouping is None else len(grouping.groups), format.reach, jnp.float32)
+        (operand,) = self.implementation.quantize(scaled, [job._replace(storage=storage, largest=reach)], grouping)
+        return dataclasses.replace(
+            operand, tensor_scale=None, row_scales=take_rows(rows.decode, grouping and grouping.sources)
+        )
+
+    def _measure(self, jobs: list[Job]) -> list[jax.Array]:
+        """The largest magnitude that each job will meet."""
+        if any(job.storage.quantizer.rotate for job in jobs):
+            return self.implementation.measure(self.x, jobs, self.grouping)
+        if self.grouping is None:
+            return [floats.largest_magnitude(self.x)] * len(jobs)
+        groups, sources = self.grouping
+        return [groups.largest(take_rows(floats.largest_magnitude(self.x, 1), sources), TILE)] * len(jobs)
 
 
 def _over_shards(largest: jax.Array, axes: tuple[str, ...]) -> jax.Array:

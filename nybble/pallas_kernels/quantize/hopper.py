@@ -5,6 +5,8 @@ transposed one. A thread block, one warpgroup, loads a strip and quantises it a 
 exactly one span long, so its base needs only a first look at shared memory. A square's strips are neighbours in the
 grid and run together: each element is requested twice, and the second request finds it in the L2 cache.
 
+With groups of rows, a square ends where its group does, and its rows can be gathered as they are loaded.
+
 Several blocks share a multiprocessor, which is what overlaps one strip's loads with another's arithmetic.
 """
 
@@ -23,11 +25,12 @@ from nybble.framework.encoding import block_maxima
 from nybble.framework.formats import Scaling
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import hopper_rounding
 from nybble.pallas_kernels.quantize.hopper_strip import ROWS, Strip, for_each_strip
-from nybble.pallas_kernels.quantize.job import Job
+from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 _SHORT_STRIP = 256
 
@@ -47,11 +50,8 @@ def obstacle(storage: Storage) -> str | None:
     return None
 
 
-def measure(x: jax.Array, jobs: list[Job]) -> list[jax.Array]:
-    """The largest magnitude that each job will meet."""
-    rotated = [job for job in jobs if job.storage.quantizer.rotate]
-    if not rotated:
-        return [floats.largest_magnitude(x)] * len(jobs)
+def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
+    """The largest magnitude that each job will meet. At least one of them rotates."""
 
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
@@ -63,13 +63,17 @@ def measure(x: jax.Array, jobs: list[Job]) -> list[jax.Array]:
         for which, maxima in enumerate(lax.fori_loop(0, strip.chunks, visit, [zero, zero])):
             out[which, strip.index, strip.rows] = maxima
 
-    x = pad_to_multiple(x, mosaic.ALIGNMENT, mosaic.ALIGNMENT)
-    length = _strip_length(jobs)
-    shapes = [_operand_shape(x, job) for job in rotated]
-    out_types = [jax.ShapeDtypeStruct((2, pl.cdiv(depth, length), rows), jnp.float32) for rows, depth in shapes]
+    def largest(job: Job, of_strips: jax.Array) -> jax.Array:
+        if grouping is None:
+            return floats.largest_magnitude(of_strips)
+        return grouping.groups.largest(*((of_strips, length) if job.transposed else (of_strips.T, TILE)))
+
+    x, length = _padded(x, grouping), _strip_length(jobs)
+    rotated = [job for job in jobs if job.storage.quantizer.rotate]
+    out_types = [jax.ShapeDtypeStruct((2, *_per_span(x, job, grouping, length)), jnp.float32) for job in rotated]
     work = [(job, strip_maxima) for job in rotated]
-    outputs = for_each_strip("measure", x, length, work, [None] * len(rotated), out_types)
-    maxima = [floats.largest_magnitude(output, (1, 2)) for output in outputs]
+    outputs = for_each_strip("measure", x, grouping, length, work, [None] * len(rotated), out_types)
+    maxima = [[largest(job, each) for each in output] for job, output in zip(rotated, outputs, strict=True)]
     after_rotation = (both[1] for both in maxima)
     return [next(after_rotation) if job.storage.quantizer.rotate else maxima[0][0] for job in jobs]
 
@@ -78,27 +82,31 @@ class _Inputs(NamedTuple):
     """What a job's strips read besides the matrix. Each is None where the format has no use for it."""
 
     tensor_scale: Any
-    """float32[4], the fields of a TensorScale."""
+    """float32[4, groups or 1], the fields of a TensorScale."""
     noise: Any
     """int32[3]: the seed, and the position of the operand's first element."""
     tile_maxima: Any
     """float32[blocks, rows]. A square tile can span several strips, so XLA measures those beforehand."""
 
 
-def quantize(x: jax.Array, jobs: list[Job]) -> list[Operand]:
-    x = pad_to_multiple(x, mosaic.ALIGNMENT, mosaic.ALIGNMENT)
-    inputs = [_inputs(x, job) for job in jobs]
-    out_types = []
+def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
+    x = _padded(x, grouping)
+    inputs, out_types = [_inputs(x, job) for job in jobs], []
     for job in jobs:
-        (rows, depth), span = _operand_shape(x, job), job.storage.span
-        span_scales = span and jax.ShapeDtypeStruct((pl.cdiv(depth, span), rows), jnp.float32)
-        out_types.append((jax.ShapeDtypeStruct((rows, depth), job.storage.dtype), span_scales))
+        span = job.storage.span
+        span_scales = span and jax.ShapeDtypeStruct(_per_span(x, job, grouping, span), jnp.float32)
+        out_types.append((jax.ShapeDtypeStruct(job.shape(x, grouping), job.storage.dtype), span_scales))
     work: list[tuple[Job, Callable[..., None]]] = [(job, functools.partial(_strip, job.storage)) for job in jobs]
-    outputs = for_each_strip("quantize", x, _strip_length(jobs), work, inputs, out_types, staged=True)
-    return [
-        Operand(data, span_scales, None if given.tensor_scale is None else given.tensor_scale[1], span=job.storage.span)
-        for job, given, (data, span_scales) in zip(jobs, inputs, outputs, strict=True)
-    ]
+    outputs = for_each_strip("quantize", x, grouping, _strip_length(jobs), work, inputs, out_types, staged=True)
+    operands = []
+    for job, given, (data, span_scales) in zip(jobs, inputs, outputs, strict=True):
+        tensor_scale = None if given.tensor_scale is None else given.tensor_scale[1, slice(None) if grouping else 0]
+        operands.append(Operand(data, span_scales, tensor_scale, span=job.storage.span))
+    return operands
+
+
+def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
+    return pad_to_multiple(x, mosaic.ALIGNMENT if grouping is None else 1, mosaic.ALIGNMENT)
 
 
 def _strip_length(jobs: list[Job]) -> int:
@@ -106,15 +114,17 @@ def _strip_length(jobs: list[Job]) -> int:
     return folding.SPAN if any(job.storage.is_folded for job in jobs) else _SHORT_STRIP
 
 
-def _operand_shape(x: jax.Array, job: Job) -> tuple[int, ...]:
-    return x.shape[::-1] if job.transposed else x.shape
+def _per_span(x: jax.Array, job: Job, grouping: Grouping | None, span: int) -> tuple[int, int]:
+    """The shape of an array with a number for each span of the operand's depth, and each of its rows."""
+    rows, depth = job.shape(x, grouping)
+    return len(grouping.groups.cut(span).group) if grouping and job.transposed else pl.cdiv(depth, span), rows
 
 
 def _inputs(x: jax.Array, job: Job) -> _Inputs:
     format, tensor_scale, position, maxima = job.storage.format, None, None, None
     if format.has_tensor_scale:
         assert job.largest is not None
-        tensor_scale = jnp.stack(scales.tensor_scale(format, job.largest))
+        tensor_scale = jnp.stack(scales.tensor_scale(format, jnp.atleast_1d(job.largest)))
     if job.storage.quantizer.stochastic:
         assert job.seed is not None
         position = jnp.stack([job.seed.view(jnp.int32), *map(jnp.int32, job.origin)])
@@ -130,7 +140,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
     block = format.block if format.block and not storage.rounds_once else strip.chunk_width
     tensor = row_seeds = base = None
     if inputs.tensor_scale is not None:
-        tensor = scales.TensorScale(*(inputs.tensor_scale[index] for index in range(4)))
+        tensor = scales.TensorScale(*(inputs.tensor_scale[index, strip.group] for index in range(4)))
     if inputs.noise is not None:
         rows = inputs.noise[1] + strip.first_row + plgpu.broadcasted_iota(jnp.int32, (ROWS,), 0, layout=mosaic.PER_ROW)
         row_seeds = noise.row_seeds(lax.bitcast_convert_type(inputs.noise[0], jnp.uint32), rows)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import hadamard
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import mosaic, private_jax
 from nybble.pallas_kernels.mosaic import Ref
-from nybble.pallas_kernels.quantize.job import Job
+from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 ROWS = mosaic.WARPGROUP_ROWS
 """A strip is held as square tiles of this side, which fit the same buffer in either orientation."""
@@ -36,6 +36,9 @@ class Strip:
     chunk_width: int
     """The columns that are in registers at a time: 128 bytes of results."""
     chunks: jax.Array | int
+    group: jax.Array | int
+    sources: Ref | None
+    """The row of the input that each row of the matrix is gathered from."""
     tiles: Ref
     loaded: Ref
     rotation: Ref
@@ -49,15 +52,22 @@ class Strip:
         @pl.loop(0, self.chunks)
         def _(chunk: jax.Array) -> None:
             for tile in self._tiles_of(chunk):
-                columns = pl.ds(self.first_column + tile * ROWS, ROWS)
-                source = matrix.at[columns, self.rows] if self.transposed else matrix.at[self.rows, columns]
-                plgpu.copy_gmem_to_smem(source, self.tiles.at[tile], self.loaded.at[tile])
+                along = pl.ds(self.first_column + tile * ROWS, ROWS)
+                rows, columns = (along, self.rows) if self.transposed else (self.rows, along)
+                if self.sources is None:
+                    plgpu.copy_gmem_to_smem(matrix.at[rows, columns], self.tiles.at[tile], self.loaded.at[tile])
+                else:
+                    sources = mosaic.load_rows(self.sources.at[rows])
+                    private_jax.start_gather(matrix, sources, columns.start, self.tiles.at[tile])
+
+        if self.sources is not None:
+            private_jax.finish_gathers()
 
     def read(self, chunk: jax.Array, wait: bool = True) -> jax.Array:
         """Only the first read of a chunk waits."""
 
         def load(index: jax.Array) -> jax.Array:
-            if wait:
+            if wait and self.sources is None:
                 plgpu.barrier_wait(self.loaded.at[index])
             tile = self.tiles.at[index]
             source = tile.transpose((1, 0)) if self.transposed else tile
@@ -90,9 +100,18 @@ class Strip:
         return pl.run_scoped(multiply, *[plgpu.ACC((ROWS, hadamard.SIZE), jnp.float32)] * runs)
 
 
+class _Side(NamedTuple):
+    """A square's rows or its columns."""
+
+    index: Any
+    start: Any
+    extent: Any
+
+
 def for_each_strip(
     name: str,
     x: jax.Array,
+    grouping: Grouping | None,
     length: int,
     work: Sequence[tuple[Job, Callable[[Strip, Any, Any], None]]],
     inputs: list[Any],
@@ -103,26 +122,33 @@ def for_each_strip(
 
     `staged` reserves `Strip.staging`, a buffer for one chunk of results.
     """
-    squares = [pl.cdiv(size, length) for size in x.shape]
+    squares, pieces, sources = [pl.cdiv(size, length) for size in x.shape], None, grouping and grouping.sources
+    if grouping is not None:
+        group, offset, extent, _ = grouping.groups.cut(length)
+        squares[0], pieces = len(group), jnp.stack([grouping.groups.aligned_starts[group] + offset, extent, group])
     strips_per_square = length // ROWS
     rotates = any(job.storage.quantizer.rotate for job, _ in work)
-    flat_inputs, input_tree = jax.tree.flatten((x, _rotation() if rotates else None, inputs))
+    flat_inputs, input_tree = jax.tree.flatten((x, pieces, sources, _rotation() if rotates else None, inputs))
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
+    def side(index: jax.Array, size: int) -> _Side:
+        return _Side(index, index * length, jnp.minimum(size - index * length, length) if size % length else length)
+
     def kernel(*refs: Ref, tiles: Ref, loaded: Ref, rotation: Ref, rotation_loaded: Ref, staging: Any) -> None:
-        matrix, rotation_source, input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
+        matrix, pieces, sources, rotation_source, input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
         output_refs = jax.tree.unflatten(output_tree, refs[len(flat_inputs) :])
-        square_row, square_column, strip_index, which = mosaic.unravel(
+        row, column, strip_index, which = mosaic.unravel(
             lax.axis_index("strip"), (*squares, strips_per_square, len(work))
         )
+        rows = side(row, x.shape[0]) if pieces is None else _Side(row, pieces[0, row], pieces[1, row])
+        columns, group = side(column, x.shape[1]), 0 if pieces is None else pieces[2, row]
         for number, (job, function) in enumerate(work):
-            order = slice(None, None, -1 if job.transposed else 1)
-            (rows, depth), (row, column) = x.shape[order], (square_row, square_column)[order]
-            first_row, first_column = row * length + strip_index * ROWS, column * length
+            across, along = (columns, rows) if job.transposed else (rows, columns)
             width = mosaic.swizzle_width(job.storage.dtype)
-            chunks = lax.div(jnp.minimum(depth - first_column, length), width) if depth % length else length // width
+            chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
+            place = across.start + strip_index * ROWS, along.start, along.index
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
-            strip = Strip(job.transposed, first_row, first_column, column, width, chunks, *buffers)
+            strip = Strip(job.transposed, *place, width, chunks, group, sources, *buffers)
 
             def run(job: Job = job, function: Any = function, strip: Strip = strip, number: int = number) -> None:
                 strip.start_loading(matrix)
@@ -132,7 +158,7 @@ def for_each_strip(
                 function(strip, input_refs[number], output_refs[number])
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
-            pl.when((which == number) & (first_row < rows))(run)
+            pl.when((which == number) & (strip_index * ROWS < across.extent) & (along.extent > 0))(run)
 
     dtypes = {jnp.dtype(job.storage.dtype) for job, _ in work if staged}
     outputs = plgpu.kernel(

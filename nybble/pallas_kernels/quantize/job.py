@@ -3,8 +3,23 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
+from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.operand import Storage
+
+
+class Grouping(NamedTuple):
+    """Says that the matrix to quantise has the aligned rows of `groups`, each of which is scaled by itself."""
+
+    groups: Groups
+    sources: jax.Array | None = None
+    """If given, the rows are gathered on the way in: this is the row of the input that each holds, or `NO_ROW`."""
+
+    def in_use(self, x: jax.Array) -> jax.Array:
+        """The input's aligned rows, with zeros for those beyond the last group, which may be unwritten memory."""
+        x = take_rows(x, self.sources)
+        return jnp.where(jnp.arange(len(x))[:, None] < self.groups.aligned_starts[-1], x, 0)
 
 
 class Job(NamedTuple):
@@ -14,7 +29,12 @@ class Job(NamedTuple):
     first_row: jax.Array | int
     """Where the untransposed matrix starts in the whole of which it is a shard."""
     largest: jax.Array | None = None
-    """The whole tensor's largest magnitude after any rotation, for a format with a tensor scale."""
+    """The whole tensor's largest magnitude after any rotation, for a format with a tensor scale. Or each group's."""
+
+    def shape(self, x: jax.Array, grouping: Grouping | None) -> tuple[int, int]:
+        """Of the operand."""
+        rows = len(x) if grouping is None else grouping.groups.aligned_rows
+        return (x.shape[1], rows) if self.transposed else (rows, x.shape[1])
 
     @property
     def origin(self) -> tuple[jax.Array | int, jax.Array | int]:

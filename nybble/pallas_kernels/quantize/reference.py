@@ -1,22 +1,52 @@
 """The quantiser in pure JAX, which defines what the kernel must write."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats, folding, hadamard, noise
 from nybble.framework.encoding import encode
 from nybble.framework.padding import join_last_axes, split_last_axis
+from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.operand import Operand
-from nybble.pallas_kernels.quantize.job import Job
+from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 
-def measure(x: jax.Array, jobs: list[Job]) -> list[jax.Array]:
+def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
     """The largest magnitude that each job will meet."""
-    return [floats.largest_magnitude(_view(x, job) if job.storage.quantizer.rotate else x) for job in jobs]
+    if grouping is None:
+        return [floats.largest_magnitude(_view(x, job)) for job in jobs]
+    tiles = take_rows(x, grouping.sources).reshape(-1, TILE, x.shape[1])
+    return [grouping.groups.largest(top, TILE) for top in jax.vmap(lambda tile: measure(tile, jobs, None))(tiles)]
 
 
-def quantize(x: jax.Array, jobs: list[Job]) -> list[Operand]:
-    return [_quantize(_view(x, job), job) for job in jobs]
+def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
+    if grouping is None:
+        return [_quantize(_view(x, job), job) for job in jobs]
+    return [_quantize_groups(take_rows(x, grouping.sources), job, grouping.groups) for job in jobs]
+
+
+def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
+    """Each piece of a group is quantised as a matrix of its own, and the results are joined."""
+    length = max(job.storage.span or TILE, TILE) if job.transposed else TILE
+    pieces, tiles = groups.cut(length), groups.cut(TILE)
+
+    def quantize_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> Operand:
+        first, rows = groups.aligned_starts[group] + offset, jnp.arange(length)
+        own = job._replace(first_row=job.first_row + first, largest=None if job.largest is None else job.largest[group])
+        return _quantize(_view(take_rows(x, jnp.where(rows < extent, first + rows, NO_ROW)), own), own)
+
+    each: Any = jax.vmap(quantize_piece)(*pieces[:3])
+    tensor_scale = None if each.tensor_scale is None else each.tensor_scale[pieces.first[:-1]]
+    if job.transposed:
+        by_tile = split_last_axis(each.data, TILE)
+        data = by_tile[pieces.first[tiles.group] + tiles.offset // length, :, tiles.offset % length // TILE]
+        data, span_scales = join_last_axes(data.swapaxes(0, 1)), each.span and each.span_scales[:, 0]
+    else:
+        data = each.data.reshape(len(x), -1)
+        span_scales = each.span and join_last_axes(each.span_scales.swapaxes(0, 1))
+    return Operand(data, span_scales, tensor_scale, span=each.span)
 
 
 def _view(x: jax.Array, job: Job) -> jax.Array:

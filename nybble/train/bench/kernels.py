@@ -87,5 +87,5 @@ def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
 def _with_random_scales(x: jax.Array) -> Operand:
     """The codes that the peer multiplies, under a scale per row and span."""
     assert _FOLDED.span is not None
-    scales = jax.random.uniform(jax.random.key(len(x)), (x.shape[1] // _FOLDED.span, len(x)))
+    scales = jax.random.uniform(jax.random.key(len(x)), (-(-x.shape[1] // _FOLDED.span), len(x)))
     return Operand(x.astype(_FOLDED.dtype), scales, span=_FOLDED.span)

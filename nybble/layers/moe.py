@@ -1,0 +1,149 @@
+"""A mixture of experts, in place of a block's MLP."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike, DTypeLike
+
+from nybble.framework import noise
+from nybble.framework.recipes import Recipe
+from nybble.framework.routing import Router, RouterStatistics
+from nybble.layers.linear import DEFAULT_INIT, Float32Param, Projection, subkey
+from nybble.layers.mlp import MLP
+from nybble.pallas_kernels.backends import Backend
+from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.grouped.passes import choose_backend
+from nybble.pallas_kernels.linear import Operands
+from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
+from nybble.parallel.matmul import matmul
+
+
+class RouterBias(nnx.Variable):
+    """No parameter: `MoE.update_bias` moves it, after the optimizer."""
+
+
+class ExpertProjection(Projection):
+    """One projection of every expert, as a kernel of [experts, in, out]. Each expert is initialised as a Linear."""
+
+    def __init__(
+        self,
+        shape: tuple[int, int, int],
+        *,
+        swiglu: bool,
+        recipe: str | Recipe,
+        backend: str,
+        kernel_init: nnx.Initializer,
+        rngs: nnx.Rngs,
+    ) -> None:
+        keys = jax.random.split(rngs.params(), shape[0])
+        super().__init__(jax.vmap(lambda key: kernel_init(key, shape[1:], jnp.float32))(keys), recipe, backend)
+        self.swiglu = swiglu
+
+    def kernels(self, dtype: DTypeLike) -> Kernels:
+        return Kernels(self.kernel[...].astype(dtype), self.recipe, self.backend, self.swiglu, self.operands)
+
+    def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
+        return choose_backend(self.recipe, dtype, device, self.backend)
+
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Operands:
+        kernels = self.kernels(dtype)
+        return kernels.weight().quantize_ahead(kernels.values, noise.seed_from_key(key))
+
+
+class MoE(nnx.Module):
+    """Sends each token to `top_k` of `experts` SwiGLU layers of size `ffn`, and sums their weighted outputs.
+
+    Args:
+        shared_experts: Every token also takes a dense MLP of this many times `ffn`.
+        score: `softmax` or `sigmoid` of the router's logits.
+        normalize: Whether a token's weights are its chosen scores over their sum, or the scores themselves.
+        scale: Multiplies the weights.
+        groups: Splits the experts evenly, and a token chooses within its `top_groups` best groups only.
+        capacity_factor: An expert takes at most this many times its even share of a sequence. None drops nothing.
+        token_rounding: Each expert drops or adds tokens to fill whole tiles. `eval()` turns this off.
+        balance_loss: The coefficient of the per-sequence balance loss in the statistics' `loss`.
+        z_loss: That of the squared log-sum-exp of the logits.
+        bias_rate: The step of `update_bias`. With 0 there is no bias.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        ffn: int,
+        *,
+        experts: int,
+        top_k: int,
+        shared_experts: int = 0,
+        score: str = "softmax",
+        normalize: bool = True,
+        scale: float = 1.0,
+        groups: int = 1,
+        top_groups: int | None = None,
+        capacity_factor: float | None = None,
+        token_rounding: bool = False,
+        balance_loss: float = 0.01,
+        z_loss: float = 0.0,
+        bias_rate: float = 0.0,
+        recipe: str | Recipe = "bf16",
+        backend: str = "auto",
+        kernel_init: nnx.Initializer = DEFAULT_INIT,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.rules = Router(
+            experts,
+            top_k,
+            score,
+            normalize,
+            scale,
+            groups,
+            top_groups,
+            capacity_factor,
+            token_rounding,
+            balance_loss,
+            z_loss,
+        )
+        self.bias_rate, self.deterministic = bias_rate, False  # Flax's `eval()` and `train()` set the second.
+        common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
+        self.router = Float32Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
+        self.bias = RouterBias(jnp.zeros(experts)) if bias_rate else nnx.data(None)
+        self.up = ExpertProjection((experts, width, 2 * ffn), swiglu=True, **common)
+        self.down = ExpertProjection((experts, ffn, width), swiglu=False, **common)
+        self.shared = MLP(width, shared_experts * ffn, **common) if shared_experts else nnx.data(None)
+
+    def __call__(self, x: jax.Array, key: jax.Array | None = None, *, mask: ArrayLike | None = None) -> jax.Array:
+        """x is [..., seq, width]. Where `mask`, [..., seq], is false, a token is padding: its output is zero."""
+        return self.with_statistics(x, key, mask=mask)[0]
+
+    def with_statistics(
+        self, x: jax.Array, key: jax.Array | None = None, *, mask: ArrayLike | None = None
+    ) -> tuple[jax.Array, RouterStatistics]:
+        """The output, and what training needs: the auxiliary loss, and the load for `update_bias`."""
+        x, mask = self._masked(jnp.asarray(x), mask)
+        rules = dataclasses.replace(self.rules, token_rounding=False) if self.deterministic else self.rules
+        logits = matmul(x.astype(jnp.float32), self.router[...].astype(jnp.float32), "bf16")
+        routing = rules.choose(logits, None if self.bias is None else self.bias[...], mask)
+        chosen = round_each_devices_tokens(routing) if rules.token_rounding else routing.chosen
+        weights, kept = rules.weights(routing.scores, chosen), rules.within_capacity(chosen)
+        y = mix_experts(x, kept, weights, rules, self.up.kernels(x.dtype), self.down.kernels(x.dtype), subkey(key, 0))
+        if self.shared is not None:
+            y += self.shared(x, subkey(key, 1))
+        return y, rules.statistics(logits, routing, kept, mask)
+
+    def update_bias(self, load: jax.Array) -> None:
+        """Favours the experts that had less than the mean of a whole step's `load`, and the others less."""
+        if self.bias is not None:
+            self.bias[...] += self.bias_rate * jnp.sign(jnp.sum(load) / len(load) - load)
+
+    def _masked(self, x: jax.Array, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
+        if x.ndim < 2 or x.shape[-1] != len(self.router) or not x.size:
+            raise ValueError(f"This MoE takes a non-empty [..., seq, {len(self.router)}], not {x.shape}.")
+        if not jnp.issubdtype(x.dtype, jnp.floating):
+            raise TypeError(f"MoE takes floating-point inputs, not {x.dtype}.")
+        if mask is None:
+            return x, jnp.ones_like(x[..., 0], bool)
+        if (mask := jnp.asarray(mask, bool)).shape != x.shape[:-1]:
+            raise ValueError(f"The mask must be [..., seq] = {x.shape[:-1]}, not {mask.shape}.")
+        return jnp.where(mask[..., None], x, 0), mask

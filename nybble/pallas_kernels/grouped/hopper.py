@@ -1,0 +1,80 @@
+"""The grouped products on Hopper: the GEMM's main loop, under schedules that are planned on the device.
+
+Packed rows are multiplied where they lie. As the depth of a product they are read in whole steps from a multiple of 8,
+so a group's few rows before and after those are first gathered into a small array, its tail.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nybble.framework.padding import pad_to_multiple
+from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.gemm.hopper import multiply
+from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
+from nybble.pallas_kernels.gemm.schedule import GroupedDepth, GroupedRows
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, choose_tiles
+from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
+from nybble.pallas_kernels.mosaic import ALIGNMENT, WARPGROUP_ROWS
+from nybble.pallas_kernels.operand import Operand
+
+_OCTET = 8  # The rows of one tile of shared memory.
+
+
+def by_rows(a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], dtype: DTypeLike) -> jax.Array:
+    epilogue = Epilogue(packed_groups=len(groups) if packed[1] else None)
+    return _by_rows(a, b, groups, packed, epilogue, dtype)[0][: groups.rows if packed[1] else None]
+
+
+def can_fuse_swiglu(a: Operand, width: int) -> bool:
+    return width % WIDE_COLUMNS == 0 and a.row_scales is None
+
+
+def with_swiglu(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+    product, activation = _by_rows(a, b, groups, (False, False), Epilogue(swiglu=True), dtype)
+    return product, activation
+
+
+def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
+    a, b = _padded(a), _padded(b)
+    tiles = choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores // len(groups))
+    step, tails = mosaic.swizzle_width(a.data.dtype), None
+    if packed:
+        *table, tail_rows = _with_tails(groups, step)
+        tails = take_rows(a.data, tail_rows), take_rows(b.data, tail_rows)
+    else:
+        table = [groups.aligned_starts[:-1], groups.extents // step, groups.cut(a.span or TILE).first[:-1]]
+    schedule = GroupedDepth.plan(tiles, tiles.grid(a.rows, b.rows), *table)
+    out = jax.ShapeDtypeStruct((len(groups), a.rows, b.rows), dtype)
+    return multiply("grouped_depth", a, b, schedule, Epilogue(), out, tails)[0]
+
+
+def _by_rows(
+    a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], epilogue: Epilogue, dtype: DTypeLike
+) -> list[jax.Array]:
+    a, b = _padded(a), _padded(b)
+    # How many rows are in use is not known yet, so tiles are as wide as they can be.
+    tiles = choose_tiles(WIDE_COLUMNS, b.rows, a.data.dtype, a.span, cores=0)
+    schedule = GroupedRows.plan(tiles, b.rows, a.depth // mosaic.swizzle_width(a.data.dtype), groups, packed)
+    rows = max(groups.rows, WARPGROUP_ROWS) if packed[1] else groups.aligned_rows
+    return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype))
+
+
+def _padded(x: Operand) -> Operand:
+    """A quantiser's operands are padded already. Beyond the last of the groups' rows, TMA reads zeros."""
+    rows = ALIGNMENT if x.data.ndim == 3 or len(x.data) < ALIGNMENT else _OCTET if x.depth_first else 1
+    return dataclasses.replace(x, data=pad_to_multiple(x.data, rows, ALIGNMENT))
+
+
+def _with_tails(groups: Groups, step: int) -> list[Any]:
+    """The arguments of `GroupedDepth.plan`, and then the rows of each tail. A tail is never less than one step."""
+    starts, sizes = groups.packed_starts[:-1], groups.sizes
+    head = jnp.minimum(-starts % _OCTET, sizes)
+    whole = (sizes - head) // step
+    left, offsets = sizes - whole * step, jnp.arange(step + _OCTET)
+    rows = starts[:, None] + offsets + jnp.where(offsets < head[:, None], 0, whole[:, None] * step)
+    tail_steps = jnp.where(left > step, 2, 1)
+    return [starts + head, whole + tail_steps, 0, tail_steps, jnp.where(offsets < left[:, None], rows, NO_ROW)]

@@ -1,0 +1,92 @@
+"""A grouped linear layer's three products on one device: which backend runs them, and what each pass quantises."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nybble.framework import noise
+from nybble.framework.recipes import Recipe
+from nybble.pallas_kernels import backends, linear
+from nybble.pallas_kernels.backends import Backend
+from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.grouped import GroupedGemm
+from nybble.pallas_kernels.groups import Groups, take_rows
+from nybble.pallas_kernels.linear import Operands, Quantization, Role
+from nybble.pallas_kernels.operand import Operand
+from nybble.pallas_kernels.quantize.job import Grouping
+
+
+def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: str = "auto") -> Backend:
+    """As for a dense product, but with nothing to quantise there is no cuBLAS to turn to."""
+    if recipe.products:
+        _check(recipe)
+        return linear.choose_backend(recipe, device, requested)
+    obstacle = None if jnp.dtype(dtype).itemsize == 2 else "needs bfloat16 or float16"
+    obstacle = obstacle if device.is_hopper else "needs a Hopper GPU"
+    candidates = [Backend(name, "native", obstacle) for name in ("hopper", "hopper_exact")]
+    candidates += [Backend(name, "reference") for name in ("reference", "reference_folded")]
+    operation = f"a grouped {jnp.dtype(dtype)} product on {device.kind}"
+    return backends.choose(operation, requested, candidates, automatic=["hopper", "reference"])
+
+
+def _check(recipe: Recipe) -> None:
+    (x, w), (dy, w_again), along_tokens = recipe.products
+    if any(each.format.square for each in (x, dy, *along_tokens)):
+        raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
+    if any(each.format.per_row for each in (w, w_again, *along_tokens)):
+        raise ValueError(f"A grouped product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedPasses(Quantization):
+    """y[rows, N] = x[rows, K] @ w[group, K, N], under any recipe. Each group is quantised as if it were alone."""
+
+    swiglu: bool = False
+    """Whether the columns of w are gates and then values."""
+
+    def quantize_weight(self, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Operands:
+        if not self.recipe.products:
+            # A tile's gates and values can be loaded one below the other only if the depth comes last.
+            w = w.mT if self.swiglu else w
+            backward = Operand(w, depth_first=self.swiglu)
+            return Operand(w, depth_first=not self.swiglu), backward if for_backward else None
+        seeds = None if seed is None else noise.substream(seed, jnp.arange(len(w)))
+        return jax.vmap(lambda w, seed: Quantization.quantize_weight(self, w, seed, for_backward))(w, seeds)
+
+    def operands(
+        self, x: jax.Array, role: Role, grouping: Grouping, seed: jax.Array | None, wanted: tuple[bool, bool]
+    ) -> tuple[Operand | None, Operand | None]:
+        """Aligned rows, for the product with the weight and for the weight's gradient, as far as `wanted`."""
+        if self.recipe.products:
+            return self.quantize(x, role, seed, wanted, grouping)
+        x = take_rows(x, grouping.sources)
+        return Operand(x), Operand(x, depth_first=True)
+
+    def gemm(self, groups: Groups) -> GroupedGemm:
+        return GroupedGemm(groups, self.on_hopper)
+
+    def forward(
+        self, x: jax.Array, w: Operand, groups: Groups, seed: jax.Array | None, width: int, for_backward: bool
+    ) -> tuple[jax.Array, Operand | None]:
+        """y from packed rows, and x as the weight's gradient will need it."""
+        gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, seed, for_backward)
+        return gemm.by_rows(by_token, w, width, x.dtype), by_feature
+
+    def backward(
+        self, dy: jax.Array, x: Operand, w: Operand, groups: Groups, seed: jax.Array | None, width: int
+    ) -> tuple[jax.Array, jax.Array]:
+        gemm, by_token, by_feature = self._packed(dy, Role.GRADIENT, groups, seed, True)
+        assert by_feature is not None
+        return gemm.by_rows(by_token, w, width, dy.dtype), gemm.by_depth(x, by_feature, (width, dy.shape[1]), dy.dtype)
+
+    def _packed(
+        self, x: jax.Array, role: Role, groups: Groups, seed: jax.Array | None, by_feature: bool
+    ) -> tuple[GroupedGemm, Operand, Operand | None]:
+        """A quantiser aligns rows as it reads them. Unquantised ones are multiplied where they lie."""
+        in_place = not self.recipe.products
+        grouping = Grouping(groups, None if in_place else groups.sources())
+        first, second = self.operands(x, role, grouping, seed, (True, by_feature))
+        assert first is not None
+        return GroupedGemm(groups, self.on_hopper, packed_operands=in_place, packed_output=True), first, second

@@ -1,0 +1,59 @@
+"""The grouped products in pure JAX: the dense reference, on one tile of aligned rows after another."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from nybble.pallas_kernels.gemm.reference import gemm, with_tensor_scales
+from nybble.pallas_kernels.groups import TILE, Groups, take_rows
+from nybble.pallas_kernels.operand import Operand
+
+
+def by_rows(a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], dtype: DTypeLike) -> jax.Array:
+    a = _aligned(a, groups) if packed[0] else a
+
+    def multiply(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
+        first, group = tile
+        span_scales = None if a.span_scales is None else _tile(a.span_scales, first, 1)
+        left = Operand(_tile(a.data, first, 0), span_scales, _entry(a.tensor_scale, group), span=a.span)
+        return gemm(left, _entry(b, group), dtype)
+
+    products = lax.map(multiply, (jnp.arange(0, groups.aligned_rows, TILE), groups.cut(TILE).group))
+    return take_rows(products.reshape(groups.aligned_rows, -1), groups.places() if packed[1] else None)
+
+
+def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
+    a, b = (_aligned(x, groups) if packed else x for x in (a, b))
+    tiles = groups.cut(TILE)
+
+    def part(x: Operand, index: jax.Array) -> Operand:
+        data = _tile(x.data, index * TILE, 0 if x.depth_first else 1)
+        if x.span is None or x.span_scales is None:
+            return Operand(data, depth_first=x.depth_first)
+        span = groups.cut(x.span).first[tiles.group[index]] + tiles.offset[index] // x.span
+        return Operand(data, lax.dynamic_slice_in_dim(x.span_scales, span, 1), span=x.span)
+
+    def add(sums: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
+        group, product = tiles.group[index], gemm(part(a, index), part(b, index), jnp.float32)
+        total = _entry(sums, group) + jnp.where(tiles.extent[index] > 0, product, 0)
+        return lax.dynamic_update_index_in_dim(sums, total, group, 0), None
+
+    zeros = jnp.zeros_like(a.data, jnp.float32, shape=(len(groups), a.rows, b.rows))
+    sums, _ = lax.scan(add, zeros, jnp.arange(len(tiles.group)))
+    return jax.vmap(with_tensor_scales)(sums, a.tensor_scale, b.tensor_scale).astype(dtype)
+
+
+def _aligned(x: Operand, groups: Groups) -> Operand:
+    return dataclasses.replace(x, data=take_rows(x.data, groups.sources()))
+
+
+def _tile(x: jax.Array, first: jax.Array, axis: int) -> jax.Array:
+    return lax.dynamic_slice_in_dim(x, first, TILE, axis)
+
+
+def _entry(tree: Any, index: jax.Array) -> Any:
+    return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)

@@ -1,0 +1,89 @@
+"""`nybble.grouped_matmul` and its gradients. The rows are one device's; the weights may be sharded."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from nybble.framework import noise
+from nybble.framework.recipes import Recipe, get_recipe
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
+from nybble.pallas_kernels.groups import Groups
+from nybble.parallel.matmul import check_dtypes
+from nybble.parallel.regions import axes_in, gather, per_device, reshard, spec_of, vary_like
+from nybble.parallel.weights import Weight
+
+
+def grouped_matmul(
+    x: ArrayLike,
+    w: ArrayLike,
+    group_sizes: ArrayLike,
+    recipe: str | Recipe,
+    key: jax.Array | None = None,
+    *,
+    backend: str = "auto",
+) -> jax.Array:
+    """x[M, K] by w[G, K, N]: the first group_sizes[0] rows times w[0], the next group_sizes[1] times w[1], and so on.
+
+    Each group is quantised as `nybble.matmul` would quantise it alone. Rows beyond the last group give zeros, whatever
+    they hold. Sizes must not be negative or add up to more than M: if they are traced, so that this cannot raise, the
+    first row of the result is NaN.
+    """
+    x, w, recipe = jnp.asarray(x), jnp.asarray(w), get_recipe(recipe)
+    sizes = _checked_sizes(x, w, group_sizes)
+    x, w = (each.astype(jnp.result_type(x, w)) for each in (x, w))
+    passes = GroupedPasses(recipe, choose_backend(recipe, x.dtype, devices.current(), backend).name)
+    if not (x.size and w.size):
+        return jnp.zeros((len(x), w.shape[2]), x.dtype)
+    x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, w, sizes))
+    return _product(Weight.of(passes, w, x), x, w, sizes, noise.seed_from_key(key))
+
+
+def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(group_sizes))
+    sizes = jnp.asarray(group_sizes)
+    if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1] or sizes.shape != w.shape[:1]:
+        shapes = f"{x.shape}, {w.shape} and {sizes.shape}"
+        raise ValueError(f"grouped_matmul takes x[M, K], w[G, K, N] and group_sizes[G], not shapes {shapes}.")
+    check_dtypes("grouped_matmul", x, w)
+    if not jnp.issubdtype(sizes.dtype, jnp.integer):
+        raise TypeError(f"group_sizes must be integers, not {sizes.dtype}.")
+    if axes_in(*spec_of(x)):
+        raise ValueError(f"Groups cannot span devices, but x is sharded as {spec_of(x)}. Call this inside shard_map.")
+    # Sizes that are on a device are left there: reading them would make the host wait.
+    if not is_traced and not isinstance(group_sizes, jax.Array):
+        known = np.asarray(group_sizes)
+        if (known < 0).any() or known.sum() > len(x):
+            raise ValueError(f"group_sizes must not be negative or add up to more than {len(x)} rows, as {known} do.")
+    return gather(sizes).astype(jnp.int32)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _product(weight: Weight[GroupedPasses], x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any) -> jax.Array:
+    return _forward(weight, x, w, sizes, seed, for_backward=False)[0]
+
+
+def _forward(
+    weight: Weight[GroupedPasses], x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any, for_backward: bool = True
+) -> tuple[jax.Array, Any]:
+    are_valid = jnp.all((sizes >= 0) & (sizes <= len(x)) & (jnp.cumsum(sizes) <= len(x)))
+    groups = Groups(jnp.where(are_valid, sizes, 0), len(x))
+    w_forward, w_backward = weight.quantize(w, seed, for_backward)
+    local = functools.partial(weight.passes.forward, width=weight.shape[2], for_backward=for_backward)
+    y, x_backward = per_device(local, weight.mesh, jax.P(), jax.P())(x, w_forward, groups, seed)
+    y = vary_like(y, x).at[jnp.where(are_valid, len(y), 0)[None]].set(jnp.nan, mode="drop")
+    return y, (x_backward, w_backward, groups, seed)
+
+
+def _backward(weight: Weight[GroupedPasses], saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+    x, w, groups, seed = saved
+    local = functools.partial(weight.passes.backward, width=weight.shape[1])
+    dx, dw = per_device(local, weight.mesh, jax.P(), jax.P())(dy, x, jax.tree.map(gather, w), groups, seed)
+    return vary_like(dx, dy), vary_like(reshard(dw, weight.spec), dy), None, None
+
+
+_product.defvjp(_forward, _backward)
