@@ -1,7 +1,7 @@
 """Trains a config under several recipes and seeds, and reports each recipe's loss gap to BF16.
 
-Usage: python benchmarks/learning_curves.py train OUT.json CONFIG [key=value ...]
-       python benchmarks/learning_curves.py report OUT.json FIGURE.svg
+Usage: python benchmarks/learning_curves.py train [--vary precision.attention] OUT.json CONFIG [key=value ...]
+       python benchmarks/learning_curves.py report OUT.json [FIGURE.svg]
 """
 
 import json
@@ -24,27 +24,31 @@ def train(
     out: Path,
     config: Annotated[list[str], typer.Argument(help="As for nybble train.")],
     runs: Path = Path("runs/learning_curves"),
+    vary: Annotated[str, typer.Option(help="The key that takes each recipe's name.")] = "precision.recipe",
+    recipes: str = ",".join(RECIPES),
     seeds: int = 3,
     jobs: Annotated[int, typer.Option(help="Runs that share the GPU at a time.")] = 1,
 ) -> None:
     def run(recipe: str, seed: int) -> dict[str, Any]:
         folder = runs / f"{recipe}-{seed}"
-        settings = [f"precision.recipe={recipe}", f"run.seed={seed}", f"run.dir={folder}"]
+        settings = [f"{vary}={recipe}", f"run.seed={seed}", f"run.dir={folder}"]
         environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
         subprocess.run([sys.executable, "-m", "nybble", "train", *config, *settings], check=True, env=environment)
         rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
         curves = {
             key: {row["step"]: round(row[key], 4) for row in rows if key in row} for key in ("loss", "valid_loss")
         }
-        return {"recipe": recipe, "seed": seed, **curves}
+        loads = [load for row in rows[len(rows) // 2 :] for load in row.get("moe_load", ())]
+        idlest = {"idlest_expert": round(min(min(load) / statistics.mean(load) for load in loads), 3)} if loads else {}
+        return {"recipe": recipe, "seed": seed, **idlest, **curves}
 
     with ThreadPoolExecutor(jobs) as pool:
-        results = [pool.submit(run, recipe, seed) for seed in range(seeds) for recipe in RECIPES]
+        results = [pool.submit(run, recipe, seed) for seed in range(seeds) for recipe in recipes.split(",")]
     out.write_text("[\n" + ",\n".join(json.dumps(result.result()) for result in results) + "\n]\n")
 
 
 @app.command()
-def report(results: Path, figure: Path) -> None:
+def report(results: Path, figure: Annotated[Path | None, typer.Argument()] = None) -> None:
     import matplotlib.pyplot as plt
 
     runs = json.loads(results.read_text())
@@ -70,7 +74,8 @@ def report(results: Path, figure: Path) -> None:
     losses.set(xlabel="step", ylabel="training loss, mean of seeds", ylim=(None, 7))
     losses.legend()
     gaps.set(xlabel="step", ylabel="validation loss above BF16, %")
-    plt.savefig(figure)
+    if figure is not None:
+        plt.savefig(figure)
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ def print_profile(run: Callable[[], object], calls: int = 3) -> None:
     durations = collections.defaultdict(list)
     for event in (event for line in lines for event in line.events):
         durations[re.sub(r"[_.]+\d+$", "", event.name)[:70]].append(event.duration_ns / 1e6)
-    for name, each in sorted(durations.items(), key=lambda item: -sum(item[1]))[:24]:
+    for name, each in sorted(durations.items(), key=lambda item: -sum(item[1]))[:32]:
         print(f"{sum(each) / calls:9.3f} ms {len(each) // calls:4d} x  {name}")
     print(f"{sum(map(sum, durations.values())) / calls:9.3f} ms in all")
 

@@ -49,15 +49,14 @@ def bench(
     out: Annotated[Path, typer.Option(help="Where to write the report as JSON.")] = Path("bench.json"),
     kernels: Annotated[bool, typer.Option(help="Measure the linear layer's kernels.")] = True,
     attention: Annotated[bool, typer.Option(help="Measure the attention kernels.")] = True,
-    steps: Annotated[
-        str, typer.Option(help="Recipes for the bench_dense step, between commas; '' for none.")
-    ] = "mxfp8",
+    moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and bench_moe beside bench_dense.")] = True,
+    steps: Annotated[str, typer.Option(help="Recipes for the training steps, between commas; '' for none.")] = "mxfp8",
     rounds: Annotated[int, typer.Option(min=1, help="How often the step and its peer alternate.")] = 2,
 ) -> None:
     """Check the Hopper kernels and the training step, then time them in turns with their peers."""
     from nybble.train import bench
 
-    bench.bench(out, kernels, attention, [recipe.strip() for recipe in steps.split(",") if recipe.strip()], rounds)
+    bench.bench(out, kernels, attention, moe, [recipe.strip() for recipe in steps.split(",") if recipe.strip()], rounds)
 
 
 def main() -> None:

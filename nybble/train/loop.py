@@ -91,7 +91,8 @@ class Loop:
             values["tokens_per_s"] = throughput.read()
             if self._validates(step):
                 values["valid_loss"] = self._validate()
-            self.log.write(step, values)
+            mixtures = {name: value.tolist() for name, value in metrics.items() if name.startswith("moe_")}
+            self.log.write(step, values | mixtures)
             self.progress.report(step, values)
             self.checkpoints.check()
         if diverged:

@@ -4,7 +4,9 @@ import json
 import math
 import os
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorboardX
 
 from nybble.train.errors import UserError
@@ -23,13 +25,17 @@ class MetricsLog:
             # The writer reads a name with a colon as a URL, unless the path is absolute.
             self._events = tensorboardX.SummaryWriter(str(tensorboard_folder.resolve()), purge_step=start + 1)
 
-    def write(self, step: int, values: dict[str, float]) -> None:
-        """Add a row. JSON has no NaN or infinity, so those are written as null."""
-        row = {"step": step} | {name: value if math.isfinite(value) else None for name, value in values.items()}
-        print(json.dumps(row), file=self._file, flush=True)
+    def write(self, step: int, values: dict[str, Any]) -> None:
+        """Add a row of floats and of lists of counts. JSON has no NaN or infinity, so those are written as null."""
+        row = {
+            name: value if isinstance(value, list) or math.isfinite(value) else None for name, value in values.items()
+        }
+        print(json.dumps({"step": step} | row), file=self._file, flush=True)
         if self._events is not None:
-            for name, value in values.items():
-                if math.isfinite(value):
+            for name, value in row.items():
+                if isinstance(value, list):
+                    self._events.add_histogram(name, np.ravel(value), step, bins=32)
+                elif value is not None:
                     self._events.add_scalar(name, value, step)
 
     def sync(self) -> None:

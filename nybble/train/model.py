@@ -4,18 +4,21 @@ import collections
 
 from flax import nnx
 
-from nybble.layers import Transformer
-from nybble.layers.linear import linear_layers
-from nybble.pallas_kernels import attention, devices, linear
+from nybble.layers import Linear, MoE, Transformer
+from nybble.layers.linear import layers_of, linear_layers
+from nybble.pallas_kernels import attention, devices
 from nybble.pallas_kernels.attention.call import Call
 from nybble.train.config import Config
 
 
 def build_model(config: Config, vocab_size: int) -> Transformer:
-    precision = config.precision
+    precision, moe = config.precision, config.model.moe
     return Transformer(
         vocab_size=vocab_size,
-        **config.model.model_dump(exclude={"vocab_size"}),
+        **config.model.model_dump(exclude={"vocab_size", "moe"}),
+        moe=moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True) if moe.experts else None,
+        dense_layers=moe.dense_layers,
+        moe_every=moe.every,
         deterministic=precision.deterministic_attention,
         recipe=precision.recipe,
         overrides=precision.overrides,
@@ -29,19 +32,26 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
 def describe_backends(model: Transformer) -> dict[str, str]:
     """What will run each operation. These are the choices that the layers make when traced, so a bad one raises."""
     device, layer = devices.current(), model.blocks[0].attention
-    groups = collections.Counter((layer.recipe, layer.backend) for layer in linear_layers(model).values())
-    choices = {
-        f"linear {recipe.name} x{count}": linear.choose_backend(recipe, device, backend)
-        for (recipe, backend), count in groups.items()
-    }
+    counts = collections.Counter(
+        (
+            "linear" if isinstance(each, Linear) else "experts",
+            each.recipe.name,
+            each.choose_backend(model.dtype, device),
+        )
+        for each in linear_layers(model).values()
+    )
+    choices = {f"{kind} {recipe} x{count}": backend for (kind, recipe, backend), count in counts.items()}
     call = Call(layer.options, model.dtype, layer.head_dim, layer.head_dim, layer.sinks is not None)
     choices[f"attention {call.mode.name}"] = attention.choose_backend(call, device, layer.attention_backend)
     return {operation: str(backend) for operation, backend in choices.items()}
 
 
 def flops_per_token(model: Transformer, seq_len: int) -> int:
-    """Forward and backward. Scores outside the causal window do not count, and nor does recomputation."""
+    """Forward and backward. Scores outside the causal window, idle experts and recomputation do not count."""
     weights = sum(layer.kernel.size for layer in linear_layers(model).values())
+    for moe in layers_of(model, MoE).values():
+        idle = (moe.up.kernel.size + moe.down.kernel.size) // moe.rules.experts * (moe.rules.experts - moe.rules.top_k)
+        weights += moe.router.size - idle
     tied_head = model.embedding.size if model.head is None else 0
     attention_width = sum(block.attention.heads * block.attention.head_dim for block in model.blocks)
     window = min(model.blocks[0].attention.options.window or seq_len, seq_len)

@@ -10,7 +10,11 @@ from nybble.train.errors import UserError
 
 # The rest of `model` decides what the weights mean. The `data` keys are free too, since a corpus may move: what
 # batch n holds is compared by the data's fingerprint.
-_FREE_MODEL_KEYS = ("model.remat", "model.scan")
+_FREE_MODEL_KEYS = (
+    "model.remat",
+    "model.scan",
+    *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),
+)
 
 
 def describe(config: Config, fingerprint: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The compiled steps of a run, and the state that they carry."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,8 +10,10 @@ import optax
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from nybble.layers.linear import QuantizedWeight, quantize_weights
+from nybble.framework.routing import RouterStatistics
+from nybble.layers.linear import quantize_weights
 from nybble.parallel.mesh import BATCH_AXES, batch_shards, make_mesh, parameter_spec
+from nybble.train import mixtures
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
@@ -19,6 +22,7 @@ from nybble.train.model import build_model, describe_backends, flops_per_token
 from nybble.train.optimizer import build_optimizer, build_schedule
 
 type Parameters = dict[str, Any]
+type Statistics = dict[int, RouterStatistics]
 
 
 class TrainState(NamedTuple):
@@ -26,6 +30,8 @@ class TrainState(NamedTuple):
     """How many steps have finished."""
     parameters: Parameters
     optimizer: optax.OptState
+    buffers: Parameters
+    """The model's state that no gradient moves: the routers' biases."""
 
 
 class Program:
@@ -67,16 +73,19 @@ class Program:
     def eval_step(self, state: TrainState, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """The summed loss, and the number of targets in it."""
         with jax.set_mesh(self.mesh):
-            return self._evaluate(state.parameters, self._microbatches(batch))
+            return self._evaluate(state.parameters, state.buffers, self._microbatches(batch))
 
     def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Parameters]:
         """The loss and the raw gradients that `train_step` would use."""
         with jax.set_mesh(self.mesh):
-            return jax.jit(self._loss_and_gradients)(state, self._microbatches(batch), self._seed)
+            (loss, _), gradients = jax.jit(self._loss_and_gradients)(state, self._microbatches(batch), self._seed)
+        return loss, gradients
 
     def _new_state(self) -> TrainState:
-        parameters = nnx.to_pure_dict(nnx.state(build_model(self._config, self._vocab_size)))
-        return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters))
+        parameters, buffers = map(
+            nnx.to_pure_dict, nnx.state(build_model(self._config, self._vocab_size), nnx.Param, ...)
+        )
+        return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters), buffers)
 
     def _place(self, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
         sharding = NamedSharding(self.mesh, parameter_spec(leaf.shape, self.mesh))
@@ -89,47 +98,66 @@ class Program:
         return jax.device_put(batch, NamedSharding(self.mesh, jax.P(None, BATCH_AXES)))
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        loss, gradients = self._loss_and_gradients(state, batch, seed)
+        (loss, statistics), gradients = self._loss_and_gradients(state, batch, seed)
         norm = optax.tree.norm(gradients)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
-        updated = optax.apply_updates(state.parameters, updates), optimizer
+        model = nnx.merge(self._graph, state.parameters, state.buffers)
+        for index, of_block in statistics.items():
+            model.blocks[index].mlp.update_bias(of_block.load)
+        buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
+        updated = state._replace(
+            parameters=optax.apply_updates(state.parameters, updates), optimizer=optimizer, buffers=buffers
+        )
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        parameters, optimizer = optax.tree.where(finite, updated, (state.parameters, state.optimizer))
         # The optimizer's own count, which leaves skipped steps out.
         count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
         metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
-        return TrainState(state.step + 1, parameters, optimizer), metrics
+        return optax.tree.where(finite, updated, state)._replace(step=state.step + 1), metrics | mixtures.metrics(
+            statistics
+        )
 
-    def _loss_and_gradients(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[jax.Array, Parameters]:
-        """Every target of the batch weighs the same, whichever microbatch or device it falls to."""
+    def _loss_and_gradients(
+        self, state: TrainState, batch: Batch, seed: jax.Array
+    ) -> tuple[tuple[jax.Array, Statistics], Parameters]:
+        """Every token of the batch weighs the same, whichever microbatch or device it falls to.
+
+        The gradients include those of the mixtures' auxiliary losses, and the loss does not.
+        """
         count = self._config.data.microbatches
-        targets = jnp.maximum(jnp.sum(batch.targets >= 0), 1)
+        targets, tokens = (jnp.maximum(jnp.sum(mask), 1) for mask in (batch.targets >= 0, batch.is_token))
         step_key = jax.random.fold_in(jax.random.key(seed), state.step)
-        model = nnx.merge(self._graph, state.parameters)
+        model = nnx.merge(self._graph, state.parameters, state.buffers)
         if count > 1:
             quantize_weights(model, model.dtype, jax.random.fold_in(step_key, count))
-        graph = nnx.graphdef(model)
-        quantized, parameters = nnx.state(model, QuantizedWeight), nnx.state(model, nnx.Param)
+        graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
 
-        @jax.value_and_grad
-        def share_of_loss(parameters: nnx.State, rows: Batch, index: jax.Array | int) -> jax.Array:
-            model = nnx.merge(graph, quantized, parameters, copy=True)
-            return _summed_loss(model, rows, jax.random.fold_in(step_key, index)) / targets
+        @functools.partial(jax.grad, has_aux=True)
+        def share(parameters: nnx.State, rows: Batch, index: jax.Array | int) -> tuple[jax.Array, Any]:
+            model = nnx.merge(graph, rest, parameters, copy=True)
+            loss, statistics = _summed_loss(model, rows, jax.random.fold_in(step_key, index))
+            loss /= targets
+            return loss + sum(each.loss for each in statistics.values()) / tokens, (loss, statistics)
 
-        def accumulate(total: Any, microbatch: tuple[Batch, jax.Array]) -> tuple[Any, None]:
-            return optax.tree.add(total, share_of_loss(parameters, *microbatch)), None
+        def accumulate(total: Any, microbatch: tuple[Batch, jax.Array]) -> tuple[Any, Any]:
+            gradients, results = share(parameters, *microbatch)
+            return optax.tree.add(total, gradients), results
 
         if count == 1:
-            loss, gradients = share_of_loss(parameters, jax.tree.map(lambda rows: rows[0], batch), 0)
+            gradients, results = share(parameters, jax.tree.map(lambda rows: rows[0], batch), 0)
         else:
-            zero = jnp.zeros(()), optax.tree.zeros_like(parameters)
-            (loss, gradients), _ = jax.lax.scan(accumulate, zero, (batch, jnp.arange(count)))
-        return loss, nnx.to_pure_dict(gradients)
+            gradients, results = jax.lax.scan(accumulate, optax.tree.zeros_like(parameters), (batch, jnp.arange(count)))
+            results = jax.tree.map(lambda each: jnp.sum(each, 0), results)
+        return results, nnx.to_pure_dict(gradients)
 
-    def _summed_loss(self, parameters: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        losses = jax.lax.map(lambda rows: _summed_loss(nnx.merge(self._graph, parameters), rows, None), batch)
-        return jnp.sum(losses), jnp.sum(batch.targets >= 0)
+    def _summed_loss(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        def of_microbatch(rows: Batch) -> jax.Array:
+            model = nnx.merge(self._graph, parameters, buffers)
+            model.eval()
+            return _summed_loss(model, rows, None)[0]
+
+        return jnp.sum(jax.lax.map(of_microbatch, batch)), jnp.sum(batch.targets >= 0)
 
 
-def _summed_loss(model: Any, rows: Batch, key: jax.Array | None) -> jax.Array:
-    return summed_cross_entropy(model(rows.inputs, rows.segment_ids, rows.positions, key), rows.targets)
+def _summed_loss(model: Any, rows: Batch, key: jax.Array | None) -> tuple[jax.Array, Statistics]:
+    logits, statistics = model.with_statistics(rows.inputs, rows.segment_ids, rows.positions, key, mask=rows.is_token)
+    return summed_cross_entropy(logits, rows.targets), statistics

@@ -6,7 +6,7 @@ from rich.console import Console
 
 from nybble.train import bench
 from nybble.train.bench.result import Contender, Result, interleave, require
-from nybble.train.bench.steps import PEER, measure_steps
+from nybble.train.bench.steps import JAX_PEER, measure_steps
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
@@ -62,4 +62,4 @@ def test_a_step_alternates_with_its_peer():
     config = load_config("bench_dense", [*(f"model.{size}" for size in sizes), "data.seq_len=32", "mesh.data=1"])
     (result,) = measure_steps([config], rounds=1)
     assert result.target == 1.15 and result.error < 2e-2
-    assert result.ratio == result.peers[PEER] / result.milliseconds
+    assert result.ratio == result.peers[JAX_PEER] / result.milliseconds

@@ -12,6 +12,7 @@ from rich.table import Table
 
 from nybble.pallas_kernels import devices
 from nybble.train.bench.attention import measure_attention
+from nybble.train.bench.grouped import measure_grouped
 from nybble.train.bench.isolation import in_new_process
 from nybble.train.bench.kernels import measure_kernels
 from nybble.train.bench.result import Result
@@ -20,18 +21,25 @@ from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
 
-def bench(out: Path, kernels: bool, attention: bool, step_recipes: list[str], rounds: int) -> None:
+def bench(out: Path, kernels: bool, attention: bool, moe: bool, step_recipes: list[str], rounds: int) -> None:
     """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
-    configs = [load_config("bench_dense", [f"precision.recipe={recipe}", "mesh.data=1"]) for recipe in step_recipes]
+    steps = {
+        "bench_dense": step_recipes,
+        "bench_moe": dict.fromkeys(["bf16", *step_recipes]) if moe and step_recipes else [],
+    }
+    configs = [
+        [load_config(preset, [f"precision.recipe={recipe}", "mesh.data=1"]) for recipe in recipes]
+        for preset, recipes in steps.items()
+    ]
     device = in_new_process(devices.current)
     if not device.is_hopper:
         raise UserError(f"nybble bench measures the Hopper kernels, but JAX's default device is {device.kind}.")
     results: list[Result] = []
-    for wanted, measure in ((kernels, measure_kernels), (attention, measure_attention)):
+    for wanted, measure in ((kernels, measure_kernels), (attention, measure_attention), (moe, measure_grouped)):
         if wanted:
             results = in_new_process(add_measures, measure, results, out, device.kind)
-    if configs:
-        results += measure_steps(configs, rounds)
+    for of_one_model in filter(None, configs):
+        results += measure_steps(of_one_model, rounds)
         write_report(out, device.kind, results)
     rich.print(tabulate(device.kind, results))
 
@@ -65,6 +73,8 @@ def tabulate(device: str, results: list[Result]) -> Table:
             verdict = f"{result.target:.2f}x {outcome}"
         if result.error_target is not None:
             verdict = f"error {result.error_target:.0e} {'met' if result.error <= result.error_target else 'MISSED'}"
+        if result.peak_gib is not None:
+            verdict += f" ({' against '.join(f'{gib:.1f}' for gib in result.peak_gib.values())} GiB)"
         table.add_row(
             result.name,
             f"{result.error:.1e}",

@@ -32,6 +32,8 @@ class Result:
     error: float
     """What the check before timing found, as a relative Frobenius norm."""
     error_target: float | None = None
+    peak_gib: dict[str, float] | None = None
+    """A step's memory, as `ours` and as the peer's name."""
 
     @property
     def fastest_peer(self) -> str | None:

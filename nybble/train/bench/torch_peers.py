@@ -1,4 +1,7 @@
-"""The same work in PyTorch, which alone reaches per-row FP8 cuBLAS and FlexAttention. Empty without it."""
+"""The same work in PyTorch, which alone reaches per-row FP8 cuBLAS, FlexAttention and a fast grouped GEMM.
+
+Without it there are no contenders.
+"""
 
 import functools
 import importlib
@@ -41,6 +44,15 @@ def fp8_gemm(torch: Any, m: int, k: int, n: int) -> dict[str, Callable[[], objec
 def linear(torch: Any, m: int, k: int, n: int) -> dict[str, Callable[[], object]]:
     x, w, dy = _normal(torch, m, k), _normal(torch, n, k), _normal(torch, m, n)
     return {"PyTorch BF16": lambda: (x @ w.T, dy @ w, dy.T @ x)}
+
+
+@_optional
+def grouped(torch: Any, sizes: Any, k: int, n: int) -> dict[str, Callable[[], object]]:
+    """Both passes. Its groups end at multiples of 8, as it needs."""
+    ends, rows = torch.tensor(sizes.cumsum() // 8 * 8, dtype=torch.int32, device="cuda"), int(sizes.sum())
+    x, w = _normal(torch, rows, k).requires_grad_(), _normal(torch, len(sizes), n, k).requires_grad_()
+    dy = _normal(torch, rows, n)
+    return {"torch._grouped_mm": lambda: torch.autograd.grad(torch._grouped_mm(x, w.mT, ends), (x, w), dy)}
 
 
 @_optional

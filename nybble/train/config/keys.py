@@ -31,6 +31,8 @@ _SYNONYMS = {
     "hidden_size": "model.width",
     "d_model": "model.width",
     "intermediate_size": "model.ffn",
+    "num_experts": "model.moe.experts",
+    "num_experts_per_tok": "model.moe.top_k",
     "max_steps": "run.steps",
     "output_dir": "run.dir",
     "gradient_accumulation_steps": "data.microbatches",

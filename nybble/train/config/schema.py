@@ -1,11 +1,21 @@
 """Every config key outside `data`, with its type, default and description."""
 
+import dataclasses
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from nybble.framework.recipes import RECIPES
+from nybble.framework.routing import Router
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.data import DataConfig
 from nybble.train.section import Section
@@ -37,6 +47,49 @@ class RunConfig(Section):
     compile_cache: Folder | None = None
     """Where compiled programs are kept between runs; null takes `$JAX_COMPILATION_CACHE_DIR`, or else `nybble/compiled`
     under `$XDG_CACHE_HOME` or `~/.cache`."""
+
+
+class MoEConfig(Section):
+    """Mixtures of experts in place of the blocks' MLPs."""
+
+    experts: NonNegativeInt = 0
+    """Routed experts in each mixture; 0 keeps the model dense."""
+    top_k: PositiveInt = 2
+    """The experts that each token takes."""
+    ffn: PositiveInt | None = None
+    """Hidden size of one expert; null takes `model.ffn`."""
+    shared_experts: NonNegativeInt = 0
+    """Experts of the same size that every token takes as well."""
+    dense_layers: NonNegativeInt = 0
+    """This many of the first blocks keep a dense MLP."""
+    every: PositiveInt = 1
+    """Of the blocks after those, the last of every so many is a mixture."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns the router's logits into scores."""
+    normalize: bool = True
+    """Divide a token's chosen scores by their sum, to give its weights."""
+    scale: PositiveFloat = 1.0
+    """Multiplies the weights."""
+    groups: PositiveInt = 1
+    """Equal groups that the experts are split into, for `top_groups`."""
+    top_groups: PositiveInt | None = None
+    """A token chooses within this many groups, its best; null sets no limit."""
+    capacity_factor: PositiveFloat | None = None
+    """An expert takes at most this many times its even share of a row, and drops the later tokens; null drops none."""
+    token_rounding: bool = False
+    """In training, each expert drops or adds tokens to reach the nearest multiple of 128 on each device."""
+    balance_loss: NonNegativeFloat = 0.01
+    """Coefficient of each mixture's per-sequence balance loss."""
+    z_loss: NonNegativeFloat = 0.0
+    """Coefficient of the squared log-sum-exp of each router's logits."""
+    bias_rate: NonNegativeFloat = 0.0
+    """Each step moves a bias on the choice of each expert this far, towards an even load; 0 has no bias."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.experts:
+            Router(**self.model_dump(include={field.name for field in dataclasses.fields(Router)}))
+        return self
 
 
 class ModelConfig(Section):
@@ -78,6 +131,7 @@ class ModelConfig(Section):
     """Loop over the blocks instead of unrolling them, so that a deep model compiles quickly."""
     remat: Literal["none", "matmuls", "full"] = "none"
     """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block."""
+    moe: MoEConfig = MoEConfig()
 
 
 class PrecisionConfig(Section):

@@ -22,3 +22,8 @@ class Batch(NamedTuple):
     targets: np.ndarray
     segment_ids: np.ndarray | None = None
     positions: np.ndarray | None = None
+
+    @property
+    def is_token(self) -> np.ndarray:
+        """False for padding."""
+        return self.targets != NO_TARGET if self.segment_ids is None else self.segment_ids > 0

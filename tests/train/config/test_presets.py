@@ -12,7 +12,8 @@ def test_every_preset_loads(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "vocab_size", "parameters"), [("books_50m", 49152, 52_437_504), ("bench_dense", 32768, 2_013_335_552)]
+    ("name", "vocab_size", "parameters"),
+    [("books_50m", 49152, 52_437_504), ("bench_dense", 32768, 2_013_335_552), ("bench_moe", 32768, 2_626_701_312)],
 )
 def test_the_measured_models_keep_their_size(name, vocab_size, parameters):
     config = load_config(name, ["data.train=a.txt", "data.valid=b.txt", "data.batch_size=16"])

@@ -1,0 +1,9 @@
+# The quickstart with a mixture of eight experts in each block. It needs no download and no GPU.
+
+base: quickstart
+
+model:
+  ffn: 128
+  moe:
+    experts: 8
+    top_k: 2

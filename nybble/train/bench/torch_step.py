@@ -1,0 +1,86 @@
+"""The peer's step for a mixture of experts: PyTorch with compiled blocks, its grouped GEMM in BF16, and fused AdamW.
+
+It shares no code with nybble. It has no auxiliary loss, and drops nothing.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from nybble.train.config import Config
+
+
+def build_step(config: Config) -> tuple[Callable[[], Any], Callable[[], int]]:
+    """A function that takes one step on random tokens and returns the loss, and one that gives the peak of memory."""
+    torch = importlib.import_module("torch")
+    functional, model, moe = torch.nn.functional, config.model, config.model.moe
+    batch, length, width, heads, ffn = config.data.batch_size, config.data.seq_len, model.width, model.heads, model.ffn
+    kv_heads, size, parameters = model.kv_heads or heads, model.head_dim or width // heads, []
+
+    def parameter(*shape: Any) -> Any:
+        values = 0.02 * torch.randn(shape, device="cuda") if len(shape) > 1 else torch.ones(shape, device="cuda")
+        parameters.append(values.requires_grad_())
+        return values
+
+    def normalize(x: Any, gain: Any) -> Any:
+        return (functional.rms_norm(x.float(), (width,)) * gain).bfloat16()
+
+    def turn(x: Any) -> Any:
+        first, second = x.float().chunk(2, -1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).bfloat16()
+
+    def mixture(x: Any, block: Any) -> Any:
+        logits, choices = functional.linear(x, block["router"]).float().topk(moe.top_k)
+        owners, order = choices.flatten().sort()
+        ends = torch.searchsorted(owners, torch.arange(moe.experts, device="cuda"), right=True).int()
+        gate, value = torch._grouped_mm(x[order // moe.top_k], block["up"].bfloat16().mT, ends).chunk(2, -1)
+        rows = torch._grouped_mm(functional.silu(gate) * value, block["down"].bfloat16().mT, ends)
+        return (rows[order.argsort()].view(len(x), moe.top_k, width) * logits.softmax(-1)[..., None]).sum(1).bfloat16()
+
+    @torch.compile
+    def run_block(x: Any, block: Any) -> Any:
+        qkv = functional.linear(normalize(x, block["first_gain"]), block["qkv"]).view(batch, length, -1, size)
+        q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
+        by_head = (each.transpose(1, 2) for each in (turn(q), turn(k), v))
+        attended = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+        x = x + functional.linear(attended.transpose(1, 2).flatten(2), block["out"])
+        return x + mixture(normalize(x, block["second_gain"]).flatten(0, 1), block).view_as(x)
+
+    @torch.compile
+    def loss_of(x: Any, targets: Any) -> Any:
+        logits = functional.linear(normalize(x, last_gain), head)
+        return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
+
+    shapes = {
+        "first_gain": (width,),
+        "qkv": ((heads + 2 * kv_heads) * size, width),
+        "out": (width, heads * size),
+        "second_gain": (width,),
+        "router": (moe.experts, width),
+        "up": (moe.experts, 2 * ffn, width),
+        "down": (moe.experts, width, ffn),
+    }
+    blocks = [{name: parameter(*shape) for name, shape in shapes.items()} for _ in range(model.layers)]
+    embedding, last_gain, head = (
+        parameter(model.vocab_size, width),
+        parameter(width),
+        parameter(model.vocab_size, width),
+    )
+    angles = torch.arange(length)[:, None, None] * model.rope_base ** -torch.linspace(0, 1, size // 2)
+    cos, sin = angles.cos().cuda(), angles.sin().cuda()
+    optimizer = torch.optim.AdamW(parameters, lr=config.optimizer.lr, fused=True)
+
+    def step() -> Any:
+        tokens = torch.randint(model.vocab_size, (batch, length + 1), device="cuda")
+        with torch.autocast("cuda", torch.bfloat16):
+            x = functional.embedding(tokens[:, :-1], embedding).bfloat16()
+            for block in blocks:
+                x = run_block(x, block)
+            loss = loss_of(x, tokens[:, 1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step, torch.cuda.max_memory_allocated
