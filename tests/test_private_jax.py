@@ -26,6 +26,12 @@ def test_registers_are_still_built_and_laid_out_as_as_fp8_operand_expects():
     assert mgpu.WGMMA_LAYOUT_8BIT.tiling.tiles == ((64, 16), (16, 16), (8, 16), (4,))
 
 
+def test_the_names_that_a_gather_is_built_from_are_still_there():
+    assert {"cp_size", "modifier"} <= set(inspect.signature(mgpu.utils.nvvm.cp_async_shared_global).parameters)
+    assert all(map(callable, (mgpu.utils.getelementptr, mgpu.utils.memref_ptr, mgpu.utils.llvm.addrspacecast)))
+    assert callable(mgpu.LaunchContext.await_cp_async_copy) and callable(mgpu.FragmentedArray.foreach)
+
+
 def test_the_interpreter_still_reports_on_races():
     def copy(x, out):
         out[...] = x[...]

@@ -8,6 +8,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.mlir import ir
 
+# From JAX 0.12 on, inline code must say that it does not write a kernel's input.
+_READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
 
 def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
     """A float32 accumulator, rounded with saturation, in the registers that an 8-bit `wgmma` reads.
@@ -70,7 +73,7 @@ def start_gather(matrix: Any, rows: jax.Array, first_column: Any, tile: Any) -> 
     origin = jax.numpy.maximum(rows, 0) * (matrix.shape[1] // per_chunk) + jax.lax.div(first_column, per_chunk) + chunk
     transforms = plgpu.TilingTransform((8, 8 * per_chunk)), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), plgpu.RefType(transforms), layout, layout, layout))
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, plgpu.RefType(transforms), layout, layout, layout))
     def copy(_: Any, matrix: Any, tile: Any, *arrays: Any) -> None:
         utils, chunk_type = mgpu.utils, ir.IntegerType.get_signless(128)
         elements: list[list[Any]] = [[] for _ in arrays]
