@@ -77,6 +77,8 @@ def linear_shapes(m, k, n):
     [
         ("mxfp8", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3"),
         pytest.param("mxfp8", "auto", (300, 700, 1100), jnp.float32, "m64n128k32.f32.e4m3.e4m3", marks=slow),
+        # Depths of whole spans, each of which starts at the same slots.
+        pytest.param("mxfp8", "auto", (6144, 1536, 3072), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=slow),
         pytest.param("mxfp8", "hopper_exact", (4096, 512, 1536), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=slow),
         ("nvfp4", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n256k16.f32.bf16.bf16"),
         pytest.param("nvfp4", "auto", (100, 100, 300), jnp.float32, "m64n128k16.f32.bf16.bf16", marks=slow),

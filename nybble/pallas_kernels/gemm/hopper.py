@@ -127,7 +127,8 @@ class _Warpgroup:
         return (a.span or folding.SPAN) // self.step if a.data.dtype.itemsize == 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
-        self.block.inputs.schedule.for_each_tile(body, _Streams(*[jnp.int32(0)] * 3))
+        # The barrier stops LLVM from seeing when each span starts at the same slots: it would keep their addresses.
+        self.block.inputs.schedule.for_each_tile(body, _Streams(*[lax.optimization_barrier(jnp.int32(0))] * 3))
 
 
 def _of_group(ref: Ref, tile: Tile, ndim: int) -> Ref:
