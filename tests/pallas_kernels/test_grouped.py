@@ -70,6 +70,12 @@ def test_the_reference(recipe):
     check(recipe, "reference", 160, 40, 24, [0, 5, 0, 123], F32)
 
 
+def test_spare_rows_take_no_tokens_scale():
+    dy, x, w = arguments(160, 40, 24, [70, 30], F32)
+    x[0] = np.nan
+    assert not grouped([70, 30], "fp8_per_token", "reference", dy, x, w)[0][100:].any()
+
+
 def test_spans_start_afresh_in_each_group():
     check("mxfp8", "reference_folded", 900, 40, 24, [130, 700, 70], F32)
 

@@ -3,14 +3,13 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import floats
 from nybble.framework.activations import swiglu
 from nybble.pallas_kernels.gemm import with_row_scales
 from nybble.pallas_kernels.grouped import hopper, reference
-from nybble.pallas_kernels.groups import Groups
+from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.operand import Operand
 
 
@@ -31,7 +30,7 @@ class GroupedGemm:
             return implementation.by_rows(a, b, self.groups, packed, dtype)[:, :width]
 
         if a.row_scales is not None and self.packed_output:
-            a = dataclasses.replace(a, row_scales=a.row_scales[jnp.maximum(self.groups.places(), 0)])
+            a = dataclasses.replace(a, row_scales=take_rows(a.row_scales, self.groups.places()))
         return with_row_scales(multiply, a, b, dtype)
 
     def with_swiglu(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
