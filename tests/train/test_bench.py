@@ -5,6 +5,7 @@ import pytest
 from rich.console import Console
 
 from nybble.train import bench
+from nybble.train.bench import steps
 from nybble.train.bench.result import Contender, Result, interleave, require
 from nybble.train.bench.steps import JAX_PEER, measure_steps
 from nybble.train.config import load_config
@@ -54,6 +55,13 @@ def test_contenders_take_turns_and_are_waited_for():
 def test_a_wrong_result_is_not_timed(error):
     with pytest.raises(UserError, match="GEMM is wrong"):
         require("GEMM", error, 1e-3)
+
+
+def test_without_pytorch_the_moe_step_is_timed_alone(monkeypatch):
+    monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(steps, "in_new_process", lambda *_: steps._Turn(100.0, loss=10.8, peak_gib=40.0))
+    (result,) = measure_steps([load_config("bench_moe", ["precision.recipe=bf16"])], rounds=1)
+    assert (result.target, result.ratio, result.peak_gib) == (1.0, None, {"ours": 40.0})
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def measure_steps(configs: list[Config], rounds: int) -> list[Result]:
         error = require(name, abs(last.loss / (peer or turns)[-1].loss - 1), 2e-2)
         milliseconds = statistics.median(turn.milliseconds for turn in turns)
         rate, limit = last.flops / milliseconds / 1e9, last.peak_flops and last.peak_flops / 1e12
-        memory = {"ours": last.peak_gib} | dict.fromkeys(peers, peer[-1].peak_gib)
+        memory = {"ours": last.peak_gib} | ({peer_name: peer[-1].peak_gib} if peer else {})
         target = _TARGETS.get((peer_name, config.precision.recipe))
         results.append(Result(name, milliseconds, peers, target, rate, "TFLOP/s", limit, error, peak_gib=memory))
     return results
