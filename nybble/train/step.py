@@ -112,9 +112,8 @@ class Program:
         # The optimizer's own count, which leaves skipped steps out.
         count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
         metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
-        return optax.tree.where(finite, updated, state)._replace(step=state.step + 1), metrics | mixtures.metrics(
-            statistics
-        )
+        metrics |= mixtures.metrics(statistics)
+        return optax.tree.where(finite, updated, state)._replace(step=state.step + 1), metrics
 
     def _loss_and_gradients(
         self, state: TrainState, batch: Batch, seed: jax.Array
