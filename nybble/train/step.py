@@ -56,6 +56,11 @@ class Program:
                 f"{data.microbatches} microbatches on each of {shards} devices."
             )
         self._graph = nnx.graphdef(model)
+        self._batch_sharding = NamedSharding(self.mesh, jax.P(None, BATCH_AXES))
+        rows = np.arange(data.batch_size).reshape(data.microbatches, -1)
+        held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
+        self.local_rows = np.unique([rows[index] for index in held])
+        """The rows of each batch that this process's devices take. A step is given these alone, in this order."""
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
         self.flops_per_token = flops_per_token(model, data.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
@@ -92,10 +97,15 @@ class Program:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     def _microbatches(self, batch: Batch) -> Batch:
-        """[batch, seq] on the host to [microbatch, rows, seq] on the mesh."""
-        count = self._config.data.microbatches
-        batch = jax.tree.map(lambda rows: rows.reshape(count, -1, rows.shape[-1]), batch)
-        return jax.device_put(batch, NamedSharding(self.mesh, jax.P(None, BATCH_AXES)))
+        """[local rows, seq] on the host to [microbatch, rows, seq] on the mesh."""
+        data = self._config.data
+
+        def place(rows: np.ndarray) -> jax.Array:
+            shape = data.microbatches, data.batch_size // data.microbatches, rows.shape[-1]
+            local = rows.reshape(data.microbatches, -1, rows.shape[-1])
+            return jax.make_array_from_process_local_data(self._batch_sharding, local, shape)
+
+        return jax.tree.map(place, batch)
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
         (loss, statistics), gradients = self._loss_and_gradients(state, batch, seed)

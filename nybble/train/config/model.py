@@ -1,0 +1,94 @@
+"""The `model` section of a config."""
+
+import dataclasses
+from typing import Literal, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from nybble.framework.routing import Router
+from nybble.train.section import Section
+
+
+class MoEConfig(Section):
+    """Mixtures of experts in place of the blocks' MLPs."""
+
+    experts: NonNegativeInt = 0
+    """Routed experts in each mixture; 0 keeps the model dense."""
+    top_k: PositiveInt = 2
+    """The experts that each token takes."""
+    ffn: PositiveInt | None = None
+    """Hidden size of one expert; null takes `model.ffn`."""
+    shared_experts: NonNegativeInt = 0
+    """Experts of the same size that every token takes as well."""
+    dense_layers: NonNegativeInt = 0
+    """This many of the first blocks keep a dense MLP."""
+    every: PositiveInt = 1
+    """Of the blocks after those, the last of every so many is a mixture."""
+    score: Literal["softmax", "sigmoid"] = "softmax"
+    """What turns the router's logits into scores."""
+    normalize: bool = True
+    """Divide a token's chosen scores by their sum, to give its weights."""
+    scale: PositiveFloat = 1.0
+    """Multiplies the weights."""
+    groups: PositiveInt = 1
+    """Equal groups that the experts are split into, for `top_groups`."""
+    top_groups: PositiveInt | None = None
+    """A token chooses within this many groups, its best; null sets no limit."""
+    capacity_factor: PositiveFloat | None = None
+    """An expert takes at most this many times its even share of a row, and drops the later tokens; null drops none."""
+    token_rounding: bool = False
+    """In training, each expert drops or adds tokens to reach the nearest multiple of 128 on each device."""
+    balance_loss: NonNegativeFloat = 0.01
+    """Coefficient of each mixture's per-sequence balance loss."""
+    z_loss: NonNegativeFloat = 0.0
+    """Coefficient of the squared log-sum-exp of each router's logits."""
+    bias_rate: NonNegativeFloat = 0.0
+    """Each step moves a bias on the choice of each expert this far, towards an even load; 0 has no bias."""
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.experts:
+            Router(**self.model_dump(include={field.name for field in dataclasses.fields(Router)}))
+        return self
+
+
+class ModelConfig(Section):
+    """A Llama-style decoder."""
+
+    vocab_size: PositiveInt | None = None
+    """Rows of the embedding; null takes the tokenizer's size."""
+    width: PositiveInt = 512
+    """Size of the residual stream."""
+    layers: PositiveInt = 8
+    """Number of blocks."""
+    heads: PositiveInt = 4
+    """Query heads."""
+    kv_heads: PositiveInt | None = None
+    """Key and value heads, each shared by a group of query heads; null takes `heads`."""
+    head_dim: PositiveInt | None = None
+    """Size of one head; null takes `width // heads`."""
+    ffn: PositiveInt = 1536
+    """Hidden size of the SwiGLU feed-forward layer."""
+    dtype: Literal["bfloat16", "float32"] = "bfloat16"
+    """The type of activations. Master weights and optimizer moments are always float32."""
+    tie_embeddings: bool = False
+    """Use the embedding as the output head too."""
+    qk_norm: bool = False
+    """Apply RMSNorm to each head's queries and keys."""
+    window: PositiveInt | None = None
+    """A query sees only this many keys, its own included; null sees the whole row or document."""
+    soft_cap: PositiveFloat | None = None
+    """Attention's logits become `soft_cap * tanh(logits / soft_cap)`."""
+    sinks: bool = False
+    """Give each head's softmax a learned logit that has no value."""
+    rope_base: PositiveFloat = 10_000.0
+    """Base of the rotary position embedding's wavelengths."""
+    norm_epsilon: PositiveFloat = 1e-6
+    """Added to the mean square in RMSNorm."""
+    init_std: PositiveFloat = 0.02
+    """Standard deviation of the initial weight matrices."""
+    scan: bool = False
+    """Loop over the blocks instead of unrolling them, so that a deep model compiles quickly."""
+    remat: Literal["none", "matmuls", "full"] = "none"
+    """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block."""
+    moe: MoEConfig = MoEConfig()
