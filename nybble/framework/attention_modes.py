@@ -18,6 +18,7 @@ import jax.numpy as jnp
 from nybble.framework import floats
 from nybble.framework.encoding import round_trip
 from nybble.framework.formats import FORMATS, Format
+from nybble.framework.masks import Segments
 from nybble.framework.names import look_up
 from nybble.framework.padding import join_last_axes, split_last_axis
 
@@ -73,7 +74,7 @@ def round_weights(p: jax.Array, format: Format) -> jax.Array:
     return join_last_axes(round_trip(ratios * format.reach, format) * (largest / format.reach))
 
 
-def whole_blocks(shape: tuple[int, ...], segment_ids: jax.Array | None) -> jax.Array:
-    """bool[batch, blocks], for [batch, seq] = `shape`: the blocks that hold no document's boundary."""
-    ids = split_last_axis(jnp.zeros(shape, jnp.int32) if segment_ids is None else segment_ids, BLOCK)
+def whole_blocks(shape: tuple[int, ...], segments: Segments | None) -> jax.Array:
+    """bool[batch, blocks], for [batch, seq] = `shape`: the blocks of keys that hold no document's boundary."""
+    ids = split_last_axis(jnp.zeros(shape, jnp.int32) if segments is None else segments.keys, BLOCK)
     return ids.min(-1) == ids.max(-1)

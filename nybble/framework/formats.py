@@ -48,6 +48,11 @@ class Format:
         return self.block is None or self.scaling is Scaling.TWO_LEVEL
 
     @property
+    def tile_rows(self) -> int:
+        """The rows that share a block's scale."""
+        return self.block if self.square and self.block else 1
+
+    @property
     def reach(self) -> float:
         """The largest magnitude that fits under a tensor scale of one."""
         return self.element.largest * (E4M3.largest if self.scaling is Scaling.TWO_LEVEL else 1)

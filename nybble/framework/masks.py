@@ -1,6 +1,7 @@
 """Which keys a query may attend to."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,17 @@ from nybble.framework.padding import round_up
 
 PADDING = -1
 """A token with a negative segment id sees no key, and no query sees it."""
+
+
+class Segments(NamedTuple):
+    """Segment ids, int32[batch, seq]. The two differ where queries and keys are different stretches of a row."""
+
+    queries: Any
+    keys: Any
+
+    @classmethod
+    def of(cls, segment_ids: jax.Array | None) -> "Segments | None":
+        return None if segment_ids is None else cls(segment_ids, segment_ids)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,20 +36,20 @@ class Band:
         return 0 if self.causal else -reach, reach
 
 
-def visible(band: Band, length: int, segment_ids: jax.Array | None, queries: jax.Array) -> jax.Array:
+def visible(band: Band, length: int, segments: Segments | None, queries: jax.Array) -> jax.Array:
     """bool[batch or 1, query, key], for the queries at these positions."""
     distance, (least, greatest) = queries[None, :, None] - jnp.arange(length), band.limits(length)
     mask = (least <= distance) & (distance <= greatest)
-    if segment_ids is None:
+    if segments is None:
         return mask
-    ids = segment_ids[:, queries, None]
-    return mask & (ids == segment_ids[:, None, :]) & (ids >= 0)
+    ids = segments.queries[:, queries, None]
+    return mask & (ids == segments.keys[:, None, :]) & (ids >= 0)
 
 
-def pad_segments(segment_ids: jax.Array | None, band: Band, shape: tuple[int, ...], multiple: int) -> jax.Array | None:
-    """Segment ids for [batch, seq] = `shape`, once padded to a multiple, under which no real query sees the padding."""
+def pad_segments(segments: Segments | None, band: Band, shape: tuple[int, ...], multiple: int) -> Segments | None:
+    """The segments of [batch, seq] = `shape`, once padded to a multiple, under which no real query sees the padding."""
     extra = round_up(shape[1], multiple) - shape[1]
-    if not extra or (segment_ids is None and band.causal):
-        return segment_ids
-    ids = jnp.zeros(shape, jnp.int32) if segment_ids is None else segment_ids
-    return jnp.pad(ids, ((0, 0), (0, extra)), constant_values=PADDING)
+    if not extra or (segments is None and band.causal):
+        return segments
+    segments = segments or Segments.of(jnp.zeros(shape, jnp.int32))
+    return jax.tree.map(lambda ids: jnp.pad(ids, ((0, 0), (0, extra)), constant_values=PADDING), segments)

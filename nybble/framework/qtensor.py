@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from nybble.framework import floats, noise, scales
-from nybble.framework.encoding import encode
+from nybble.framework.encoding import Encoded, encode
 from nybble.framework.formats import Format, Scaling, get_format
 from nybble.framework.padding import join_last_axes, split_last_axis
 
@@ -86,13 +86,19 @@ def _quantize(x: jax.Array, key: jax.Array | None, format: Format, axis: int) ->
     if (seed := noise.seed_from_key(key)) is not None:
         rows = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)
         dither = noise.uniform(noise.row_seeds(seed, rows), jnp.arange(x.shape[-1]))
-    codes, block_scales, tensor_scale = encode(x, format, dither)
+    encoded = encode(x, format, dither)
+    return QTensor(*pack(encoded, format), encoded.tensor_scale, format, axis, x.shape[-1])
+
+
+def pack(encoded: Encoded, format: Format) -> tuple[jax.Array, jax.Array | None]:
+    """The codes and block scales as a QTensor holds them."""
+    codes, block_scales, _ = encoded
     codes = _pack_fp4(codes) if format.element.bits == 4 else codes.astype(format.element.dtype)
     if block_scales is not None and format.is_microscaled:
         block_scales = floats.exponent_field(block_scales).astype(jnp.uint8).view(jnp.float8_e8m0fnu)
     elif block_scales is not None and format.scaling is Scaling.TWO_LEVEL:
         block_scales = block_scales.astype(jnp.float8_e4m3fn)
-    return QTensor(codes, block_scales, tensor_scale, format, axis, x.shape[-1])
+    return codes, block_scales
 
 
 def _pack_fp4(values: jax.Array) -> jax.Array:

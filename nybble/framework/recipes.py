@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from nybble.framework import hadamard
 from nybble.framework.formats import FORMATS, Format
 from nybble.framework.names import look_up
 
@@ -44,6 +45,17 @@ class Recipe:
     @property
     def products(self) -> tuple[Product, ...]:
         return tuple(product for product in (self.fprop, self.dgrad, self.wgrad) if product is not None)
+
+    @property
+    def blocks(self) -> list[int]:
+        """For each of the three products, the longest run of its depth that shares a scale or a rotation."""
+        runs = [[max(each.format.block or 1, hadamard.SIZE if each.rotate else 1) for each in p] for p in self.products]
+        return [max(each) for each in runs] or [1, 1, 1]
+
+    @property
+    def weight_tile(self) -> int:
+        """The side of the square tiles that the weight is scaled in, or 1."""
+        return max((w.format.tile_rows for _, w in self.products[:2]), default=1)
 
 
 def _nearest(name: str, activations: str, weights: str, gradients: str) -> Recipe:

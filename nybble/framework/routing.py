@@ -98,11 +98,15 @@ class Router:
         choices = jnp.sum(chosen, (-2, -1), keepdims=True)
         return chosen & (jnp.cumsum(chosen, -2) <= jnp.ceil(choices * self.capacity_factor / self.experts))
 
-    def statistics(self, logits: jax.Array, routing: Routing, kept: jax.Array, mask: jax.Array) -> RouterStatistics:
+    def statistics(
+        self, logits: jax.Array, routing: Routing, kept: jax.Array, mask: jax.Array, pieces: tuple[str, ...] = ()
+    ) -> RouterStatistics:
+        """Inside `shard_map`, `pieces` are the mesh axes that split each sequence. The devices' results add up."""
         shares = jnp.where(mask[..., None], _normalized(routing.scores), 0)
         counts, tokens = jnp.sum(routing.chosen, -2), jnp.sum(mask, -1, keepdims=True)
+        all_counts, all_tokens = lax.psum((counts, tokens), pieces) if pieces else (counts, tokens)
         # For each sequence: its tokens, times the sum over experts of (relative load x mean share).
-        balance = jnp.sum(counts * jnp.sum(shares, -2) / jnp.maximum(tokens, 1)) * (self.experts / self.top_k)
+        balance = jnp.sum(all_counts * jnp.sum(shares, -2) / jnp.maximum(all_tokens, 1)) * (self.experts / self.top_k)
         z = jnp.sum(jnp.where(mask, jax.nn.logsumexp(logits, -1) ** 2, 0))
         return RouterStatistics(
             tokens=jnp.sum(tokens),

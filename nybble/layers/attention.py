@@ -5,17 +5,48 @@ import functools
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 
+from nybble.framework.attention_modes import BLOCK, get_mode
 from nybble.framework.recipes import Recipe
 from nybble.layers import rope
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import RMSNorm
-from nybble.pallas_kernels.attention.call import Options
+from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.parallel.attention import attend
+from nybble.parallel.mesh import ONE_DEVICE
 
 
-class Attention(nnx.Module):
-    """Self-attention with grouped heads and rotary positions. `qkv` gives q, k and v in one product.
+class SelfAttention(nnx.Module):
+    """What a block's kinds of attention have in common."""
+
+    def __init__(
+        self, heads: tuple[int, int], sizes: tuple[int, int], options: Options, backend: str, sinks: bool
+    ) -> None:
+        """`heads` are those of the queries and of the keys; `sizes` those of a key and of a value."""
+        (self.heads, self.kv_heads), self.sizes = heads, sizes
+        self.options, self.attention_backend, self.axes = options, backend, ONE_DEVICE
+        self.sinks = nnx.Param(jnp.zeros(self.heads)) if sinks else nnx.data(None)
+
+    @property
+    def block_of_tokens(self) -> int:
+        """The tokens that share a scale."""
+        return 1 if get_mode(self.options.precision).values is None else BLOCK
+
+    def call(self, dtype: DTypeLike) -> Call:
+        return Call(self.options, dtype, *self.sizes, self.sinks is not None)
+
+    def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
+        """The heads' outputs, side by side."""
+        sinks = None if self.sinks is None else self.axes.tensor.own_part(self.sinks[...], 0)
+        attended, _ = attend(q, k, v, segment_ids, sinks, self.options, self.attention_backend, self.axes)
+        return jax.lax.collapse(attended, 2)
+
+
+class Attention(SelfAttention):
+    """Self-attention with grouped heads and rotary positions.
+
+    `qkv` gives everything in one product: for each key-value head, its query heads, its key and its value.
 
     `recipe` and `backend` apply to the two projections. `attention_backend` and the keywords that `nybble.attention`
     also has apply to attention itself; with `sinks`, each head learns one.
@@ -43,14 +74,13 @@ class Attention(nnx.Module):
         kernel_init: nnx.Initializer = DEFAULT_INIT,
         rngs: nnx.Rngs,
     ) -> None:
-        self.heads, self.kv_heads, self.head_dim = heads, kv_heads or heads, head_dim or width // heads
+        self.head_dim, self.rope_base = head_dim or width // heads, rope_base
+        options = Options(causal, window, precision, soft_cap=soft_cap, deterministic=deterministic)
+        super().__init__((heads, kv_heads or heads), (self.head_dim,) * 2, options, attention_backend, sinks)
         if heads % self.kv_heads:
             raise ValueError(f"kv_heads = {kv_heads} must divide heads = {heads}.")
         if self.head_dim % 2 or not self.head_dim:
             raise ValueError(f"Rotary positions need a positive, even head_dim, not {self.head_dim}.")
-        self.rope_base, self.attention_backend = rope_base, attention_backend
-        self.options = Options(causal, window, precision, soft_cap=soft_cap, deterministic=deterministic)
-        self.sinks = nnx.Param(jnp.zeros(heads)) if sinks else nnx.data(None)
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
         self.qkv = linear(width, (heads + 2 * self.kv_heads) * self.head_dim)
         self.out = linear(heads * self.head_dim, width)
@@ -65,13 +95,12 @@ class Attention(nnx.Module):
         key: jax.Array | None = None,
     ) -> jax.Array:
         """x is [batch, seq, width]; `segment_ids` and `positions` are [batch, seq]."""
-        batch, length, _ = x.shape
-        projected = self.qkv(x, subkey(key, 0)).reshape(batch, length, -1, self.head_dim)
-        q, k, v = jnp.split(projected, [self.heads, self.heads + self.kv_heads], 2)
+        projected, group = self.qkv(x, subkey(key, 0)), self.heads // self.kv_heads
+        batch, length, _ = projected.shape
+        groups = jnp.split(projected.reshape(batch, length, -1, group + 2, self.head_dim), [group, group + 1], 3)
+        q, k, v = (jax.lax.collapse(heads, 2, 4) for heads in groups)
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         positions = jnp.arange(length)[None] if positions is None else positions
         q, k = (rope.rotate(heads, positions, self.rope_base) for heads in (q, k))
-        sinks = None if self.sinks is None else self.sinks[...]
-        attended, _ = attend(q, k, v, segment_ids, sinks, self.options, self.attention_backend)
-        return self.out(attended.reshape(batch, length, -1), subkey(key, 1))
+        return self.out(self.attend(q, k, v, segment_ids), subkey(key, 1))

@@ -8,13 +8,13 @@ from flax import nnx
 
 from nybble.framework.recipes import Recipe
 from nybble.layers import rope
+from nybble.layers.attention import SelfAttention
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import RMSNorm
 from nybble.pallas_kernels.attention.call import Options
-from nybble.parallel.attention import attend
 
 
-class LatentAttention(nnx.Module):
+class LatentAttention(SelfAttention):
     """Causal self-attention whose keys and values are expanded from one vector of `kv_rank` numbers per token.
 
     Queries pass through `q_rank` numbers likewise, unless that is None. A head of q or k is `head_dim` numbers with no
@@ -44,9 +44,9 @@ class LatentAttention(nnx.Module):
     ) -> None:
         if rope_dim % 2 or rope_dim <= 0:
             raise ValueError(f"Rotary positions need a positive, even rope_dim, not {rope_dim}.")
-        self.heads, self.head_dim, self.kv_rank = heads, head_dim, kv_rank
-        self.rope_base, self.attention_backend = rope_base, attention_backend
-        self.options = Options(precision=precision, scale=scale, deterministic=deterministic)
+        self.head_dim, self.kv_rank, self.rope_base = head_dim, kv_rank, rope_base
+        options = Options(precision=precision, scale=scale, deterministic=deterministic)
+        super().__init__((heads, heads), (head_dim + rope_dim, value_dim), options, attention_backend, sinks=False)
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
         self.q_down = linear(width, q_rank) if q_rank else None
         self.q_norm = RMSNorm(q_rank, epsilon=norm_epsilon) if q_rank else None
@@ -64,18 +64,19 @@ class LatentAttention(nnx.Module):
         key: jax.Array | None = None,
     ) -> jax.Array:
         """x is [batch, seq, width]; `segment_ids` and `positions` are [batch, seq]."""
-        batch, length, _ = x.shape
+        tensor = self.axes.tensor
+        batch, length, heads = len(x), x.shape[1] * tensor.size, self.heads // tensor.size
         positions = jnp.arange(length)[None] if positions is None else positions
 
         def split_heads(projected: jax.Array) -> list[jax.Array]:
-            return jnp.split(projected.reshape(batch, length, self.heads, -1), [self.head_dim], 3)
+            return jnp.split(projected.reshape(batch, length, heads, -1), [self.head_dim], 3)
 
         q_latent = x if self.q_down is None or self.q_norm is None else self.q_norm(self.q_down(x, subkey(key, 0)))
         q, q_rotary = split_heads(self.q_up(q_latent, subkey(key, 1)))
         kv_latent, k_rotary = jnp.split(self.kv_down(x, subkey(key, 2)), [self.kv_rank], 2)
         k, v = split_heads(self.kv_up(self.kv_norm(kv_latent), subkey(key, 3)))
-        q_rotary, k_rotary = (rope.rotate(part, positions, self.rope_base) for part in (q_rotary, k_rotary[:, :, None]))
+        k_rotary = tensor.gather(k_rotary, 1)[:, :, None]
+        q_rotary, k_rotary = (rope.rotate(part, positions, self.rope_base) for part in (q_rotary, k_rotary))
         q = jnp.concatenate([q, q_rotary], 3)
         k = jnp.concatenate([k, jnp.broadcast_to(k_rotary, q_rotary.shape, out_sharding=jax.typeof(q).sharding)], 3)
-        attended, _ = attend(q, k, v, segment_ids, None, self.options, self.attention_backend)
-        return self.out(attended.reshape(batch, length, -1), subkey(key, 4))
+        return self.out(self.attend(q, k, v, segment_ids), subkey(key, 4))

@@ -14,8 +14,10 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import linear
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.linear import Operands
-from nybble.parallel.matmul import OUTPUT_NAME, matmul_with_operands, quantize_weight
+from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.matmul import OUTPUT_NAME, quantize_weight, split_matmul
+from nybble.parallel.shares import Shares
+from nybble.parallel.weights import UNSPLIT, Split
 
 DEFAULT_INIT = nnx.initializers.lecun_normal()
 
@@ -29,28 +31,43 @@ class Float32Param(nnx.Param):
 
 
 class Projection(nnx.Module):
-    """A kernel under a recipe: what overrides apply to, and what can be quantised ahead."""
+    """A kernel under a recipe: what overrides apply to, what a mesh splits, and what can be quantised ahead."""
 
-    def __init__(self, kernel: jax.Array, recipe: str | Recipe, backend: str) -> None:
-        self.recipe, self.backend = get_recipe(recipe), backend
-        self.kernel = nnx.Param(kernel)
+    is_stacked = False
+    """Whether the kernel has a matrix for each expert."""
+
+    def __init__(self, kernel: jax.Array, parts: int, recipe: str | Recipe, backend: str) -> None:
+        if kernel.shape[-1] % parts:
+            raise ValueError(f"parts = {parts} must divide the {kernel.shape[-1]} outputs.")
+        self.recipe, self.backend, self.split = get_recipe(recipe), backend, UNSPLIT
+        self.kernel = nnx.Param(kernel if parts == 1 else kernel.reshape(*kernel.shape[:-1], parts, -1))
         self.quantized: QuantizedWeight | None = nnx.data(None)
 
     @property
-    def operands(self) -> Operands | None:
+    def ahead(self) -> Shares | None:
         return None if self.quantized is None else self.quantized.get_value()
+
+    def matrix(self, dtype: DTypeLike) -> jax.Array:
+        """The kernel, with its parts side by side."""
+        return jax.lax.collapse(self.kernel[...].astype(dtype), 1 + self.is_stacked)
+
+    def sides(self, split: Split) -> tuple[Axis, ...]:
+        """What splits each axis of the kernel. A device has its share of every part."""
+        (k, n), of_parts = split.sides, [LONE] * (self.kernel.ndim - 2 - self.is_stacked)
+        return (*[split.experts] * self.is_stacked, k, *of_parts, n)
 
     @abc.abstractmethod
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend: ...
 
     @abc.abstractmethod
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Operands | None: ...
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares: ...
 
 
 class Linear(Projection):
     """x @ kernel + bias, with float32 parameters named and shaped as in `nnx.Linear`.
 
-    It computes in `dtype`, or by default in the dtype of its input.
+    It computes in `dtype`, or by default in the dtype of its input. If it stands for several `parts` of one size, such
+    as gates and values, its kernel is [in_features, parts, out_features / parts].
     """
 
     def __init__(
@@ -61,25 +78,26 @@ class Linear(Projection):
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
         use_bias: bool = False,
+        parts: int = 1,
         dtype: DTypeLike | None = None,
         kernel_init: nnx.Initializer = DEFAULT_INIT,
         rngs: nnx.Rngs,
     ) -> None:
-        super().__init__(kernel_init(rngs.params(), (in_features, out_features), jnp.float32), recipe, backend)
+        super().__init__(kernel_init(rngs.params(), (in_features, out_features), jnp.float32), parts, recipe, backend)
         self.dtype = dtype
         self.bias = nnx.Param(jnp.zeros(out_features)) if use_bias else nnx.data(None)
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """`key` seeds stochastic rounding, as in `nybble.matmul`."""
         x = jnp.asarray(x, self.dtype)
-        y = matmul_with_operands(x, self.kernel[...].astype(x.dtype), self.operands, self.recipe, key, self.backend)
+        y = split_matmul(x, self.matrix(x.dtype), self.recipe, key, self.backend, self.split, self.ahead)
         return checkpoint_name(y if self.bias is None else y + self.bias[...].astype(y.dtype), OUTPUT_NAME)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return linear.choose_backend(self.recipe, device, self.backend)
 
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Operands | None:
-        return quantize_weight(self.kernel[...].astype(dtype), self.recipe, key, self.backend)
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
+        return quantize_weight(self.matrix(dtype), self.recipe, key, self.backend, self.split)
 
 
 def layers_of[T](model: nnx.Module, kind: type[T]) -> dict[str, T]:
@@ -99,9 +117,14 @@ def override_recipes(model: nnx.Module, overrides: Mapping[str, str | Recipe]) -
 
 def quantize_weights(model: nnx.Module, dtype: DTypeLike, key: jax.Array) -> None:
     """Quantises every kernel now, for several calls to share. Use it on a copy that is dropped before the update."""
+
+    @jax.jit  # So that like layers are traced once.
+    def quantize(layer: Projection, index: int) -> Shares:
+        return layer.quantize(dtype, jax.random.fold_in(key, index))
+
     for index, layer in enumerate(linear_layers(model).values()):
-        if operands := layer.quantize(dtype, jax.random.fold_in(key, index)):
-            layer.quantized = QuantizedWeight(operands)
+        if layer.recipe.products:
+            layer.quantized = QuantizedWeight(quantize(layer, index))
 
 
 def subkey(key: jax.Array | None, index: jax.Array | int) -> jax.Array | None:

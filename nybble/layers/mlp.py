@@ -24,7 +24,7 @@ class MLP(nnx.Module):
         rngs: nnx.Rngs,
     ) -> None:
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
-        self.up = linear(width, 2 * ffn)
+        self.up = linear(width, 2 * ffn, parts=2)
         self.down = linear(ffn, width)
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:

@@ -16,9 +16,10 @@ from nybble.layers.mlp import MLP
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped.passes import choose_backend
-from nybble.pallas_kernels.linear import Operands
 from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
 from nybble.parallel.matmul import matmul
+from nybble.parallel.mesh import ONE_DEVICE
+from nybble.parallel.shares import Shares
 
 
 class RouterBias(nnx.Variable):
@@ -27,6 +28,8 @@ class RouterBias(nnx.Variable):
 
 class ExpertProjection(Projection):
     """One projection of every expert, as a kernel of [experts, in, out]. Each expert is initialised as a Linear."""
+
+    is_stacked = True
 
     def __init__(
         self,
@@ -39,18 +42,21 @@ class ExpertProjection(Projection):
         rngs: nnx.Rngs,
     ) -> None:
         keys = jax.random.split(rngs.params(), shape[0])
-        super().__init__(jax.vmap(lambda key: kernel_init(key, shape[1:], jnp.float32))(keys), recipe, backend)
+        kernel = jax.vmap(lambda key: kernel_init(key, shape[1:], jnp.float32))(keys)
+        super().__init__(kernel, 2 if swiglu else 1, recipe, backend)
         self.swiglu = swiglu
 
     def kernels(self, dtype: DTypeLike) -> Kernels:
-        return Kernels(self.kernel[...].astype(dtype), self.recipe, self.backend, self.swiglu, self.operands)
+        return Kernels(self.matrix(dtype), self.recipe, self.backend, self.swiglu, self.split, self.ahead)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return choose_backend(self.recipe, dtype, device, self.backend)
 
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Operands:
-        kernels = self.kernels(dtype)
-        return kernels.weight().quantize_ahead(kernels.values, noise.seed_from_key(key))
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
+        kernels, seed = self.kernels(dtype), noise.seed_from_key(key)
+        return self.split.quantize_weight(
+            kernels.passes, jax.lax.stop_gradient(kernels.values), seed, for_backward=True
+        )
 
 
 class MoE(nnx.Module):
@@ -106,6 +112,7 @@ class MoE(nnx.Module):
             z_loss,
         )
         self.bias_rate, self.deterministic = bias_rate, False  # Flax's `eval()` and `train()` set the second.
+        self.axes = ONE_DEVICE
         common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
         self.router = Float32Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
         self.bias = RouterBias(jnp.zeros(experts)) if bias_rate else nnx.data(None)
@@ -126,11 +133,13 @@ class MoE(nnx.Module):
         logits = matmul(x.astype(jnp.float32), self.router[...].astype(jnp.float32), "bf16")
         routing = rules.choose(logits, None if self.bias is None else self.bias[...], mask)
         chosen = round_each_devices_tokens(routing) if rules.token_rounding else routing.chosen
-        weights, kept = rules.weights(routing.scores, chosen), rules.within_capacity(chosen)
+        weights, kept = rules.weights(routing.scores, chosen), chosen
+        if rules.capacity_factor is not None:
+            kept = self.axes.own_tokens(rules.within_capacity(self.axes.whole_rows(chosen)))
         y = mix_experts(x, kept, weights, rules, self.up.kernels(x.dtype), self.down.kernels(x.dtype), subkey(key, 0))
         if self.shared is not None:
             y += self.shared(x, subkey(key, 1))
-        return y, rules.statistics(logits, routing, kept, mask)
+        return y, rules.statistics(logits, routing, kept, mask, self.axes.sequence.names)
 
     def update_bias(self, load: jax.Array) -> None:
         """Favours the experts that had less than the mean of a whole step's `load`, and the others less."""

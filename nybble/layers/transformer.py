@@ -11,19 +11,28 @@ from flax import nnx
 from jax.typing import DTypeLike
 
 from nybble.framework.names import look_up
-from nybble.framework.recipes import Recipe
+from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
+from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.linear import DEFAULT_INIT, Float32Param, Linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
-from nybble.parallel.embedding import look_up_rows
-from nybble.parallel.matmul import OUTPUT_NAME, matmul
+from nybble.parallel.embedding import embed
+from nybble.parallel.matmul import OUTPUT_NAME, split_matmul
+from nybble.parallel.mesh import ONE_DEVICE
+from nybble.parallel.weights import Split
 
 REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "none": None,
     "matmuls": jax.checkpoint_policies.save_only_these_names(OUTPUT_NAME),
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[OUTPUT_NAME],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
 
@@ -31,7 +40,8 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
 class Block(nnx.Module):
     """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`.
 
-    Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`.
+    Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`. Given `latent`,
+    keywords for `LatentAttention`, attention is that.
     """
 
     def __init__(
@@ -41,6 +51,7 @@ class Block(nnx.Module):
         ffn: int,
         *,
         moe: Mapping[str, Any] | None = None,
+        latent: Mapping[str, Any] | None = None,
         norm_epsilon: float = 1e-6,
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
@@ -50,7 +61,8 @@ class Block(nnx.Module):
     ) -> None:
         shared: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
         self.attention_norm = RMSNorm(width, epsilon=norm_epsilon)
-        self.attention = Attention(width, heads, norm_epsilon=norm_epsilon, **shared, **attention)
+        kind = Attention if latent is None else LatentAttention
+        self.attention = kind(width, heads, norm_epsilon=norm_epsilon, **shared, **attention, **latent or {})
         self.mlp_norm = RMSNorm(width, epsilon=norm_epsilon)
         self.mlp = MLP(width, ffn, **shared) if moe is None else MoE(width, **{"ffn": ffn, **moe}, **shared)
 
@@ -78,6 +90,7 @@ class Block(nnx.Module):
             return x + self.mlp(self.mlp_norm(x), subkey(key, 1)), None
         if mask is None and segment_ids is not None:
             mask = jnp.asarray(segment_ids) >= 0
+        mask = None if mask is None else self.mlp.axes.tensor.own_part(mask, 1)
         y, statistics = self.mlp.with_statistics(self.mlp_norm(x), subkey(key, 1), mask=mask)
         return x + y, statistics
 
@@ -115,6 +128,7 @@ class Transformer(nnx.Module):
     ) -> None:
         look_up("remat policy", remat, REMAT_POLICIES)
         self.dtype, self.scan, self.remat = jnp.dtype(dtype), scan, remat
+        self.vocab_size, self.axes = vocab_size, ONE_DEVICE
         init = nnx.initializers.normal(init_std)
         shared: dict[str, Any] = {"backend": backend, "kernel_init": init, "rngs": rngs}
         self.embedding = nnx.Param(init(rngs.params(), (vocab_size, width), jnp.float32))
@@ -153,12 +167,19 @@ class Transformer(nnx.Module):
         def run_block(block: Block, index: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
             return block.with_statistics(x, segment_ids, positions, subkey(key, index), mask=mask)
 
-        x = look_up_rows(self.embedding[...], jnp.asarray(token_ids)).astype(self.dtype)
-        x, of_blocks = self._run_blocks(run_block, x)
-        x, statistics = self.norm(x), {index: each for index, each in enumerate(of_blocks) if each is not None}
-        if self.head is None:
-            return matmul(x, self.embedding[...].astype(self.dtype).T, "bf16"), statistics
-        return self.head(x, subkey(key, len(self.blocks))), statistics
+        x, of_blocks = self._run_blocks(run_block, self.embed(token_ids))
+        statistics = {index: each for index, each in enumerate(of_blocks) if each is not None}
+        return self.logits(x, subkey(key, len(self.blocks))), statistics
+
+    def embed(self, token_ids: jax.Array) -> jax.Array:
+        return embed(self.embedding[...], jnp.asarray(token_ids), self.vocab_size, self.dtype, self.axes)
+
+    def logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """From the last block's output."""
+        if self.head is not None:
+            return self.head(self.norm(x), key)
+        table = self.embedding[...].astype(self.dtype).T
+        return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))
 
     def _run_blocks(self, run_block: Callable[..., tuple[jax.Array, Any]], x: jax.Array) -> tuple[jax.Array, list[Any]]:
         """Neighbours of one kind, with the same recipes, share one traced function and, with `scan`, one loop."""
@@ -169,9 +190,8 @@ class Transformer(nnx.Module):
                 index, state = block
                 return run_block(nnx.merge(graph, state, copy=True), index, x)
 
-            if policy := REMAT_POLICIES[self.remat]:
-                apply = jax.checkpoint(apply, policy=policy, prevent_cse=not self.scan)
-            blocks = [(jnp.int32(index), self._cast_matrices(state)) for index, _, state in run]
+            apply = rematerialized(apply, self.remat, in_loop=self.scan)
+            blocks = [(jnp.int32(index), cast_matrices(state, self.dtype)) for index, _, state in run]
             if self.scan:
                 x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
                 statistics += [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(blocks))]
@@ -182,8 +202,13 @@ class Transformer(nnx.Module):
                     statistics.append(of_block)
         return x, statistics
 
-    def _cast_matrices(self, state: nnx.State) -> nnx.State:
-        """Linear layers would do this themselves, but only after `scan` had stacked a copy in float32."""
-        parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(Float32Param)), ...)
-        parameters = jax.tree.map(lambda leaf: leaf.astype(self.dtype) if leaf.ndim > 1 else leaf, parameters)
-        return nnx.merge_state(parameters, rest)
+
+def rematerialized(function: Callable[..., Any], remat: str, in_loop: bool) -> Callable[..., Any]:
+    policy = REMAT_POLICIES[remat]
+    return function if policy is None else jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)
+
+
+def cast_matrices(state: nnx.State, dtype: DTypeLike) -> nnx.State:
+    """Linear layers would do this themselves, but only after a copy in float32 had been stacked."""
+    parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(Float32Param)), ...)
+    return nnx.merge_state(jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, parameters), rest)

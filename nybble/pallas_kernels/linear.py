@@ -2,12 +2,14 @@
 
 import dataclasses
 import enum
+from typing import Self
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
-from nybble.framework.recipes import Recipe
+from nybble.framework.recipes import Quantizer, Recipe
 from nybble.pallas_kernels import backends
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
@@ -16,10 +18,10 @@ from nybble.pallas_kernels.gemm import hopper as hopper_gemm
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import hopper as hopper_quantizer
 from nybble.pallas_kernels.quantize import quantize
-from nybble.pallas_kernels.quantize.job import Grouping
+from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
 
-type Operands = tuple[Operand, Operand | None]
-"""A tensor quantised for the forward pass and, if there is to be one, for the backward pass."""
+type Operands = tuple[Operand | None, Operand | None]
+"""A matrix and its transpose, as far as they are wanted."""
 
 _FOLDING_BACKENDS = ("hopper", "reference_folded")
 
@@ -69,17 +71,24 @@ class Quantization:
 
     recipe: Recipe
     backend: str
-    token_axes: tuple[str, ...] = ()
-    """Inside `shard_map`, the mesh axes that split the tokens."""
+    shard: Shard = WHOLE
+    travels: bool = False
+    """As in `Storage`."""
 
     @property
     def on_hopper(self) -> bool:
         return self.backend.startswith("hopper")
 
-    def quantize_weight(self, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Operands:
-        backward, forward = self.quantize(w, Role.WEIGHT, seed, (for_backward, True))
-        assert forward is not None
-        return forward, backward
+    def of(self, shard: Shard, travels: bool = False) -> Self:
+        return dataclasses.replace(self, shard=shard, travels=travels)
+
+    def quantizers(self, role: Role) -> tuple[Quantizer, Quantizer]:
+        """Of the tensor and of its transpose."""
+        fprop, dgrad, wgrad = self.recipe.products
+        return [(fprop[0], wgrad[0]), (dgrad[1], fprop[1]), (dgrad[0], wgrad[1])][role]
+
+    def storage(self, quantizer: Quantizer) -> Storage:
+        return Storage(quantizer, self.backend in _FOLDING_BACKENDS, self.travels)
 
     def quantize(
         self,
@@ -88,47 +97,32 @@ class Quantization:
         seed: jax.Array | None,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
-    ) -> tuple[Operand | None, Operand | None]:
-        """`x` and `x.T`, as far as `wanted`."""
-        fprop, dgrad, wgrad = self.recipe.products
-        both = [(fprop[0], wgrad[0]), (dgrad[1], fprop[1]), (dgrad[0], wgrad[1])][role]
-        quantizers = [quantizer if is_wanted else None for quantizer, is_wanted in zip(both, wanted, strict=True)]
-        axes = () if role == Role.WEIGHT else self.token_axes
+    ) -> Operands:
+        if not self.recipe.products:
+            return Operand(x) if wanted[0] else None, Operand(x, depth_first=True) if wanted[1] else None
+        quantizers = [
+            each if is_wanted else None for each, is_wanted in zip(self.quantizers(role), wanted, strict=True)
+        ]
         if not any(quantizer and quantizer.stochastic for quantizer in quantizers):
             seed = None
         elif seed is None:
             seed = noise.seed_from_contents(x if grouping is None else grouping.in_use(x))
-            seed = jax.lax.psum(seed, axes) if axes else seed
+            seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
             seed = noise.substream(seed, int(role))
-        fold = self.backend in _FOLDING_BACKENDS
-        first, second = (Storage(quantizer, fold) if quantizer else None for quantizer in quantizers)
-        return quantize(x, first, second, on_hopper=self.on_hopper, seed=seed, shard_axes=axes, grouping=grouping)
+        first, second = (self.storage(quantizer) if quantizer else None for quantizer in quantizers)
+        return quantize(x, first, second, on_hopper=self.on_hopper, seed=seed, shard=self.shard, grouping=grouping)
 
 
 class LinearPasses(Quantization):
-    """y[M, N] = x[M, K] @ w[K, N] under a quantising recipe."""
+    def multiply(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+        """a @ b.T, less any padding."""
+        if self.recipe.products:
+            return gemm(a, b, shape, dtype, on_hopper=self.on_hopper)
+        return unquantized_product(a.data.T if a.depth_first else a.data, b.data if b.depth_first else b.data.T, dtype)
 
-    def forward(
-        self, x: jax.Array, w: Operand, seed: jax.Array | None, width: int, dtype: DTypeLike, for_backward: bool
-    ) -> tuple[jax.Array, Operand | None]:
-        """y, and x as the weight's gradient will need it."""
-        forward, backward = self.quantize(x, Role.INPUT, seed, (True, for_backward))
-        assert forward is not None
-        return gemm(forward, w, (len(x), width), dtype, on_hopper=self.on_hopper), backward
 
-    def backward(
-        self,
-        dy: jax.Array,
-        x: Operand,
-        w: Operand,
-        seed: jax.Array | None,
-        width: int,
-        dtypes: tuple[DTypeLike, DTypeLike],
-    ) -> tuple[jax.Array, jax.Array]:
-        """dx, and dw summed over this device's tokens."""
-        by_token, by_feature = self.quantize(dy, Role.GRADIENT, seed, (True, True))
-        assert by_token is not None and by_feature is not None
-        dx = gemm(by_token, w, (len(dy), width), dtypes[0], on_hopper=self.on_hopper)
-        dw = gemm(x, by_feature, (width, dy.shape[1]), dtypes[1], on_hopper=self.on_hopper)
-        return dx, dw
+def unquantized_product(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+    # A GPU would otherwise multiply float32 as TF32.
+    precision = jax.lax.Precision.HIGHEST if jnp.result_type(x, w) == jnp.float32 else None
+    return jnp.dot(x, w, precision=precision, preferred_element_type=dtype)

@@ -1,6 +1,7 @@
 """What a quantiser hands to a matrix product, on hardware without block-scaled tensor cores."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +9,8 @@ from jax.typing import DTypeLike
 
 from nybble.framework import folding
 from nybble.framework.formats import Format, Scaling
+from nybble.framework.padding import pad_to_multiple
+from nybble.framework.qtensor import QTensor
 from nybble.framework.recipes import Quantizer
 
 
@@ -39,6 +42,19 @@ class Operand:
     def depth(self) -> int:
         return self.data.shape[-2 if self.depth_first else -1]
 
+    def map_rows(self, function: Callable[[jax.Array, int], jax.Array]) -> "Operand":
+        """Applies `function(array, axis)` to each array that has an axis of rows. The axis counts from the end."""
+        return dataclasses.replace(
+            self,
+            data=function(self.data, -1 if self.depth_first else -2),
+            span_scales=None if self.span_scales is None else function(self.span_scales, -1),
+            row_scales=None if self.row_scales is None else function(self.row_scales, -1),
+        )
+
+    def padded(self, multiple: int) -> "Operand":
+        span_scales = None if self.span_scales is None else pad_to_multiple(self.span_scales, multiple)
+        return dataclasses.replace(self, data=pad_to_multiple(self.data, multiple, multiple), span_scales=span_scales)
+
 
 @dataclasses.dataclass(frozen=True)
 class Storage:
@@ -50,6 +66,8 @@ class Storage:
 
     quantizer: Quantizer
     fold: bool = False
+    travels: bool = False
+    """Whether the operand is bound for other devices, and so must be small."""
 
     @property
     def format(self) -> Format:
@@ -68,11 +86,27 @@ class Storage:
         return not self.is_folded and (self.format.is_microscaled or self.format.scaling is Scaling.TWO_LEVEL)
 
     @property
+    def is_packed(self) -> bool:
+        """Whether codes and block scales are as in a QTensor, until `unpack` multiplies them."""
+        return self.travels and self.is_premultiplied
+
+    @property
     def dtype(self) -> DTypeLike:
+        if self.is_packed:
+            return jnp.uint8 if self.format.element.bits == 4 else self.format.element.dtype
         return jnp.bfloat16 if self.is_premultiplied else folding.folded_element(self.format).dtype
 
     @property
     def span(self) -> int | None:
-        if self.is_premultiplied:
+        if self.is_premultiplied and not self.is_packed:
             return None
         return folding.SPAN if self.is_folded else self.format.block
+
+    def unpack(self, operand: Operand) -> Operand:
+        """What the product takes, from what travelled."""
+        if not self.is_packed:
+            return operand
+        assert operand.span_scales is not None and operand.span is not None
+        depth = operand.span_scales.shape[-2] * operand.span
+        values = QTensor(operand.data, operand.span_scales.mT, None, self.format, -1, depth).dequantize()
+        return dataclasses.replace(operand, data=values.astype(jnp.bfloat16), span_scales=None, span=None)

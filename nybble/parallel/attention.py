@@ -1,4 +1,4 @@
-"""`nybble.attention` and its gradients, on one device or with the batch sharded."""
+"""`nybble.attention` and its gradients, on one device, with the batch sharded, or over a context axis."""
 
 import dataclasses
 import functools
@@ -10,10 +10,13 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
+from nybble.framework.masks import Segments
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import choose_backend, cudnn
 from nybble.pallas_kernels.attention.call import Call, Options
-from nybble.pallas_kernels.attention.passes import AttentionPasses
+from nybble.pallas_kernels.attention.passes import AttentionPasses, Results, delta_of
+from nybble.parallel import context
+from nybble.parallel.mesh import ONE_DEVICE, Axes
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, reshard, spec_of, vary_like
 
 
@@ -59,11 +62,18 @@ def attend(
     sinks: ArrayLike | None,
     options: Options,
     backend: str,
+    axes: Axes = ONE_DEVICE,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The output and, at least if the options ask for it, the log-sum-exp."""
+    """The output and, at least if the options ask for it, the log-sum-exp.
+
+    Inside `shard_map`, the arrays are each device's `axes.context_part` of the rows.
+    """
     segment_ids, sinks = (None if x is None else jnp.asarray(x) for x in (segment_ids, sinks))
     _check(q, k, v, segment_ids, sinks)
-    call = Call(options, q.dtype, q.shape[3], v.shape[3], sinks is not None)
+    if axes.context and not axes.ring:
+        whole_rows = functools.partial(attend, options=options, backend=backend)
+        return context.by_heads(whole_rows, axes.context, q, k, v, segment_ids, sinks)
+    call = Call(context.options_for(options, axes), q.dtype, q.shape[3], v.shape[3], sinks is not None)
     chosen = choose_backend(call, devices.current(), backend)
     region = _Region(mesh_of(q), jax.P(spec_of(q)[0]))
     segment_ids = None if segment_ids is None else segment_ids.astype(jnp.int32)
@@ -72,7 +82,8 @@ def attend(
         return region.run(functools.partial(cudnn.attend, call))(*arrays), None
     arrays = (*arrays, None if sinks is None else gather(sinks.astype(jnp.float32)))
     arrays = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays)
-    return _attend(AttentionPasses(call, chosen.name), region, *arrays)
+    passes = AttentionPasses(call, chosen.name)
+    return _attend(context.Ring(passes, axes) if axes.context else _Whole(passes), region, *arrays)
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, sinks: jax.Array | None) -> None:
@@ -105,26 +116,46 @@ class _Region:
         return per_device(function, self.mesh, in_specs or self.rows, self.rows)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Whole:
+    """The passes of a device that has whole rows. `context.Ring` has the same methods."""
+
+    passes: AttentionPasses
+
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: Any, sinks: Any) -> tuple[Results, Any]:
+        operands = self.passes.prepare(q, k, v, Segments.of(segment_ids))
+        return self.passes.forward(operands, sinks, q.shape[1]), operands
+
+    def backward(self, saved: Any, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+        return self.passes.backward(saved, lse, delta, dout)
+
+
+type _Passes = _Whole | context.Ring
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(passes: AttentionPasses, region: _Region, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+def _attend(passes: _Passes, region: _Region, *arrays: Any) -> tuple[jax.Array, jax.Array]:
     return _forward(passes, region, *arrays)[0]
 
 
-def _forward(passes: AttentionPasses, region: _Region, *arrays: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
+def _forward(passes: _Passes, region: _Region, *arrays: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
     q, *_, sinks = arrays
-    out, lse, saved = region.run(passes.forward, (*[region.rows] * 4, jax.P()))(*arrays)
+    (out, unrounded, lse), saved = region.run(passes.forward, (*[region.rows] * 4, jax.P()))(*arrays)
     out, lse = vary_like(out, q), vary_like(lse, q)
-    return (out, lse), (saved, None if sinks is None else (sinks, lse))
+    return (out, lse), (saved, unrounded, lse, sinks)
 
 
-def _backward(passes: AttentionPasses, region: _Region, kept: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
-    saved, for_sinks = kept
+def _backward(passes: _Passes, region: _Region, kept: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
+    def local(saved: Any, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array) -> Any:
+        delta = delta_of(out, dout, dlse)
+        return passes.backward(saved, lse, delta, dout), delta
+
+    saved, out, lse, sinks = kept
     # Outside `jax.set_mesh`, the zeros that stand for an unused output's cotangent are on no mesh.
     cotangents = [reshard(x, region.rows, region.mesh) for x in cotangents]
-    gradients, delta = region.run(passes.backward)(saved, *cotangents)
+    gradients, delta = region.run(local)(saved, out, lse, *cotangents)
     dsinks = None
-    if for_sinks is not None:  # A sink is a key whose value is zero.
-        sinks, lse = for_sinks
+    if sinks is not None:  # A sink is a key whose value is zero.
         dsinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks - lse)) * delta, (0, 1))
     return *(vary_like(x, cotangents[0]) for x in gradients), None, dsinks
 

@@ -1,12 +1,15 @@
-"""A mixture's experts and their gradients. Each device runs every expert on its own tokens, as `weights.py` says."""
+"""A mixture's experts and their gradients, from tokens to tokens: dispatch, the experts' passes, and weighted sum.
+
+An expert whose hidden size is split over devices counts as that many narrow experts, all of which take its tokens.
+"""
 
 import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.sharding import PartitionSpec
 
 from nybble.framework import noise
 from nybble.framework.recipes import Recipe
@@ -16,10 +19,12 @@ from nybble.pallas_kernels.grouped.dispatch import Dispatch
 from nybble.pallas_kernels.grouped.experts import ExpertPasses, seeds
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import TILE
-from nybble.pallas_kernels.linear import Operands
-from nybble.parallel.matmul import OUTPUT_NAME, as_matrix
-from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, reshard, spec_of, vary_like
-from nybble.parallel.weights import Weight
+from nybble.pallas_kernels.quantize.job import Grouping, Shard
+from nybble.parallel.expert_routes import Journey, Resident, Travelling
+from nybble.parallel.matmul import OUTPUT_NAME
+from nybble.parallel.regions import mesh_of, per_device, reshard, spec_of, vary_like
+from nybble.parallel.shares import Shares, as_matrix
+from nybble.parallel.weights import UNSPLIT, Split
 
 
 class Kernels(NamedTuple):
@@ -30,14 +35,13 @@ class Kernels(NamedTuple):
     recipe: Recipe
     backend: str
     swiglu: bool
-    operands: Operands | None = None
-    """If they have been quantised ahead."""
+    split: Split = UNSPLIT
+    ahead: Shares | None = None
 
-    def weight(self, x: jax.Array | None = None) -> Weight[GroupedPasses]:
+    @property
+    def passes(self) -> GroupedPasses:
         backend = choose_backend(self.recipe, self.values.dtype, devices.current(), self.backend).name
-        others = [] if x is None else [x]
-        passes = GroupedPasses(self.recipe, backend, axes_in(*(tuple(spec_of(x)) for x in others)), self.swiglu)
-        return Weight.of(passes, self.values, *others)
+        return GroupedPasses(self.recipe, backend, swiglu=self.swiglu)
 
 
 def round_each_devices_tokens(routing: Routing) -> jax.Array:
@@ -54,29 +58,46 @@ def mix_experts(
     x: jax.Array, chosen: jax.Array, weights: jax.Array, router: Router, up: Kernels, down: Kernels, key: Any
 ) -> jax.Array:
     """The weighted sum of each token's `chosen` experts. x is [..., width], and the others [..., experts]."""
-    if spec_of(x)[-1] is not None:
-        raise ValueError(f"Experts cannot contract a sharded axis, but x is sharded as {spec_of(x)}.")
-    call = _Call(up.weight(x), down.weight(x), spec_of(x), router)
-    arrays = x, chosen, weights, [up.values, down.values]
-    arrays = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays)
-    return _mix(call, *arrays, [up.operands, down.operands], noise.seed_from_key(key))
+    if (tokens := spec_of(x))[-1] is not None:
+        raise ValueError(f"Experts cannot contract a sharded axis, but x is sharded as {tokens}.")
+
+    def for_each_part(numbers: jax.Array) -> jax.Array:
+        by_device = numbers.reshape(-1, up.split.experts.size, 1, len(up.values))
+        return jnp.repeat(by_device, up.split.outputs.size, 2).reshape(len(by_device), -1)
+
+    def local(x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: list[jax.Array], seed: Any) -> jax.Array:
+        call = _Call(up.passes, down.passes, (up.split, down.split), down.split.shape(kernels[1]), x.dtype, router)
+        arrays = as_matrix(x), for_each_part(chosen), for_each_part(weights), kernels
+        arrays = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays)
+        return _mix(call, *arrays, [up.ahead, down.ahead], seed).reshape(x.shape)
+
+    if (mesh := mesh_of(x, up.values)).explicit_axes:
+        splits = (Split.from_types(mesh, x, each.values, each.recipe) for each in (up, down))
+        up, down = (
+            each._replace(values=reshard(each.values, split.spec(3), mesh), split=split)
+            for each, split in zip((up, down), splits, strict=True)
+        )
+    in_specs = tokens, tokens, tokens, [up.split.spec(3), down.split.spec(3)], jax.P()
+    region = per_device(local, mesh, in_specs, tokens, is_typed=True)
+    return region(x, chosen, weights, [up.values, down.values], noise.seed_from_key(key))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    up: Weight[GroupedPasses]
-    down: Weight[GroupedPasses]
-    tokens: PartitionSpec
+    up: GroupedPasses
+    down: GroupedPasses
+    splits: tuple[Split, Split]
+    down_shape: tuple[int, int]
+    dtype: Any
     router: Router
 
     @property
-    def passes(self) -> ExpertPasses:
-        return ExpertPasses(self.up.passes, self.down.passes, ffn=self.down.shape[1])
-
-    @property
-    def saved_spec(self) -> PartitionSpec:
-        """What each device saves is opaque, so the pieces are joined along their first axes."""
-        return jax.P(self.up.passes.token_axes or None)
+    def route(self) -> Resident | Travelling:
+        split, (ffn, width) = self.splits[0], self.down_shape
+        axis = split.experts + split.outputs
+        shard = Shard((split.tokens - axis).names, split.outputs.names)
+        passes = ExpertPasses(self.up.of(shard), self.down.of(shard), width, ffn, self.dtype)
+        return Travelling(passes, axis, split.tokens - axis) if axis else Resident(passes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -85,37 +106,26 @@ def _mix(call: _Call, *arguments: Any) -> jax.Array:
 
 
 def _forward(call: _Call, *arguments: Any, for_backward: bool = True) -> tuple[jax.Array, Any]:
-    def local(x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: Any, seed: Any) -> tuple[jax.Array, Any]:
-        dispatch = Dispatch.of(as_matrix(chosen), call.router.top_k, may_exceed=call.router.token_rounding)
-        y, saved = call.passes.forward(as_matrix(x), dispatch, as_matrix(weights), kernels, seed)
-        return y.reshape(x.shape), (dispatch, saved)
-
     x, chosen, weights, kernels, ahead, seed = arguments
-    (up, up_backward), (down, down_backward) = (
-        operands or weight.quantize(values, own_seed, for_backward)
-        for weight, values, operands, own_seed in zip((call.up, call.down), kernels, ahead, seeds(seed), strict=True)
+    of_each = zip((call.up, call.down), call.splits, kernels, ahead, seeds(seed), strict=True)
+    backward_kernels, forward_kernels = zip(
+        *(shares or split.quantize_weight(passes, w, own, for_backward) for passes, split, w, shares, own in of_each),
+        strict=True,
     )
-    region = per_device(local, call.up.mesh, (*[call.tokens] * 3, jax.P(), jax.P()), (call.tokens, call.saved_spec))
-    y, saved = region(x, chosen, weights, jax.tree.map(gather, [up, down]), seed)
-    saved = jax.tree.map(lambda leaf: checkpoint_name(leaf, OUTPUT_NAME), saved)
-    return vary_like(y, x), (x, weights, [up_backward, down_backward], seed, saved)
+    choices = call.router.top_k * call.splits[0].outputs.size
+    dispatch = Dispatch.of(chosen, choices, may_exceed=call.router.token_rounding)
+    journey = Journey(x, Grouping(dispatch.groups, dispatch.sources()), forward_kernels, backward_kernels, seed)
+    rows, hidden = call.route.forward(journey)
+    saved = jax.tree.map(lambda leaf: checkpoint_name(leaf, OUTPUT_NAME), (dispatch, journey.grouping, hidden))
+    return vary_like(dispatch.combine(rows, weights), x), (journey._replace(grouping=saved[1]), weights, *saved[::2])
 
 
 def _backward(call: _Call, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
-    def local(dy: jax.Array, x: jax.Array, weights: jax.Array, kernels: Any, seed: Any, saved: Any) -> Any:
-        dispatch, rest = saved
-        dx, dweights, (dup, ddown) = call.passes.backward(
-            as_matrix(dy), as_matrix(x), dispatch, as_matrix(weights), kernels, seed, rest, call.up.partial_dtype
-        )
-        return dx.reshape(x.shape), dweights.reshape(weights.shape), call.up.reduce(dup), call.down.reduce(ddown)
-
-    x, weights, kernels, seed, saved = kept
-    in_specs = *[call.tokens] * 3, jax.P(), jax.P(), call.saved_spec
-    region = per_device(
-        local, call.up.mesh, in_specs, (*[call.tokens] * 2, call.up.reduced_spec, call.down.reduced_spec)
-    )
-    dx, dweights, dup, ddown = region(dy, x, weights, jax.tree.map(gather, kernels), seed, saved)
-    gradients = dx, None, dweights, [reshard(dup, call.up.spec), reshard(ddown, call.down.spec)], None, None
+    journey, weights, dispatch, hidden = kept
+    gates, dtype = dispatch.to_rows(weights, journey.grouping.sources), call.splits[0].partial_dtype(call.dtype)
+    drows, dgates, dkernels = call.route.backward(journey, dy, gates, hidden, dtype)
+    dkernels = [split.reduce(each, call.dtype) for split, each in zip(call.splits, dkernels, strict=True)]
+    gradients = dispatch.combine(drows), None, dispatch.from_rows(dgates), dkernels, None, None
     return jax.tree.map(lambda each: vary_like(each, dy), gradients)
 
 

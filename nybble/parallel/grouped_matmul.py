@@ -1,4 +1,4 @@
-"""`nybble.grouped_matmul` and its gradients. The rows are one device's; the weights may be sharded."""
+"""`nybble.grouped_matmul` and its gradients. The rows are one device's; sharded weights are gathered."""
 
 import functools
 from typing import Any
@@ -13,9 +13,9 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import Groups
+from nybble.pallas_kernels.linear import Role
 from nybble.parallel.matmul import check_dtypes
-from nybble.parallel.regions import axes_in, gather, per_device, reshard, spec_of, vary_like
-from nybble.parallel.weights import Weight
+from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of, vary_like
 
 
 def grouped_matmul(
@@ -39,8 +39,8 @@ def grouped_matmul(
     passes = GroupedPasses(recipe, choose_backend(recipe, x.dtype, devices.current(), backend).name)
     if not (x.size and w.size):
         return jnp.zeros((len(x), w.shape[2]), x.dtype)
-    x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, w, sizes))
-    return _product(Weight.of(passes, w, x), x, w, sizes, noise.seed_from_key(key))
+    x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
+    return _product(passes, w.shape[1], x, w, sizes, noise.seed_from_key(key))
 
 
 def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
@@ -62,28 +62,29 @@ def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
     return gather(sizes).astype(jnp.int32)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(weight: Weight[GroupedPasses], x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any) -> jax.Array:
-    return _forward(weight, x, w, sizes, seed, for_backward=False)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _product(passes: GroupedPasses, width: int, x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any) -> jax.Array:
+    return _forward(passes, width, x, w, sizes, seed, for_backward=False)[0]
 
 
 def _forward(
-    weight: Weight[GroupedPasses], x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any, for_backward: bool = True
+    passes: GroupedPasses, _: int, x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any, for_backward: bool = True
 ) -> tuple[jax.Array, Any]:
+    def local(x: jax.Array, w: jax.Array, groups: Groups, seed: Any) -> Any:
+        w_backward, w_forward = passes.quantize(w, Role.WEIGHT, seed, (for_backward, True))
+        assert w_forward is not None
+        return *passes.forward(x, w_forward, groups, seed, w.shape[2], for_backward), w_backward
+
     are_valid = jnp.all((sizes >= 0) & (sizes <= len(x)) & (jnp.cumsum(sizes) <= len(x)))
     groups = Groups(jnp.where(are_valid, sizes, 0), len(x))
-    w_forward, w_backward = weight.quantize(w, seed, for_backward)
-    local = functools.partial(weight.passes.forward, width=weight.shape[2], for_backward=for_backward)
-    y, x_backward = per_device(local, weight.mesh, jax.P(), jax.P())(x, w_forward, groups, seed)
+    y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, seed)
     y = vary_like(y, x).at[jnp.where(are_valid, len(y), 0)[None]].set(jnp.nan, mode="drop")
-    return y, (x_backward, w_backward, groups, seed)
+    return y, (*operands, groups, seed)
 
 
-def _backward(weight: Weight[GroupedPasses], saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    x, w, groups, seed = saved
-    local = functools.partial(weight.passes.backward, width=weight.shape[1])
-    dx, dw = per_device(local, weight.mesh, jax.P(), jax.P())(dy, x, jax.tree.map(gather, w), groups, seed)
-    return vary_like(dx, dy), vary_like(reshard(dw, weight.spec), dy), None, None
+def _backward(passes: GroupedPasses, width: int, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+    dx, dw = per_device(functools.partial(passes.backward, width=width), mesh_of(dy), jax.P(), jax.P())(dy, *saved)
+    return vary_like(dx, dy), vary_like(dw, dy), None, None
 
 
 _product.defvjp(_forward, _backward)

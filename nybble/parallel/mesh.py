@@ -1,37 +1,111 @@
-"""The device mesh, and how parameters and batches lie on it."""
+"""The device mesh: its logical axes, and how the experts' axes fold over the others."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
 import jax
-from jax.sharding import AxisType, Mesh, PartitionSpec
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh
 
-BATCH_AXES = ("data", "fsdp")
-"""Both split the batch; `fsdp` splits the parameters and optimizer state as well."""
+from nybble.parallel.axis import LONE, Axis
 
-
-def make_mesh(data: int | None = None, fsdp: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """A mesh of explicit axes. By default `data` takes the devices that are left."""
-    devices = devices or jax.devices()
-    if data is None:
-        if len(devices) % fsdp:
-            raise ValueError(f"mesh.fsdp = {fsdp} does not divide the {len(devices)} devices.")
-        data = len(devices) // fsdp
-    if data * fsdp > len(devices):
-        raise ValueError(f"mesh.data x mesh.fsdp = {data} x {fsdp} is more than the {len(devices)} devices.")
-    return jax.make_mesh((data, fsdp), BATCH_AXES, (AxisType.Explicit,) * 2, devices=devices[: data * fsdp])
+ORDER = ("pipeline", "data", "fsdp", "context", "tensor")
+"""From the axis that talks least, which spans nodes, to the one that talks most, whose devices are neighbours."""
+FOLDED = ("expert", "expert_tensor")
 
 
-def parameter_spec(shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
-    """Matrices are split over `fsdp` along their first axis that it divides. Vectors are too small to bother."""
-    shards = mesh.shape["fsdp"]
-    if len(shape) < 2 or shards == 1:
-        return jax.P()
-    for axis, size in enumerate(shape):
-        if size % shards == 0:
-            return jax.P(*[None] * axis, "fsdp")
-    raise ValueError(f"mesh.fsdp = {shards} divides neither side of a {shape} parameter.")
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """By default, one device."""
+
+    pipeline: Axis = LONE
+    data: Axis = LONE
+    fsdp: Axis = LONE
+    context: Axis = LONE
+    tensor: Axis = LONE
+    expert: Axis = LONE
+    expert_tensor: Axis = LONE
+    ring: bool = True
+    """Whether attention passes keys around the context axis, or trades the split of the row for one of the heads."""
+
+    @classmethod
+    def of(cls, *, ring: bool = True, **sizes: int) -> "Axes":
+        """The experts' axes take their devices from the others, the innermost first.
+
+        Each of those becomes up to three mesh axes, such as `fsdp`, `fsdp_expert` and `fsdp_expert_tensor`.
+        """
+        left = {name: sizes.get(name, 1) for name in ORDER}
+        taken: dict[tuple[str, str], int] = {}
+        for folded in reversed(FOLDED):
+            wanted = sizes.get(folded, 1)
+            for name in reversed(ORDER[1:]):
+                taken[name, folded] = factor = math.gcd(wanted, left[name])
+                wanted, left[name] = wanted // factor, left[name] // factor
+            if wanted > 1:
+                raise ValueError(f"The experts' axes must divide data x fsdp x context x tensor, unlike in {sizes}.")
+        axes = dict.fromkeys(ORDER + FOLDED, LONE)
+        for name in ORDER:
+            for owners in ((name,), *((name, folded) for folded in FOLDED)):
+                if (size := taken.get(owners, 1) if owners[1:] else left[name]) > 1:  # type: ignore[arg-type]
+                    axes |= {owner: axes[owner] + Axis((("_".join(owners), size),)) for owner in owners}
+        return cls(**axes, ring=ring)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: getattr(self, name).size for name in ORDER + FOLDED}
+
+    @property
+    def batch(self) -> Axis:
+        """Splits the rows of a batch."""
+        return self.data + self.fsdp
+
+    @property
+    def sequence(self) -> Axis:
+        """Splits each row, between the products."""
+        return self.context + self.tensor
+
+    @property
+    def tokens(self) -> Axis:
+        return self.batch + self.sequence
+
+    @property
+    def all(self) -> Axis:
+        return self.pipeline + self.tokens
+
+    @property
+    def pieces(self) -> int:
+        """The stretches that the context axis cuts a row into."""
+        return 2 * self.context.size if self.context and self.ring else self.context.size
+
+    def context_part(self, rows: jax.Array) -> jax.Array:
+        """Of whole rows, [batch, seq, ...]. Around a ring, an early and a late piece even out a causal mask's work."""
+        return self.context.own_part(self._reorder(rows, self._order), 1)
+
+    def own_tokens(self, rows: jax.Array) -> jax.Array:
+        return self.tensor.own_part(self.context_part(rows), 1)
+
+    def whole_rows(self, tokens: jax.Array) -> jax.Array:
+        """The inverse of `own_tokens`."""
+        return self._reorder(self.sequence.gather(tokens, 1), np.argsort(self._order))
+
+    def mesh(self, devices: Sequence[jax.Device]) -> Mesh:
+        """The first devices, node by node. With one device, the mesh has an axis that nothing uses."""
+        ordered = sorted(devices, key=lambda each: (getattr(each, "slice_index", 0), each.process_index, each.id))
+        names, shape = zip(*self.all.parts or [("data", 1)], strict=True)
+        return Mesh(np.array(ordered[: self.all.size]).reshape(shape), names, (AxisType.Explicit,) * len(names))
+
+    @property
+    def _order(self) -> np.ndarray:
+        early = np.arange(self.context.size)
+        return early if self.pieces == len(early) else np.stack([early, self.pieces - 1 - early], 1).ravel()
+
+    def _reorder(self, rows: jax.Array, order: np.ndarray) -> jax.Array:
+        if self.pieces == self.context.size:
+            return rows
+        pieces = jnp.split(rows, self.pieces, 1)
+        return jnp.concatenate([pieces[index] for index in order], 1)
 
 
-def batch_shards(mesh: Mesh) -> int:
-    return math.prod(mesh.shape[axis] for axis in BATCH_AXES)
+ONE_DEVICE = Axes()

@@ -1,6 +1,5 @@
 """Reading an array's sharding from its type, and running per-device code over it."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,10 +22,6 @@ def axes_in(*entries: Any) -> tuple[str, ...]:
     return tuple(jax.tree.leaves(entries))
 
 
-def shard_count(mesh: AbstractMesh, axes: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)
-
-
 def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None) -> jax.Array:
     mesh = mesh or mesh_of(x)
     return jax.reshard(x, NamedSharding(mesh, spec)) if mesh.explicit_axes else x
@@ -43,11 +38,17 @@ def vary_like(x: jax.Array, *others: jax.Array) -> jax.Array:
     return jax.lax.pcast(x, tuple(sorted(wanted - jax.typeof(x).manual_axis_type.varying)), to="varying")
 
 
-def per_device[**P, R](function: Callable[P, R], mesh: AbstractMesh, in_specs: Any, out_specs: Any) -> Callable[P, R]:
-    """`function` on each device's shard, as kernels need. Without explicit axes, `function` itself."""
+def per_device[**P, R](
+    function: Callable[P, R], mesh: AbstractMesh, in_specs: Any, out_specs: Any, is_typed: bool = False
+) -> Callable[P, R]:
+    """`function` on each device's shard, as kernels need. Without explicit axes, `function` itself.
+
+    Kernels do not say which axes their results vary over. A function that does, with `vary_like`, `is_typed`, and can
+    be differentiated through this without a sum over the axes that it ignores.
+    """
     if not mesh.explicit_axes:
         return function
-    # Kernels do not say which axes their results vary over, so that check is off.
+    names = set(mesh.explicit_axes)
     return jax.shard_map(
-        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=set(mesh.explicit_axes), check_vma=False
+        function, mesh=mesh, in_specs=in_specs, out_specs=out_specs, axis_names=names, check_vma=is_typed
     )

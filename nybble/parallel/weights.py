@@ -1,72 +1,82 @@
-"""A sharded weight's way into a product, and its gradient's way out.
+"""How a product is split over devices, and so a weight's way into it and its gradient's way out.
 
-Forward: gather the weight and quantise it, and then each device multiplies its own tokens.
-Backward: gather the quantised weight, multiply, then reduce-scatter its gradient over the axes that shard it and sum
-that over the rest.
+Under FSDP a device stores a piece of the weight. It quantises that, each pass gathers the operand that it needs, and
+the gradient is reduce-scattered in float32. Summing it over any other axis is left to the caller.
 """
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.linear import Operands, Quantization
-from nybble.pallas_kernels.operand import Operand
-from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, reshard, shard_count, spec_of
+from nybble.framework.recipes import Recipe
+from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.quantize.job import Shard
+from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.mesh import Axes
+from nybble.parallel.regions import axes_in, spec_of
+from nybble.parallel.shares import Shares, quantize_shares
 
 
 @dataclasses.dataclass(frozen=True)
-class Weight[Passes: Quantization]:
-    """All that is static about one."""
+class Split:
+    """Of x[tokens, K] @ w[K, N]. By default, one device does it all."""
 
-    passes: Passes
-    mesh: AbstractMesh
-    spec: PartitionSpec
-    shape: tuple[int, ...]
-    dtype: DTypeLike
+    tokens: Axis = LONE
+    """Whose devices have different tokens throughout."""
+    inputs: Axis = LONE
+    """Whose devices each multiply a part of K. They share out the tokens of the summed result."""
+    outputs: Axis = LONE
+    """Whose devices each produce a part of N. They pool their tokens first."""
+    storage: Axis = LONE
+    """Whose devices each store a piece of the weight."""
+    storage_side: int = 0
+    """0 if those are pieces of K, and 1 if of N."""
+    experts: Axis = LONE
+    """Whose devices have different matrices of a stack."""
 
     @classmethod
-    def of(cls, passes: Passes, w: jax.Array, *others: jax.Array) -> "Weight[Passes]":
-        """The `others` are what it meets, and may be on a mesh where it is not."""
-        return cls(passes, mesh_of(*others, w), spec_of(w), w.shape, w.dtype)
+    def by_columns(cls, axes: Axes) -> "Split":
+        return cls(axes.batch + axes.context, outputs=axes.tensor, storage=axes.fsdp)
 
-    def quantize(self, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Operands:
-        """Gathers first, so that blocks and spans do not depend on the mesh. The backward operand is split again."""
-        local = functools.partial(self.passes.quantize_weight, for_backward=for_backward)
-        forward, backward = per_device(local, mesh_of(w), jax.P(), jax.P())(gather(w), seed)
-        return forward, backward and self._keep_share(backward)
-
-    def quantize_ahead(self, w: jax.Array, seed: jax.Array | None) -> Operands:
-        """For several products to share."""
-        forward, backward = self.quantize(lax.stop_gradient(w), seed, for_backward=True)
-        return self._keep_share(forward), backward
+    @classmethod
+    def from_types(cls, mesh: AbstractMesh, x: jax.Array, w: jax.Array, recipe: Recipe) -> "Split":
+        """For arrays on explicit axes. A weight that does not suit FSDP as it is sharded gets no `storage`."""
+        tokens = Axis.of(axes_in(*spec_of(x)), mesh.shape)
+        for side, entry in enumerate(spec_of(w)[-2:]):
+            storage = Axis.of(axes_in(entry), mesh.shape)
+            if storage and not storage - tokens and w.shape[side - 2] % (storage.size * recipe.weight_tile) == 0:
+                return cls(tokens, storage=storage, storage_side=side)
+        return cls(tokens)
 
     @property
-    def partial_dtype(self) -> DTypeLike:
+    def sides(self) -> tuple[Axis, Axis]:
+        """The axes that split the stored weight's K, and its N."""
+        if self.storage_side == 0:
+            return self.inputs + self.storage, self.outputs
+        return self.inputs, self.outputs + self.storage
+
+    def spec(self, ndim: int) -> PartitionSpec:
+        return jax.P(*[None] * (ndim - 2), *(axis.names or None for axis in self.sides))
+
+    def shape(self, w: jax.Array) -> tuple[int, int]:
+        """The K and N that a device multiplies, given what it stores."""
+        k, n = w.shape[-2:]
+        return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
+
+    def quantize_weight(self, passes: Quantization, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Shares:
+        """For the backward pass, and for the forward pass."""
+        passes = passes.of(Shard(self.inputs.names, self.outputs.names))
+        return quantize_shares(passes, w, Role.WEIGHT, seed, (for_backward, True), self.storage, self.storage_side)
+
+    def partial_dtype(self, dtype: DTypeLike) -> DTypeLike:
         """Partial sums travel in float32; a lone device writes the final dtype directly."""
-        return jnp.float32 if shard_count(self.mesh, self.passes.token_axes) > 1 else self.dtype
+        return jnp.float32 if self.storage else dtype
 
-    @property
-    def reduced_spec(self) -> PartitionSpec:
-        """How `reduce` leaves the gradient."""
-        token_axes = set(self.passes.token_axes)
-        return jax.P(*(entry if set(axes_in(entry)) <= token_axes else None for entry in self.spec))
+    def reduce(self, dw: jax.Array, dtype: DTypeLike) -> jax.Array:
+        return self.storage.scatter_sum(dw, self.storage_side - 2).astype(dtype)
 
-    def reduce(self, dw: jax.Array) -> jax.Array:
-        """Inside `shard_map`, sums each device's gradient over all tokens."""
-        for axis, entry in enumerate(self.reduced_spec):
-            if entry is not None:
-                dw = lax.psum_scatter(dw, entry, scatter_dimension=axis, tiled=True)
-        scattered = axes_in(*self.reduced_spec)
-        return lax.psum(dw, tuple(axis for axis in self.passes.token_axes if axis not in scattered)).astype(self.dtype)
 
-    def _keep_share(self, operand: Operand) -> Operand:
-        """Splits its first axis over the axes that shard the weight, so that no device holds it until it is used."""
-        axes = axes_in(*self.spec)
-        if not axes or len(operand.data) % shard_count(mesh_of(operand.data), axes):
-            return operand
-        return dataclasses.replace(operand, data=reshard(operand.data, jax.P(axes)))
+UNSPLIT = Split()

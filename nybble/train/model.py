@@ -7,15 +7,19 @@ from flax import nnx
 from nybble.layers import Linear, MoE, Transformer
 from nybble.layers.linear import layers_of, linear_layers
 from nybble.pallas_kernels import attention, devices
-from nybble.pallas_kernels.attention.call import Call
 from nybble.train.config import Config
+from nybble.train.config.model import GROUPED_HEADS_KEYS
 
 
 def build_model(config: Config, vocab_size: int) -> Transformer:
-    precision, moe = config.precision, config.model.moe
+    precision, moe, latent = config.precision, config.model.moe, config.model.latent
+    settings = config.model.model_dump(exclude={"vocab_size", "moe", "latent"}, exclude_none=True)
+    if latent.kv_rank:
+        settings = {key: value for key, value in settings.items() if key not in GROUPED_HEADS_KEYS}
     return Transformer(
         vocab_size=vocab_size,
-        **config.model.model_dump(exclude={"vocab_size", "moe"}),
+        **settings,
+        latent=latent.model_dump() if latent.kv_rank else None,
         moe=moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True) if moe.experts else None,
         dense_layers=moe.dense_layers,
         moe_every=moe.every,
@@ -41,7 +45,7 @@ def describe_backends(model: Transformer) -> dict[str, str]:
         for each in linear_layers(model).values()
     )
     choices = {f"{kind} {recipe} x{count}": backend for (kind, recipe, backend), count in counts.items()}
-    call = Call(layer.options, model.dtype, layer.head_dim, layer.head_dim, layer.sinks is not None)
+    call = layer.call(model.dtype)
     choices[f"attention {call.mode.name}"] = attention.choose_backend(call, device, layer.attention_backend)
     return {operation: str(backend) for operation, backend in choices.items()}
 
@@ -53,7 +57,7 @@ def flops_per_token(model: Transformer, seq_len: int) -> int:
         idle = (moe.up.kernel.size + moe.down.kernel.size) // moe.rules.experts * (moe.rules.experts - moe.rules.top_k)
         weights += moe.router.size - idle
     tied_head = model.embedding.size if model.head is None else 0
-    attention_width = sum(block.attention.heads * block.attention.head_dim for block in model.blocks)
+    attention_width = sum(block.attention.heads * sum(block.attention.sizes) for block in model.blocks)
     window = min(model.blocks[0].attention.options.window or seq_len, seq_len)
     mean_keys = window - window**2 / (2 * seq_len)
-    return 6 * (weights + tied_head + round(2 * mean_keys * attention_width))
+    return 6 * (weights + tied_head + round(mean_keys * attention_width))

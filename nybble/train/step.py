@@ -1,6 +1,7 @@
 """The compiled steps of a run, and the state that they carry."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,19 +11,16 @@ import optax
 from flax import nnx
 from jax.sharding import NamedSharding
 
-from nybble.framework.routing import RouterStatistics
-from nybble.layers.linear import quantize_weights
-from nybble.parallel.mesh import BATCH_AXES, batch_shards, make_mesh, parameter_spec
+from nybble.layers.sharding import placements, shard
+from nybble.parallel.regions import per_device
 from nybble.train import mixtures
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
-from nybble.train.loss import summed_cross_entropy
+from nybble.train.gradients import Objective, Parameters
+from nybble.train.layout import choose_axes, choose_stages, notes_on
 from nybble.train.model import build_model, describe_backends, flops_per_token
 from nybble.train.optimizer import build_optimizer, build_schedule
-
-type Parameters = dict[str, Any]
-type Statistics = dict[int, RouterStatistics]
 
 
 class TrainState(NamedTuple):
@@ -37,35 +35,38 @@ class TrainState(NamedTuple):
 class Program:
     """A config's model, optimizer and mesh, as functions of a TrainState. Building one compiles nothing."""
 
-    def __init__(self, config: Config, vocab_size: int) -> None:
-        self._config, self._vocab_size = config, vocab_size
+    def __init__(self, config: Config, vocab_size: int, devices: Sequence[jax.Device] | None = None) -> None:
+        self._config, self._vocab_size, devices = config, vocab_size, devices or jax.devices()
         # An argument of the step rather than a constant in it, so that runs with other seeds find it already compiled.
         self._seed = np.uint32(config.run.seed)
         self._optimizer, self._schedule = build_optimizer(config), build_schedule(config)
         try:  # These check their arguments, and run no forward pass.
-            self.mesh = make_mesh(config.mesh.data, config.mesh.fsdp)
             model = nnx.eval_shape(lambda: build_model(config, vocab_size))
+            axes = choose_axes(config, model, len(devices))
+            shard(model, axes)
             self.backends = describe_backends(model)
-            self.abstract_state = jax.tree.map(self._place, jax.eval_shape(self._new_state))
         except ValueError as error:
             raise UserError(str(error)) from error
-        data, shards = config.data, batch_shards(self.mesh)
-        if data.batch_size % (data.microbatches * shards):
-            raise UserError(
-                f"data.batch_size = {data.batch_size} must be a multiple of {data.microbatches * shards}: "
-                f"{data.microbatches} microbatches on each of {shards} devices."
-            )
-        self._graph = nnx.graphdef(model)
-        self._batch_sharding = NamedSharding(self.mesh, jax.P(None, BATCH_AXES))
-        rows = np.arange(data.batch_size).reshape(data.microbatches, -1)
-        held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
-        self.local_rows = np.unique([rows[index] for index in held])
-        """The rows of each batch that this process's devices take. A step is given these alone, in this order."""
+        self.mesh, self.mesh_sizes = axes.mesh(devices), axes.sizes
+        if idle := {each.process_index for each in devices} - {each.process_index for each in self.mesh.devices.flat}:
+            raise UserError(f"The mesh has {self.mesh.size} devices, which leaves {len(idle)} processes with none.")
+        self._objective = Objective(model, placements(model), choose_stages(config, model))
+        self.notes = notes_on(self._objective.placements[0], self._objective.stages)
+        self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)
+        self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
+        self.abstract_state = self._placed_state(*map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...)))
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
-        self.flops_per_token = flops_per_token(model, data.seq_len)
+        self.flops_per_token = flops_per_token(model, config.data.seq_len)
         self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
         self._train = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, None))
         self._evaluate = jax.jit(self._summed_loss)
+
+    @functools.cached_property
+    def local_rows(self) -> np.ndarray:
+        """The rows of each batch that this process's devices take. A step is given these alone, in this order."""
+        rows = np.arange(self._config.data.batch_size).reshape(self._config.data.microbatches, -1)
+        held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
+        return np.unique([rows[index] for index in held])
 
     def initial_state(self) -> TrainState:
         return jax.jit(self._new_state, out_shardings=self._shardings)()
@@ -83,18 +84,43 @@ class Program:
     def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Parameters]:
         """The loss and the raw gradients that `train_step` would use."""
         with jax.set_mesh(self.mesh):
-            (loss, _), gradients = jax.jit(self._loss_and_gradients)(state, self._microbatches(batch), self._seed)
+            loss, _, gradients = jax.jit(self._differentiate)(state, self._microbatches(batch), self._seed)
         return loss, gradients
 
+    def lower(self, platform: str) -> jax.stages.Lowered:
+        """The training step, with no state or data at hand. The devices need not exist."""
+        data = self._config.data
+        shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
+        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._batch_sharding)
+        batch = Batch(*[rows] * (4 if data.mask_documents else 2))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            traced = self._train.trace(self.abstract_state, batch, self._seed)
+        return traced.lower(lowering_platforms=(platform,))
+
     def _new_state(self) -> TrainState:
-        parameters, buffers = map(
-            nnx.to_pure_dict, nnx.state(build_model(self._config, self._vocab_size), nnx.Param, ...)
-        )
+        model = build_model(self._config, self._vocab_size)
+        return self._state_of(*map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...)))
+
+    def _state_of(self, parameters: Parameters, buffers: Parameters) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters), buffers)
 
-    def _place(self, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        sharding = NamedSharding(self.mesh, parameter_spec(leaf.shape, self.mesh))
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+    def _placed_state(self, parameters: Parameters, buffers: Parameters) -> TrainState:
+        """The state's types and shardings. The optimizer's moments lie as their parameters do."""
+
+        def place(leaf: Any, spec: jax.P | None = None, memory: str | None = None) -> Any:
+            sharding = NamedSharding(self.mesh, jax.P() if spec is None else spec, memory_kind=memory)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        def place_in_optimizer(part: Any) -> Any:
+            memory = "pinned_host" if self._config.mesh.offload_optimizer else None
+            if not isinstance(part, dict):
+                return place(part)
+            return jax.tree.map(functools.partial(place, memory=memory), part, self._specs[0])
+
+        state = jax.eval_shape(self._state_of, parameters, buffers)
+        optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
+        parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._specs)
+        return TrainState(place(state.step), parameters, optimizer, buffers)
 
     def _microbatches(self, batch: Batch) -> Batch:
         """[local rows, seq] on the host to [microbatch, rows, seq] on the mesh."""
@@ -108,10 +134,12 @@ class Program:
         return jax.tree.map(place, batch)
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        (loss, statistics), gradients = self._loss_and_gradients(state, batch, seed)
+        loss, statistics, gradients = self._differentiate(state, batch, seed)
+        if self._config.mesh.offload_optimizer:
+            state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
         norm = optax.tree.norm(gradients)
         updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
-        model = nnx.merge(self._graph, state.parameters, state.buffers)
+        model = nnx.merge(nnx.graphdef(self._objective.model), state.parameters, state.buffers)
         for index, of_block in statistics.items():
             model.blocks[index].mlp.update_bias(of_block.load)
         buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
@@ -125,48 +153,14 @@ class Program:
         metrics |= mixtures.metrics(statistics)
         return optax.tree.where(finite, updated, state)._replace(step=state.step + 1), metrics
 
-    def _loss_and_gradients(
-        self, state: TrainState, batch: Batch, seed: jax.Array
-    ) -> tuple[tuple[jax.Array, Statistics], Parameters]:
-        """Every token of the batch weighs the same, whichever microbatch or device it falls to.
-
-        The gradients include those of the mixtures' auxiliary losses, and the loss does not.
-        """
-        count = self._config.data.microbatches
-        targets, tokens = (jnp.maximum(jnp.sum(mask), 1) for mask in (batch.targets >= 0, batch.is_token))
-        step_key = jax.random.fold_in(jax.random.key(seed), state.step)
-        model = nnx.merge(self._graph, state.parameters, state.buffers)
-        if count > 1:
-            quantize_weights(model, model.dtype, jax.random.fold_in(step_key, count))
-        graph, (parameters, rest) = nnx.graphdef(model), nnx.state(model, nnx.Param, ...)
-
-        @functools.partial(jax.grad, has_aux=True)
-        def share(parameters: nnx.State, rows: Batch, index: jax.Array | int) -> tuple[jax.Array, Any]:
-            model = nnx.merge(graph, rest, parameters, copy=True)
-            loss, statistics = _summed_loss(model, rows, jax.random.fold_in(step_key, index))
-            loss /= targets
-            return loss + sum(each.loss for each in statistics.values()) / tokens, (loss, statistics)
-
-        def accumulate(total: Any, microbatch: tuple[Batch, jax.Array]) -> tuple[Any, Any]:
-            gradients, results = share(parameters, *microbatch)
-            return optax.tree.add(total, gradients), results
-
-        if count == 1:
-            gradients, results = share(parameters, jax.tree.map(lambda rows: rows[0], batch), 0)
-        else:
-            gradients, results = jax.lax.scan(accumulate, optax.tree.zeros_like(parameters), (batch, jnp.arange(count)))
-            results = jax.tree.map(lambda each: jnp.sum(each, 0), results)
-        return results, nnx.to_pure_dict(gradients)
+    def _differentiate(self, state: TrainState, batch: Batch, seed: jax.Array) -> Any:
+        on_each = self._on_each_device(self._objective.differentiate, [jax.P()], (jax.P(), jax.P(), self._specs[0]))
+        return on_each(state.parameters, state.buffers, batch, jax.random.fold_in(jax.random.key(seed), state.step))
 
     def _summed_loss(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        def of_microbatch(rows: Batch) -> jax.Array:
-            model = nnx.merge(self._graph, parameters, buffers)
-            model.eval()
-            return _summed_loss(model, rows, None)[0]
+        on_each = self._on_each_device(self._objective.evaluate, [], jax.P())
+        return on_each(parameters, buffers, batch), jnp.sum(batch.targets >= 0)
 
-        return jnp.sum(jax.lax.map(of_microbatch, batch)), jnp.sum(batch.targets >= 0)
-
-
-def _summed_loss(model: Any, rows: Batch, key: jax.Array | None) -> tuple[jax.Array, Statistics]:
-    logits, statistics = model.with_statistics(rows.inputs, rows.segment_ids, rows.positions, key, mask=rows.is_token)
-    return summed_cross_entropy(logits, rows.targets), statistics
+    def _on_each_device(self, function: Callable[..., Any], more_specs: list[jax.P], out_specs: Any) -> Any:
+        in_specs = *self._specs, self._batch_sharding.spec, *more_specs
+        return per_device(function, self.mesh.abstract_mesh, in_specs, out_specs)

@@ -51,7 +51,7 @@ def test_latent_attention_trains_in_low_precision_on_a_mesh():
 def test_attention_passes_its_options_on_and_learns_its_sinks():
     options = {"causal": False, "window": 3, "soft_cap": 2.0}
     layer, x = Attention(16, 2, sinks=True, **options, rngs=nnx.Rngs(0)), normal(2, 9, 16)
-    q, k, v = jnp.split(layer.qkv(x).reshape(2, 9, 6, 8), 3, 2)
+    q, k, v = jnp.unstack(layer.qkv(x).reshape(2, 9, 2, 3, 8), axis=3)
     q, k = (rope.rotate(heads, jnp.arange(9)[None], 1e4) for heads in (q, k))
     expected = layer.out(by_definition(q, k, v, jnp.zeros(2), **options)[0].reshape(x.shape))
     assert relative_error(layer(x), expected) < 1e-5

@@ -39,7 +39,7 @@ def by_loop(layer, x, mask=None, backend="reference"):
         out = product((jax.nn.silu(gate) * value).astype(x.dtype), down.astype(x.dtype))
         return total + weight[..., None] * out, None
 
-    experts = layer.up.kernel[...], layer.down.kernel[...], jnp.moveaxis(weights, -1, 0), jnp.moveaxis(kept, -1, 0)
+    experts = layer.up.matrix(F32), layer.down.matrix(F32), jnp.moveaxis(weights, -1, 0), jnp.moveaxis(kept, -1, 0)
     y = jax.lax.scan(add_expert, jnp.zeros(x.shape), experts)[0].astype(x.dtype)
     return y if layer.shared is None else y + layer.shared(x) * mask[..., None]
 

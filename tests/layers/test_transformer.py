@@ -37,13 +37,13 @@ def llama_in_numpy(weights, tokens, qk_norm):
         attention, heads = block["attention"], []
         qkv = np.split(norm(x, block["attention_norm"]) @ attention["qkv"]["kernel"], 8, 1)
         for head in range(4):
-            q, k, v = qkv[head], qkv[4 + head // 2], qkv[6 + head // 2]
+            q, k, v = (qkv[head // 2 * 4 + place] for place in (head % 2, 2, 3))
             if qk_norm:
                 q, k = norm(q, attention["q_norm"]), norm(k, attention["k_norm"])
             scores = np.tril(np.exp(turn(q) @ turn(k).T / np.sqrt(8)))
             heads.append(scores / scores.sum(1, keepdims=True) @ v)
         x = x + np.concatenate(heads, 1) @ attention["out"]["kernel"]
-        gate, value = np.split(norm(x, block["mlp_norm"]) @ block["mlp"]["up"]["kernel"], 2, 1)
+        gate, value = norm(x, block["mlp_norm"]) @ block["mlp"]["up"]["kernel"].swapaxes(0, 1)
         x = x + (gate / (1 + np.exp(-gate)) * value) @ block["mlp"]["down"]["kernel"]
     return norm(x, weights["norm"]) @ (weights["head"]["kernel"] if "head" in weights else weights["embedding"].T)
 

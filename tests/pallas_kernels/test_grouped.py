@@ -144,8 +144,10 @@ def test_swiglu_in_the_epilogue(recipe):
     @jax.jit(static_argnums=0)
     def run(backend, x, w):
         passes = GroupedPasses(RECIPES[recipe], backend, swiglu=True)
-        rows, _ = passes.operands(x, Role.INPUT, Grouping(groups, groups.sources()), None, (True, False))
-        results = passes.gemm(groups).with_swiglu(rows, passes.quantize_weight(w, None, False)[0], 768, BF16)
+        rows, _ = passes.quantize(x, Role.INPUT, None, (True, False), Grouping(groups, groups.sources()))
+        results = passes.gemm(groups).with_swiglu(
+            rows, passes.quantize(w, Role.WEIGHT, None, (False, True))[1], 768, BF16
+        )
         return [take_rows(each, groups.places()) for each in results]
 
     given = normal(2400, 640, dtype=BF16), normal(4, 640, 768, seed=1, dtype=BF16) / 16

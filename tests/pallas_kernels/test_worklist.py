@@ -14,7 +14,7 @@ UNEVEN = list(enumerate((3000, 200, 1500, 92, 700, 2100, 600), 1))
 
 def dealt(shape, band, ids, step, workers):
     """Each worker's items."""
-    worklist = plan(shape, band.limits(shape[1]), None if ids is None else jnp.asarray(ids), step, workers)
+    worklist = plan(shape, band.limits(shape[1]), None if ids is None else (jnp.asarray(ids),) * 2, step, workers)
     return [[Item(*row) for row in rows[:n]] for rows, n in zip(np.array(worklist.items), worklist.counts, strict=True)]
 
 

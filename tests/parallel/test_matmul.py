@@ -8,11 +8,14 @@ from helpers import assert_trees_close, both_passes, normal, relative_error
 
 import nybble
 from nybble.framework import hadamard
-from nybble.parallel.mesh import make_mesh
 
 QUANTISING = ["fp8", "fp8_blockwise", "mxfp8", "nvfp4", "nvfp4_per_token"]
 KEY = jax.random.key(0)
 DY, X, W = normal(50, 70, seed=1), normal(50, 150), normal(150, 70, seed=2)
+
+
+def make_mesh(data, fsdp):
+    return jax.make_mesh((data, fsdp), ("data", "fsdp"), (jax.sharding.AxisType.Explicit,) * 2)
 
 
 @functools.cache

@@ -84,7 +84,7 @@ def test_dense_layers_are_mixed_in_and_experts_take_overrides():
     layout = "model.layers=6", "model.moe.dense_layers=1", "model.moe.every=2", "model.moe.ffn=16"
     built = program(*layout, "model.moe.shared_experts=2", "precision.overrides={blocks/2/mlp/up: nvfp4}")
     mlps = [block["mlp"] for block in built.abstract_state.parameters["blocks"].values()]
-    assert [mlp["up"]["kernel"].shape for mlp in mlps] == [(32, 64), *[(32, 64), (4, 32, 32)] * 2, (32, 64)]
+    assert [mlp["up"]["kernel"].shape for mlp in mlps] == [(32, 2, 32), *[(32, 2, 32), (4, 32, 2, 16)] * 2, (32, 2, 32)]
     assert mlps[2]["shared"]["down"]["kernel"].shape == (32, 32)
     assert {"experts nvfp4 x1", "experts bf16 x3"} <= set(built.backends)
 

@@ -7,11 +7,11 @@ import optax
 import pytest
 from helpers import assert_trees_close, normal
 
-from nybble.pallas_kernels.linear import LinearPasses
+from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.weights import Split
 from nybble.train.config import load_config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
-from nybble.train.loss import summed_cross_entropy
 from nybble.train.step import Program
 
 SMALL = ["model.layers=1", "model.width=32", "model.ffn=32", "model.tie_embeddings=true", "data.batch_size=8"]
@@ -37,7 +37,7 @@ def test_cross_entropy_agrees_with_optax():
         return jnp.sum(losses, where=BATCH.targets >= 0)
 
     logits = 10 * normal(8, 64, 64)
-    actual = jax.value_and_grad(summed_cross_entropy)(logits, BATCH.targets)
+    actual = jax.value_and_grad(summed_cross_entropy)(logits, BATCH.targets, 64)
     assert_trees_close(actual, jax.value_and_grad(expected)(logits), 1e-6)
 
 
@@ -64,13 +64,13 @@ def test_the_loss_is_a_mean_over_targets():
 @pytest.mark.slow
 def test_weights_are_quantised_once_a_step_with_the_same_result(monkeypatch):
     expected = gradients("precision.recipe=mxfp8")
-    callers, quantize_weight = [], LinearPasses.quantize_weight
+    callers, quantize_weight = [], Split.quantize_weight
 
     def spy(self, *arguments, **options):
         jax.debug.callback(lambda: callers.append(self))
         return quantize_weight(self, *arguments, **options)
 
-    monkeypatch.setattr(LinearPasses, "quantize_weight", spy)
+    monkeypatch.setattr(Split, "quantize_weight", spy)
     actual = gradients("precision.recipe=mxfp8", "data.microbatches=4", "mesh.fsdp=2")
     jax.effects_barrier()
     assert len(callers) == 4 * 2  # Layers and devices.
@@ -79,7 +79,7 @@ def test_weights_are_quantised_once_a_step_with_the_same_result(monkeypatch):
 
 def test_fsdp_shards_weights_and_moments():
     state = program("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2").initial_state()
-    matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 2]
+    matrices = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim > 1]
     assert len(matrices) == 3 * 5
     assert all(
         leaf.dtype == jnp.float32 and leaf.addressable_shards[0].data.size == leaf.size // 2 for leaf in matrices
@@ -101,7 +101,7 @@ def test_a_non_finite_step_is_skipped(recipe):
     trainer = program(f"precision.recipe={recipe}")
     state = trainer.initial_state()
     mlp = state.parameters["blocks"][0]["mlp"]["up"]
-    mlp["kernel"] = jax.device_put(np.where(np.eye(32, 64), np.nan, mlp["kernel"]), mlp["kernel"].sharding)
+    mlp["kernel"] = jax.device_put(np.where(np.eye(32)[:, None], np.nan, mlp["kernel"]), mlp["kernel"].sharding)
     before = jax.tree.map(np.array, state)
     after, metrics = trainer.train_step(state, BATCH)
     assert metrics["skipped"] and after.step == 1
@@ -113,7 +113,7 @@ def test_a_non_finite_step_is_skipped(recipe):
     [
         (["mesh.data=8"], "more than the 4 devices"),
         (["mesh.data=null", "mesh.fsdp=3"], "does not divide the 4 devices"),
-        (["mesh.fsdp=3"], "divides neither side"),
+        (["mesh.fsdp=3"], "must be a multiple of 3"),
         (["mesh.data=4", "data.microbatches=4"], "must be a multiple of 16"),
         (["precision.overrides={blocks/7: bf16}"], "matches no layer"),
         (["precision.recipe=mxfp8", "precision.backend=hopper"], "needs a Hopper GPU"),

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import jax
 from jax.typing import DTypeLike
 
-from nybble.framework.attention_modes import Mode, get_mode
-from nybble.framework.masks import Band
+from nybble.framework.attention_modes import BLOCK, Mode, get_mode
+from nybble.framework.masks import Band, Segments
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,10 +42,16 @@ class Call:
     head_size: int
     value_size: int
     has_sinks: bool = False
+    apart: bool = False
+    """Whether the keys are an earlier stretch of the row than the queries, so that no block is a query's own."""
 
     @property
     def band(self) -> Band:
-        return Band(self.options.causal, self.options.window)
+        return Band(self.options.causal and not self.apart, self.options.window)
+
+    def rounds_values(self, length: int) -> bool:
+        """Whether any P and V are rounded. A lone block is every query's own."""
+        return self.mode.values is not None and (self.apart or length > BLOCK)
 
     @property
     def mode(self) -> Mode:
@@ -67,8 +73,7 @@ class Operands(NamedTuple):
     k: jax.Array
     v: jax.Array
     rounded_v: jax.Array | None
-    segment_ids: jax.Array | None
-    """int32[batch, seq]."""
+    segments: Segments | None
 
 
 class Codes(NamedTuple):

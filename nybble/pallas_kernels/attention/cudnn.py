@@ -6,7 +6,7 @@ JAX's interface to them knows causal masks only. Any other mask is passed whole,
 import jax
 import jax.numpy as jnp
 
-from nybble.framework.masks import pad_segments, visible
+from nybble.framework.masks import Segments, pad_segments, visible
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.devices import Device
@@ -32,7 +32,7 @@ def obstacle(call: Call, device: Device) -> str | None:
 
 def attend(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     length, mask, band = q.shape[1], None, call.band
-    padded_ids = pad_segments(segment_ids, band, q.shape[:2], 2)  # cuDNN takes even lengths.
+    padded_ids = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
     q, k, v = (pad_to_multiple(x, 2, 1, 1) for x in (q, k, v))
     if band.window is not None or padded_ids is not None:
         positions = jnp.arange(q.shape[1])

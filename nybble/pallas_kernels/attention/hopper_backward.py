@@ -56,7 +56,7 @@ class _Inputs(NamedTuple):
     resident: _Side
     streamed: _Side
     blocks: RoundedBlocks
-    segment_ids: Any
+    resident_ids: Any
     worklist: Worklist
 
 
@@ -76,16 +76,18 @@ def backward(
     tiles: BackwardTiles,
 ) -> dict[str, jax.Array]:
     """The gradients that `tiles` names. `codes` are those of q and k."""
-    q, k, v, _, segment_ids = operands
+    q, k, v, _, segments = operands
+    q_ids, k_ids = segments or (None, None)
     by_keys, adds_dq = tiles.gradients != "q", tiles.gradients == "qkv"
     q_codes, k_codes = codes or (Codes(None, None),) * 2
     shift, delta = exponent_shift(statistics.lse), statistics.delta
-    queries = _Side(q, dout, Notes.of(q, segment_ids, shift=shift, delta=delta, scale=q_codes.scales), q_codes.data)
-    keys = _Side(k, Values.of(operands), Notes.of(k, segment_ids, scale=k_codes.scales), k_codes.data)
+    queries = _Side(q, dout, Notes.of(q, q_ids, shift=shift, delta=delta, scale=q_codes.scales), q_codes.data)
+    keys = _Side(k, Values.of(operands), Notes.of(k, k_ids, scale=k_codes.scales), k_codes.data)
     resident, streamed = (keys, queries) if by_keys else (queries, keys)
     least, greatest = call.band.limits(q.shape[1])
     limits = (-greatest, -least) if by_keys else (least, greatest)
-    worklist = plan(resident.first.shape[:3], limits, segment_ids, tiles.step, devices.current().cores)
+    ids = segments and (segments[::-1] if by_keys else segments)
+    worklist = plan(resident.first.shape[:3], limits, ids, tiles.step, devices.current().cores)
 
     def buffers(side: _Side, slots: int, rows: int) -> _Side:
         first, second = (mosaic.swizzled((slots, rows, x.shape[3]), q.dtype, depth=tiles.step) for x in (q, v))
@@ -98,7 +100,7 @@ def backward(
         second=Ring.allocate([held.second], CONSUMERS),
         streamed=Ring.allocate(buffers(streamed, tiles.stages, tiles.step), CONSUMERS),
     )
-    inputs = _Inputs(resident, streamed, RoundedBlocks.of(operands), segment_ids, worklist)
+    inputs = _Inputs(resident, streamed, RoundedBlocks.of(call, operands), ids and ids[0], worklist)
     scratch, dq = {}, None
     if tiles.staged_columns is not None:
         scratch["staging"] = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), q.dtype)
@@ -187,7 +189,7 @@ class _Warpgroup:
         inputs, outputs, rings = self.block.inputs, self.block.outputs, self.block.rings
         first_row = item.start + self.block.rows.start
         rows = pl.ds(first_row, WARPGROUP_ROWS)
-        mask = RowMask.load(item.batch, first_row, inputs.resident.first.shape[1], self.limits, inputs.segment_ids)
+        mask = RowMask.load(item.batch, first_row, inputs.resident.first.shape[1], self.limits, inputs.resident_ids)
         notes, has_codes = inputs.resident.notes.at(item.batch, item.head, rows), inputs.resident.codes is not None
         logits = Logits(self.call, notes.read("scale", mosaic.load_rows))
         of_rows = {name: notes.read(name, mosaic.load_rows) for name in ("shift", "delta")}

@@ -29,7 +29,7 @@ class Inputs(NamedTuple):
     tensors: Any
     """Q, K and V, in whatever form the kernel multiplies them."""
     blocks: RoundedBlocks
-    segment_ids: Any
+    segments: Any
     sinks: Any
     worklist: Any = None
 
@@ -64,7 +64,7 @@ class Warpgroup(abc.ABC):
         """The output, like `v` but with `heads` heads, and the log-sum-exp."""
         batch, length, kv_heads, size = v.shape
         limits, cores = call.band.limits(length), devices.current().cores
-        worklist = plan((batch, length, heads), limits, inputs.segment_ids, tiles.step, cores)
+        worklist = plan((batch, length, heads), limits, inputs.segments, tiles.step, cores)
         staging = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), v.dtype)
         return warpgroups.launch(
             name,
@@ -89,8 +89,8 @@ class Warpgroup(abc.ABC):
         return lax.div(item.head, self.group)
 
     def ids_of(self, item: Item, keys: pl.Slice) -> Ref | None:
-        ids = self.block.inputs.segment_ids
-        return None if ids is None else ids.at[item.batch, keys]
+        segments = self.block.inputs.segments
+        return None if segments is None else segments.keys.at[item.batch, keys]
 
     def produce(self) -> None:
         def keys(step: jax.Array) -> pl.Slice:
@@ -112,7 +112,8 @@ class Warpgroup(abc.ABC):
             self.block.inputs.worklist.fold(self.attend, self._first_slots())
 
     def start(self, item: Item) -> tuple[RowMask, Softmax]:
-        (_, _, ids, sinks, _), length = self.block.inputs, self.block.outputs[0].shape[1]
+        (_, _, segments, sinks, _), length = self.block.inputs, self.block.outputs[0].shape[1]
+        ids = segments and segments.queries
         mask = RowMask.load(item.batch, item.start + self.block.rows.start, length, self.call.band.limits(length), ids)
         return mask, Softmax.start(None if sinks is None else sinks[item.head])
 

@@ -39,18 +39,20 @@ def forward(
     call: Call, operands: Operands, sinks: jax.Array | None, tiles: ForwardTiles
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp. If the call's mode has a format for P, P is rounded wherever V is."""
-    q, k, v, _, segment_ids = operands
+    q, k, v, _, segments = operands
 
     def tile(slots: int, rows: int, x: jax.Array) -> Any:
         return mosaic.swizzled((slots, rows, x.shape[3]), x.dtype)
 
-    ids = None if segment_ids is None else plgpu.SMEM((tiles.stages, tiles.step), jnp.int32)
+    ids = None if segments is None else plgpu.SMEM((tiles.stages, tiles.step), jnp.int32)
     rings = _Tensors(
         q=Ring.allocate([tile(tiles.query_slots, TILE_ROWS, q)], CONSUMERS),
         k=Ring.allocate([tile(tiles.stages, tiles.step, k), ids], CONSUMERS),
         v=Ring.allocate([tile(tiles.stages, tiles.step, v)], CONSUMERS),
     )
-    inputs = hopper_forward.Inputs(_Tensors(q, k, Values.of(operands)), RoundedBlocks.of(operands), segment_ids, sinks)
+    inputs = hopper_forward.Inputs(
+        _Tensors(q, k, Values.of(operands)), RoundedBlocks.of(call, operands), segments, sinks
+    )
     return _Warpgroup.launch("attention_forward", call, tiles, inputs, rings, q.shape[2], v)
 
 

@@ -26,6 +26,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.attention_modes import BLOCK
+from nybble.framework.masks import Segments
 from nybble.pallas_kernels import mosaic, private_jax
 from nybble.pallas_kernels.attention import hopper_forward, tiles
 from nybble.pallas_kernels.attention.call import Call, Codes
@@ -62,11 +63,12 @@ def _nothing() -> None:
 
 
 def forward(
-    call: Call, q: Codes, k: Codes, v: jax.Array, rounded_v: Codes, ids: jax.Array | None, sinks: jax.Array | None
+    call: Call, q: Codes, k: Codes, v: jax.Array, rounded_v: Codes, segments: Segments | None, sinks: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp."""
     size, dtype = q.data.shape[3], q.data.dtype
     chosen = tiles.FORWARD_FP8[size, v.shape[3]]
+    ids = segments and segments.keys
     of_keys = [None if x is None else plgpu.SMEM((chosen.stages, BLOCK), x.dtype) for x in (k.scales, ids)]
     buffers = _Tensors(
         q=[mosaic.swizzled((chosen.query_slots, TILE_ROWS, size), dtype)],
@@ -75,7 +77,9 @@ def forward(
         rounded_v=[mosaic.swizzled((chosen.stages, v.shape[3], BLOCK), dtype)],
     )
     rings = _Tensors(*(Ring.allocate(each, CONSUMERS) for each in buffers))
-    inputs = hopper_forward.Inputs(_Tensors(q, k, v, rounded_v), RoundedBlocks.within(v.shape[:2], ids), ids, sinks)
+    inputs = hopper_forward.Inputs(
+        _Tensors(q, k, v, rounded_v), RoundedBlocks.within(call, v.shape[:2], segments), segments, sinks
+    )
     return _Warpgroup.launch("attention_forward_fp8", call, chosen, inputs, rings, q.data.shape[2], v)
 
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from nybble.framework import attention_modes
 from nybble.framework.formats import FORMATS
+from nybble.framework.masks import Segments
 from nybble.pallas_kernels.attention import hopper, hopper_codes, hopper_forward_fp8
 from nybble.pallas_kernels.attention.call import Call, Codes, Operands, Statistics
 from nybble.pallas_kernels.devices import Device
@@ -20,7 +21,7 @@ class Encoded(NamedTuple):
     q: Codes
     k: Codes
     v: jax.Array
-    segment_ids: jax.Array | None
+    segments: Segments | None
 
 
 def obstacle(call: Call, device: Device) -> str | None:
@@ -29,22 +30,22 @@ def obstacle(call: Call, device: Device) -> str | None:
     return hopper.obstacle(call, device)
 
 
-def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> Encoded:
-    q, k, v, _, segment_ids = hopper.widen(call, Operands(q, k, v, None, segment_ids))
-    return Encoded(hopper_codes.encode_heads(q, _FORMAT), hopper_codes.encode_heads(k, _FORMAT), v, segment_ids)
+def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Encoded:
+    q, k, v, _, segments = hopper.widen(call, Operands(q, k, v, None, segments))
+    return Encoded(hopper_codes.encode_heads(q, _FORMAT), hopper_codes.encode_heads(k, _FORMAT), v, segments)
 
 
 def forward(call: Call, operands: Encoded, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    q, k, v, segment_ids = operands
-    out, lse = hopper_forward_fp8.forward(call, q, k, v, hopper_codes.encode_values(v, _FORMAT), segment_ids, sinks)
+    q, k, v, segments = operands
+    out, lse = hopper_forward_fp8.forward(call, q, k, v, hopper_codes.encode_values(v, _FORMAT), segments, sinks)
     return out[..., : call.value_size], lse
 
 
 def backward(
     call: Call, operands: Encoded, statistics: Statistics, dout: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v, segment_ids = operands
-    decoded = Operands(_decode(q), _decode(k), v, attention_modes.round_values(v, _FORMAT), segment_ids)
+    q, k, v, segments = operands
+    decoded = Operands(_decode(q), _decode(k), v, attention_modes.round_values(v, _FORMAT), segments)
     return hopper.backward(call, decoded, statistics, dout, codes=(q, k))
 
 

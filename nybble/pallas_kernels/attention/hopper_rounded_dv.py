@@ -34,12 +34,12 @@ class _Tensors(NamedTuple):
 
 
 def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) -> jax.Array:
-    q, k, v, _, segment_ids = operands
+    q, k, v, _, segments = operands
     length, group, format = q.shape[1], q.shape[2] // k.shape[2], call.mode.values
     assert format is not None
     logits = Logits(call)
     least, greatest = limits = call.band.limits(length)
-    worklist = plan(k.shape[:3], (-greatest, -least), segment_ids, BLOCK, devices.current().cores)
+    worklist = plan(k.shape[:3], (-greatest, -least), segments and segments[::-1], BLOCK, devices.current().cores)
 
     def produce(block: Block) -> None:
         tensors, ids, _, _, worklist = block.inputs
@@ -50,7 +50,7 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
                     ring.fill(0, x.at[item.batch, pl.ds(step * BLOCK, BLOCK), head])
 
             keys = pl.ds(item.start, BLOCK)
-            of_keys = None if ids is None else ids.at[item.batch, keys]
+            of_keys = None if ids is None else ids.keys.at[item.batch, keys]
             block.rings.k.fill(0, tensors.k.at[item.batch, keys, item.head], of_keys)
             item.fold_queries(group, load_step, None)
 
@@ -64,7 +64,7 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
             plgpu.wgmma(scores, rings.q.read(0)[0].at[block.rows], resident[0].transpose((1, 0)))
             return scores[...]
 
-        mask = RowMask.load(item.batch, first_row, length, limits, ids)
+        mask = RowMask.load(item.batch, first_row, length, limits, ids and ids.queries)
         shift = mosaic.load_rows(shifts.at[item.batch, head, pl.ds(first_row, WARPGROUP_ROWS)])
         scores = logits.squash(pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32)))
         rings.q.release(0)
@@ -98,12 +98,12 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
 
     tensors = _Tensors(k, q, dout)
     buffers = _Tensors(*([mosaic.swizzled((1, BLOCK, x.shape[3]), x.dtype)] for x in tensors))
-    buffers.k.append(None if segment_ids is None else plgpu.SMEM((1, BLOCK), jnp.int32))
+    buffers.k.append(None if segments is None else plgpu.SMEM((1, BLOCK), jnp.int32))
     return launch(
         "attention_backward_rounded_v",
         produce,
         consume,
-        inputs=(tensors, segment_ids, exponent_shift(lse), RoundedBlocks.of(operands), worklist),
+        inputs=(tensors, segments, exponent_shift(lse), RoundedBlocks.of(call, operands), worklist),
         out_types=jax.ShapeDtypeStruct(v.shape, v.dtype),
         rings=_Tensors(*(Ring.allocate(each, CONSUMERS) for each in buffers)),
         scratch={

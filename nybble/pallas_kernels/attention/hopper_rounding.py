@@ -10,9 +10,10 @@ from jax.experimental import pallas as pl
 
 from nybble.framework.attention_modes import BLOCK, whole_blocks
 from nybble.framework.formats import Format
+from nybble.framework.masks import Segments
 from nybble.framework.scales import TensorScale
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.attention.call import Operands
+from nybble.pallas_kernels.attention.call import Call, Operands
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.quantize.hopper_rounding import block_scale, round_magnitude
 
@@ -22,22 +23,25 @@ from nybble.pallas_kernels.quantize.hopper_rounding import block_scale, round_ma
 class RoundedBlocks:
     whole: Ref | None
     """bool[batch, blocks], as int32: the blocks that lie within one document. None if nothing is rounded."""
+    apart: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, operands: Operands) -> "RoundedBlocks":
+    def of(cls, call: Call, operands: Operands) -> "RoundedBlocks":
         if operands.rounded_v is None:
             return cls(None)
-        return cls.within(operands.v.shape[:2], operands.segment_ids)
+        return cls.within(call, operands.v.shape[:2], operands.segments)
 
     @classmethod
-    def within(cls, shape: tuple[int, ...], segment_ids: jax.Array | None) -> "RoundedBlocks":
-        return cls(whole_blocks(shape, segment_ids).astype(jnp.int32))
+    def within(cls, call: Call, shape: tuple[int, ...], segments: Segments | None) -> "RoundedBlocks":
+        return cls(whole_blocks(shape, segments).astype(jnp.int32), call.apart)
 
     def are_rounded(self, batch: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array | bool:
         """Inside a kernel, whether P and V are rounded between the tokens at these positions."""
         if self.whole is None:
             return False
         block = lax.div(key, BLOCK)
+        if self.apart:
+            return self.whole[batch, block] == 1
         return (block != lax.div(query, BLOCK)) & (self.whole[batch, block] == 1)
 
 

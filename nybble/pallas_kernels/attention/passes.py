@@ -8,19 +8,20 @@ import jax
 import jax.numpy as jnp
 
 from nybble.framework.attention_modes import BLOCK
-from nybble.framework.masks import pad_segments
-from nybble.framework.padding import pad_to_multiple
+from nybble.framework.masks import Segments, pad_segments
+from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.pallas_kernels.attention import hopper, hopper_fp8, reference
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
 
+type Prepared = Operands | hopper_fp8.Encoded
 
-class Saved(NamedTuple):
-    """What the backward pass is left, all of it padded."""
 
-    operands: Operands | hopper_fp8.Encoded
+class Results(NamedTuple):
     out: jax.Array
-    """Under Attn-QAT, the second output: that of the unrounded weights."""
+    unrounded: jax.Array
+    """What the backward pass takes for the output: under Attn-QAT, that of the unrounded weights."""
     lse: jax.Array
+    """float32[batch, seq, heads]."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,33 +29,40 @@ class AttentionPasses:
     call: Call
     backend: str
 
-    def forward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, sinks: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array, Saved]:
-        """The output, the log-sum-exp as [batch, seq, heads], and what `backward` needs."""
-        length = q.shape[1]
-        multiple = 1 if self.backend == "reference" and length < BLOCK else BLOCK
-        segment_ids = pad_segments(segment_ids, self.call.band, q.shape[:2], multiple)
+    def prepare(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Prepared:
+        """The inputs as both passes take them: padded, and rounded as the mode says."""
+        multiple = self._multiple(q.shape[1])
+        segments = pad_segments(segments, self.call.band, q.shape[:2], multiple)
         q, k, v = (pad_to_multiple(x, multiple, 1, 1) for x in (q, k, v))
-        operands = self._implementation.prepare(self.call, q, k, v, segment_ids)
-        out, lse = self._implementation.forward(self.call, operands, sinks)
-        saved = Saved(operands, out, lse)
-        if self.call.mode.attn_qat and length > BLOCK:  # XLA drops this when nothing is differentiated.
-            saved = saved._replace(out=self._implementation.forward(self.call, operands, sinks, round_weights=False)[0])
-        return out[:, :length], lse.mT[:, :length], saved
+        return self._implementation.prepare(self.call, q, k, v, segments)
 
-    def backward(self, saved: Saved, dout: jax.Array, dlse: jax.Array) -> tuple[list[jax.Array], jax.Array]:
-        """The gradients of q, k and v, and each query's `delta` as [batch, seq, heads]."""
-        length, padded = dout.shape[1], saved.out.shape[1]
-        products = dout.astype(jnp.float32) * saved.out[:, :length].astype(jnp.float32)
-        # Kept flat, or XLA moves the transpose below ahead of this sum, and reads memory several times more slowly.
-        sums = jax.lax.optimization_barrier(jnp.sum(products.reshape(-1, dout.shape[3]), 1))
-        delta = sums.reshape(dlse.shape) - dlse
-        statistics = Statistics(saved.lse, pad_to_multiple(delta.mT, padded))
-        dout = pad_to_multiple(dout, padded, 1, 1)
-        gradients = self._implementation.backward(self.call, saved.operands, statistics, dout)
-        return [x[:, :length].astype(self.call.dtype) for x in gradients], delta
+    def forward(self, operands: Prepared, sinks: jax.Array | None, length: int) -> Results:
+        out, lse = self._implementation.forward(self.call, operands, sinks)
+        unrounded = out
+        if self.call.mode.attn_qat and self.call.rounds_values(length):  # XLA drops this if nothing is differentiated.
+            unrounded = self._implementation.forward(self.call, operands, sinks, round_weights=False)[0]
+        return Results(*(x[:, :length] for x in (out, unrounded, lse.mT)))
+
+    def backward(self, operands: Prepared, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+        """The gradients of q, k and v. `lse` and `delta` are [batch, seq, heads], and of each query's whole row."""
+        length = dout.shape[1]
+        padded = round_up(length, self._multiple(length))
+        # Infinity gives the padding's queries weights of zero.
+        lse = jnp.pad(lse.mT, ((0, 0), (0, 0), (0, padded - length)), constant_values=jnp.inf)
+        statistics, dout = Statistics(lse, pad_to_multiple(delta.mT, padded)), pad_to_multiple(dout, padded, 1, 1)
+        gradients = self._implementation.backward(self.call, operands, statistics, dout)
+        return [x[:, :length].astype(self.call.dtype) for x in gradients]
+
+    def _multiple(self, length: int) -> int:
+        return 1 if self.backend == "reference" and length < BLOCK and not self.call.rounds_values(length) else BLOCK
 
     @property
     def _implementation(self) -> ModuleType:
         return {"hopper": hopper, "hopper_fp8": hopper_fp8, "reference": reference}[self.backend]
+
+
+def delta_of(out: jax.Array, dout: jax.Array, dlse: jax.Array) -> jax.Array:
+    """What the gradient of each of a query's weights is measured from, as [batch, seq, heads]."""
+    products = dout.astype(jnp.float32) * out.astype(jnp.float32)
+    # Kept flat, or XLA moves a later transpose ahead of this sum, and reads memory several times more slowly.
+    return jax.lax.optimization_barrier(jnp.sum(products.reshape(-1, dout.shape[3]), 1)).reshape(dlse.shape) - dlse

@@ -13,19 +13,19 @@ from jax import lax
 
 from nybble.framework import attention_modes
 from nybble.framework.attention_modes import BLOCK
-from nybble.framework.masks import visible
+from nybble.framework.masks import Segments, visible
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> Operands:
+def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Operands:
     """Rounds the padded inputs as the mode says."""
     if call.mode.scores is not None:
         q, k = (attention_modes.round_heads(x, call.mode.scores) for x in (q, k))
-    if call.mode.values is None or v.shape[1] <= BLOCK:  # A lone block is every query's own.
-        return Operands(q, k, v, None, segment_ids)
-    return Operands(q, k, v, attention_modes.round_values(v, call.mode.values), segment_ids)
+    if call.mode.values is None or not call.rounds_values(v.shape[1]):
+        return Operands(q, k, v, None, segments)
+    return Operands(q, k, v, attention_modes.round_values(v, call.mode.values), segments)
 
 
 def forward(
@@ -91,13 +91,13 @@ class _Block:
 
     def logits(self) -> tuple[jax.Array, jax.Array | float]:
         """The masked logits, and their derivative by the raw scores."""
-        q, k, _, _, segment_ids = self.operands
+        q, k, _, _, segments = self.operands
         slope: jax.Array | float = self.call.scale
         logits = slope * _einsum("bhgqd,bkhd->bhgqk", self.queries_of(q), k.astype(jnp.float32))
         if cap := self.call.soft_cap:
             squashed = jnp.tanh(logits / cap)
             logits, slope = cap * squashed, slope * (1 - squashed**2)
-        mask = visible(self.call.band, self.length, segment_ids, self.index * self.size + jnp.arange(self.size))
+        mask = visible(self.call.band, self.length, segments, self.index * self.size + jnp.arange(self.size))
         return jnp.where(mask[:, None, None], logits, -jnp.inf), slope
 
     def values(self) -> list[tuple[jax.Array | bool, jax.Array]]:
@@ -113,8 +113,8 @@ class _Block:
         return jnp.where(self._rounded_keys(), attention_modes.round_weights(p, self.call.mode.values), p)
 
     def _rounded_keys(self) -> jax.Array:
-        blocks = attention_modes.whole_blocks(self.operands.v.shape[:2], self.operands.segment_ids)
-        blocks &= jnp.arange(blocks.shape[1]) != self.index
+        blocks = attention_modes.whole_blocks(self.operands.v.shape[:2], self.operands.segments)
+        blocks &= self.call.apart | (jnp.arange(blocks.shape[1]) != self.index)
         return jnp.repeat(blocks, BLOCK, 1)[:, None, None, None]
 
 

@@ -82,9 +82,11 @@ class Worklist:
         return lax.fori_loop(0, self.counts[worker], visit, carry)
 
 
-def plan(
-    shape: tuple[int, ...], limits: tuple[int, int], segment_ids: jax.Array | None, step: int, workers: int
-) -> Worklist:
+type Ids = tuple[jax.Array, ...]
+"""The segment ids of the resident tokens, and of the streamed ones."""
+
+
+def plan(shape: tuple[int, ...], limits: tuple[int, int], segment_ids: Ids | None, step: int, workers: int) -> Worklist:
     """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's."""
     xp: Any = np if segment_ids is None else jnp  # With no segment ids, the whole list is a constant.
     batch, length, heads = shape
@@ -110,7 +112,7 @@ def plan(
     return Worklist(jnp.asarray(table, jnp.int32), jnp.asarray(np.sum(ranks < len(items), 1), jnp.int32))
 
 
-def classify_tiles(length: int, limits: tuple[int, int], segment_ids: jax.Array | None, step: int) -> tuple[Any, Any]:
+def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[Any, Any]:
     """bool[batch or 1, block, step], twice: the tiles that may hold a visible pair, and those that hold no other."""
     corner = np.arange(0, length, TILE_ROWS)[None, :, None] - np.arange(0, length, step)
     least, greatest = corner - (step - 1), corner + (TILE_ROWS - 1)
@@ -119,21 +121,21 @@ def classify_tiles(length: int, limits: tuple[int, int], segment_ids: jax.Array 
     if segment_ids is None:
         return needed, clear
 
-    def ranges(ids: jax.Array, counted: jax.Array) -> list[jax.Array]:
+    def ranges(counted: Callable[[jax.Array], Any]) -> list[jax.Array]:
         """The least and greatest counted id of each block, and then of each step."""
         top, bounds = jnp.iinfo(jnp.int32).max, []
-        for size, axis in ((TILE_ROWS, 2), (step, 1)):
-            low, high = (split_last_axis(jnp.where(counted, ids, fill), size) for fill in (top, -top))
+        for ids, size, axis in zip(segment_ids, (TILE_ROWS, step), (2, 1), strict=True):
+            low, high = (split_last_axis(jnp.where(counted(ids), ids, fill), size) for fill in (top, -top))
             bounds += [jnp.expand_dims(low.min(-1), axis), jnp.expand_dims(high.max(-1), axis)]
         return bounds
 
     # Tokens can share an id only if their ranges of ids overlap. Id 0 often pads the end of a row, where it would
     # stretch a range over every document, so it is compared apart.
     overlap = jnp.zeros((), bool)
-    for counted in (segment_ids > 0, segment_ids == 0):
-        low, high, step_low, step_high = ranges(segment_ids, counted)
+    for counted in (lambda ids: ids > 0, lambda ids: ids == 0):
+        low, high, step_low, step_high = ranges(counted)
         overlap |= (low <= step_high) & (step_low <= high)
-    low, high, step_low, step_high = ranges(segment_ids, jnp.ones_like(segment_ids, bool))
+    low, high, step_low, step_high = ranges(lambda _: True)
     one_document = (low == high) & (step_low == step_high) & (low == step_low) & (low >= 0)
     on_diagonal = (least <= 0) & (greatest >= 0)  # Kept even in padding, so that no item is empty.
     return needed & (overlap | on_diagonal), clear & one_document

@@ -57,9 +57,9 @@ def obstacle(a: Storage, b: Storage) -> str | None:
     return None
 
 
-def gemm(a: Operand, b: Operand, dtype: DTypeLike, tiles: Tiles | None = None) -> jax.Array:
-    """All sides of the operands must be multiples of `mosaic.ALIGNMENT`."""
-    tiles = tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores)
+def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
+    a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
+    tiles = choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores)
     schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // mosaic.swizzle_width(a.data.dtype))
     return multiply("gemm", a, b, schedule, Epilogue(), jax.ShapeDtypeStruct((a.rows, b.rows), dtype))[0]
 

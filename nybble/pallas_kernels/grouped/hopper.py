@@ -65,7 +65,9 @@ def _by_rows(
 
 def _padded(x: Operand) -> Operand:
     """A quantiser's operands are padded already. Beyond the last of the groups' rows, TMA reads zeros."""
-    rows = ALIGNMENT if x.data.ndim == 3 or len(x.data) < ALIGNMENT else _OCTET if x.depth_first else 1
+    if x.data.ndim == 3:
+        return x.padded(ALIGNMENT)
+    rows = ALIGNMENT if len(x.data) < ALIGNMENT else _OCTET if x.depth_first else 1
     return dataclasses.replace(x, data=pad_to_multiple(x.data, rows, ALIGNMENT))
 
 

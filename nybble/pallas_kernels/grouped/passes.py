@@ -46,23 +46,23 @@ class GroupedPasses(Quantization):
     swiglu: bool = False
     """Whether the columns of w are gates and then values."""
 
-    def quantize_weight(self, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Operands:
-        if not self.recipe.products:
-            # A tile's gates and values can be loaded one below the other only if the depth comes last.
-            w = w.mT if self.swiglu else w
-            backward = Operand(w, depth_first=self.swiglu)
-            return Operand(w, depth_first=not self.swiglu), backward if for_backward else None
-        seeds = None if seed is None else noise.substream(seed, jnp.arange(len(w)))
-        return jax.vmap(lambda w, seed: Quantization.quantize_weight(self, w, seed, for_backward))(w, seeds)
-
-    def operands(
-        self, x: jax.Array, role: Role, grouping: Grouping, seed: jax.Array | None, wanted: tuple[bool, bool]
-    ) -> tuple[Operand | None, Operand | None]:
-        """Aligned rows, for the product with the weight and for the weight's gradient, as far as `wanted`."""
+    def quantize(
+        self,
+        x: jax.Array,
+        role: Role,
+        seed: jax.Array | None,
+        wanted: tuple[bool, bool],
+        grouping: Grouping | None = None,
+    ) -> Operands:
+        """The weights of all groups or, given a `grouping`, aligned rows."""
+        quantize = super().quantize
+        if grouping is not None:
+            return quantize(x if self.recipe.products else take_rows(x, grouping.sources), role, seed, wanted, grouping)
         if self.recipe.products:
-            return self.quantize(x, role, seed, wanted, grouping)
-        x = take_rows(x, grouping.sources)
-        return Operand(x), Operand(x, depth_first=True)
+            seeds = None if seed is None else noise.substream(seed, jnp.arange(len(x)))
+            return jax.vmap(lambda w, seed: quantize(w, role, seed, wanted))(x, seeds)
+        # A tile's gates and values can be loaded one below the other only if the depth comes last.
+        return quantize(x.mT, role, seed, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, seed, wanted)
 
     def gemm(self, groups: Groups) -> GroupedGemm:
         return GroupedGemm(groups, self.on_hopper)
@@ -87,6 +87,6 @@ class GroupedPasses(Quantization):
         """A quantiser aligns rows as it reads them. Unquantised ones are multiplied where they lie."""
         in_place = not self.recipe.products
         grouping = Grouping(groups, None if in_place else groups.sources())
-        first, second = self.operands(x, role, grouping, seed, (True, by_feature))
+        first, second = self.quantize(x, role, seed, (True, by_feature), grouping)
         assert first is not None
         return GroupedGemm(groups, self.on_hopper, packed_operands=in_place, packed_output=True), first, second

@@ -12,7 +12,7 @@ from nybble.framework.encoding import without_row_scales
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import hopper, reference
-from nybble.pallas_kernels.quantize.job import Grouping, Job
+from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
 def quantize(
@@ -22,20 +22,22 @@ def quantize(
     *,
     on_hopper: bool,
     seed: jax.Array | None = None,
-    shard_axes: tuple[str, ...] = (),
+    shard: Shard = WHOLE,
     grouping: Grouping | None = None,
 ) -> tuple[Operand | None, Operand | None]:
     """`x` and `x.T` as operands, each quantised from the original along its last axis; None where not wanted.
 
-    `seed` drives stochastic rounding. Inside `shard_map`, `shard_axes` names the mesh axes that split the rows of
-    `x`: tensor scales and noise are then those of the whole matrix.
+    `seed` drives stochastic rounding. XLA writes packed operands on any device.
     """
     x = floats.as_stored(x)
-    matrix = _Matrix(hopper if on_hopper else reference, x, grouping, shard_axes)
+    in_kernel = on_hopper and not any(storage and storage.is_packed for storage in (plain, transposed))
+    matrix = _Matrix(hopper if in_kernel else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
-    first_row = lax.axis_index(shard_axes) * rows if shard_axes else 0
+    first_row, first_column = (
+        lax.axis_index(axes) * size if axes else 0 for axes, size in zip(shard, (rows, x.shape[1]), strict=True)
+    )
     jobs = [
-        Job(storage, bool(index), None if seed is None else noise.substream(seed, index), first_row)
+        Job(storage, bool(index), None if seed is None else noise.substream(seed, index), first_row, first_column)
         for index, storage in enumerate((plain, transposed))
         if storage is not None
     ]
@@ -49,21 +51,22 @@ class _Matrix:
     implementation: ModuleType
     x: jax.Array
     grouping: Grouping | None
-    shard_axes: tuple[str, ...]
+    shard: Shard
 
     def together(self, jobs: list[Job]) -> list[Operand]:
         if any(job.storage.format.has_tensor_scale for job in jobs):
-            maxima = (_over_shards(top, self.shard_axes) for top in self._measure(jobs))
+            maxima = (_over_shards(top, self.shard.axes) for top in self._measure(jobs))
             jobs = [job._replace(largest=top) for job, top in zip(jobs, maxima, strict=True)]
         return self.implementation.quantize(self.x, jobs, self.grouping) if jobs else []
 
     def by_rows(self, job: Job) -> Operand:
         """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""
         x, grouping, format, axis = self.x, self.grouping, job.storage.format, 0 if job.transposed else 1
-        largest = _over_shards(floats.largest_magnitude(x, axis), self.shard_axes if job.transposed else ())
+        largest = _over_shards(floats.largest_magnitude(x, axis), self.shard[axis])
         rows = scales.float_scale(format, largest)
         scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
-        storage = Storage(dataclasses.replace(job.storage.quantizer, format=without_row_scales(format)))
+        quantizer = dataclasses.replace(job.storage.quantizer, format=without_row_scales(format))
+        storage = dataclasses.replace(job.storage, quantizer=quantizer)
         reach = jnp.full(() if grouping is None else len(grouping.groups), format.reach, jnp.float32)
         (operand,) = self.implementation.quantize(scaled, [job._replace(storage=storage, largest=reach)], grouping)
         return dataclasses.replace(

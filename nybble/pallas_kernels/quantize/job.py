@@ -22,11 +22,26 @@ class Grouping(NamedTuple):
         return jnp.where(jnp.arange(len(x))[:, None] < self.groups.aligned_starts[-1], x, 0)
 
 
+class Shard(NamedTuple):
+    """Inside `shard_map`, the mesh axes that split a matrix. Its scales and noise are then those of the whole."""
+
+    rows: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.rows + self.columns
+
+
+WHOLE = Shard()
+
+
 class Job(NamedTuple):
     storage: Storage
     transposed: bool
     seed: jax.Array | None
     first_row: jax.Array | int
+    first_column: jax.Array | int
     """Where the untransposed matrix starts in the whole of which it is a shard."""
     largest: jax.Array | None = None
     """The whole tensor's largest magnitude after any rotation, for a format with a tensor scale. Or each group's."""
@@ -39,4 +54,4 @@ class Job(NamedTuple):
     @property
     def origin(self) -> tuple[jax.Array | int, jax.Array | int]:
         """The position of the operand's first element, which keys its noise."""
-        return (0, self.first_row) if self.transposed else (self.first_row, 0)
+        return (self.first_column, self.first_row) if self.transposed else (self.first_row, self.first_column)

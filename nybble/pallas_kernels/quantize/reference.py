@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats, folding, hadamard, noise
-from nybble.framework.encoding import encode
+from nybble.framework.encoding import Encoded, encode
 from nybble.framework.padding import join_last_axes, split_last_axis
+from nybble.framework.qtensor import pack
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping, Job
@@ -64,7 +65,9 @@ def _quantize(x: jax.Array, job: Job) -> Operand:
         codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither)
     else:
         codes, scales, tensor_scale = encode(x, storage.format, dither, job.largest)
-    if storage.is_premultiplied:
+    if storage.is_packed:
+        codes, scales = pack(Encoded(codes, scales, None), storage.format)
+    elif storage.is_premultiplied:
         assert scales is not None and storage.format.block is not None
         codes, scales = join_last_axes(split_last_axis(codes, storage.format.block) * scales[..., None]), None
     return Operand(codes.astype(storage.dtype), None if scales is None else scales.T, tensor_scale, span=storage.span)

@@ -1,14 +1,49 @@
 """The `mesh` section of a config."""
 
-from pydantic import PositiveInt
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from nybble.train.section import Section
 
 
 class MeshConfig(Section):
-    """How the work is divided between devices."""
+    """How the work is divided between devices. Their number is `data` x `fsdp` x `tensor` x `context` x `pipeline`."""
 
     data: PositiveInt | None = None
     """Replicas of the model, each with its share of the batch; null takes the devices left."""
     fsdp: PositiveInt = 1
     """Devices that divide the batch and also the weights and the optimizer's state."""
+    tensor: PositiveInt = 1
+    """Devices that divide each layer's heads and hidden features, and the vocabulary."""
+    context: PositiveInt = 1
+    """Devices that divide each row's tokens."""
+    pipeline: PositiveInt = 1
+    """Stages that divide the layers. `data.microbatches` go through them in turn."""
+    expert: PositiveInt = 1
+    """Devices that divide a mixture's experts. They are taken from `tensor`, `context`, `fsdp` and `data`."""
+    expert_tensor: PositiveInt = 1
+    """Devices that divide each expert's hidden features, taken likewise."""
+    context_method: Literal["ring", "ulysses"] = "ring"
+    """Pass keys and values round a ring, or trade the split of a row for a split of the heads."""
+    schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
+    """The order of a pipeline's work."""
+    interleave: PositiveInt | None = None
+    """Under `interleaved`, the chunks of layers on each stage; null takes 2."""
+    chunk_layers: tuple[NonNegativeInt, ...] | None = None
+    """The layers in each stage, or in each chunk if interleaved; null shares them out evenly."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's moments in host memory between updates."""
+
+    @property
+    def chunks_per_stage(self) -> int:
+        return self.interleave or 2 if self.schedule == "interleaved" and self.pipeline > 1 else 1
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        if self.interleave is not None and self.schedule != "interleaved":
+            raise ValueError(f"interleave needs schedule interleaved, not {self.schedule}")
+        chunks = self.pipeline * self.chunks_per_stage
+        if self.chunk_layers is not None and len(self.chunk_layers) != chunks:
+            raise ValueError(f"chunk_layers has {len(self.chunk_layers)} entries, and the pipeline {chunks} chunks")
+        return self

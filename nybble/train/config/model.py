@@ -52,6 +52,22 @@ class MoEConfig(Section):
         return self
 
 
+class LatentConfig(Section):
+    """DeepSeek's multi-head latent attention, in place of grouped heads."""
+
+    kv_rank: NonNegativeInt = 0
+    """Size of the vector that a token's keys and values are expanded from; 0 keeps grouped heads."""
+    q_rank: PositiveInt | None = 1536
+    """The same for queries; null projects them directly."""
+    rope_dim: PositiveInt = 64
+    """The rotary numbers that a query or key has besides its `model.head_dim`, which is 128 unless given."""
+    value_dim: PositiveInt = 128
+    """Size of a value."""
+
+
+GROUPED_HEADS_KEYS = ("kv_heads", "qk_norm", "window", "soft_cap", "sinks")
+
+
 class ModelConfig(Section):
     """A Llama-style decoder."""
 
@@ -89,6 +105,14 @@ class ModelConfig(Section):
     """Standard deviation of the initial weight matrices."""
     scan: bool = False
     """Loop over the blocks instead of unrolling them, so that a deep model compiles quickly."""
-    remat: Literal["none", "matmuls", "full"] = "none"
-    """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block."""
+    remat: Literal["none", "matmuls", "offload", "full"] = "none"
+    """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block. `offload`
+    is `matmuls` with those outputs in host memory."""
     moe: MoEConfig = MoEConfig()
+    latent: LatentConfig = LatentConfig()
+
+    @model_validator(mode="after")
+    def _suits_latent_attention(self) -> Self:
+        if self.latent.kv_rank and (unsupported := [key for key in GROUPED_HEADS_KEYS if getattr(self, key)]):
+            raise ValueError(f"latent attention has no {' and no '.join(unsupported)}")
+        return self

@@ -165,4 +165,4 @@ def test_a_cycle_of_bases():
 
 
 def test_a_missing_config_lists_the_presets():
-    assert "books_moe, quickstart" in error_of("absent.yaml")
+    assert "books_50m, books_moe" in error_of("absent.yaml")

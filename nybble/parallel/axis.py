@@ -1,0 +1,86 @@
+"""A logical axis of the mesh, and the collectives along it. They run inside a `shard_map` over the whole mesh.
+
+An axis of one device has no names, and its collectives return their argument. So one program serves every mesh.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    parts: tuple[tuple[str, int], ...] = ()
+    """The name and size of each of its mesh axes, the outermost first."""
+
+    @classmethod
+    def of(cls, names: Iterable[str], sizes: Mapping[str, int]) -> "Axis":
+        return cls(tuple((name, sizes[name]) for name in names))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.parts)
+
+    @property
+    def size(self) -> int:
+        return math.prod(size for _, size in self.parts)
+
+    def __bool__(self) -> bool:
+        return bool(self.parts)
+
+    def __add__(self, inner: "Axis") -> "Axis":
+        return Axis(self.parts + inner.parts)
+
+    def __sub__(self, other: "Axis") -> "Axis":
+        return Axis(tuple(part for part in self.parts if part not in other.parts))
+
+    def index(self) -> jax.Array | int:
+        return lax.axis_index(self.names) if self else 0
+
+    def sum[T](self, tree: T) -> T:
+        return lax.psum(tree, self.names) if self else tree
+
+    def max[T](self, tree: T) -> T:
+        return lax.pmax(tree, self.names) if self else tree
+
+    def own_part(self, x: jax.Array, along: int) -> jax.Array:
+        """Of an array that every device has."""
+        length = x.shape[along] // self.size
+        return lax.dynamic_slice_in_dim(x, self.index() * length, length, along % x.ndim) if self else x
+
+    def gather(self, x: jax.Array, along: int) -> jax.Array:
+        return self.send(lambda x: lax.all_gather(x, self.names, axis=along % x.ndim, tiled=True), x)
+
+    def scatter_sum(self, x: jax.Array, along: int) -> jax.Array:
+        """This device's part of the sum."""
+        return lax.psum_scatter(x, self.names, scatter_dimension=along % x.ndim, tiled=True) if self else x
+
+    def swap(self, x: jax.Array, split: int, join: int) -> jax.Array:
+        """From a split along `join` to one along `split`."""
+        return self.send(lambda x: lax.all_to_all(x, self.names, split % x.ndim, join % x.ndim, tiled=True), x)
+
+    def shift(self, tree: Any, by: int = 1) -> Any:
+        """What the device `by` places before this one has, around the ring."""
+        pairs = [(index, (index + by) % self.size) for index in range(self.size)]
+        return jax.tree.map(lambda x: self.send(lambda x: lax.ppermute(x, self.names, pairs), x), tree)
+
+    def shift_by_gathering(self, tree: Any, by: int = 1) -> Any:
+        """The same, for a CPU: its `ppermute` waits for every device of the mesh, and not only for this ring's."""
+        return jax.tree.map(lambda x: self.gather(x[None], 0)[(self.index() - by) % self.size], tree)
+
+    def send(self, collective: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        """XLA would widen 8-bit floats on the wire, so they travel as bytes."""
+        dtype = arrays[0].dtype
+        if not self:
+            return arrays[0]
+        if dtype.itemsize > 1 or not jnp.issubdtype(dtype, jnp.floating):
+            return collective(*arrays)
+        return lax.bitcast_convert_type(collective(*(lax.bitcast_convert_type(x, jnp.uint8) for x in arrays)), dtype)
+
+
+LONE = Axis()

@@ -1,0 +1,144 @@
+"""The two ways for tokens to meet their experts: on their own device, or by travelling as `exchange.py` says.
+
+Both take tokens, and give a row for each of a token's experts, in the aligned layout of the tokens' device.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+
+from nybble.framework import noise
+from nybble.framework.qtensor import QTensor, quantize
+from nybble.pallas_kernels.grouped.experts import ExpertPasses
+from nybble.pallas_kernels.groups import take_rows
+from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.operand import Operand
+from nybble.pallas_kernels.quantize.job import Grouping, Shard
+from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.exchange import Exchange, Round
+from nybble.parallel.shares import Share
+
+
+class Journey(NamedTuple):
+    """What both passes know."""
+
+    x: jax.Array
+    grouping: Grouping
+    forward_kernels: tuple[Share, ...]
+    backward_kernels: tuple[Share, ...]
+    seed: jax.Array | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Resident:
+    passes: ExpertPasses
+
+    def forward(self, journey: Journey) -> tuple[jax.Array, jax.Array]:
+        """The rows' unweighted outputs, and the pre-activation."""
+        x, grouping, kernels, _, seed = journey
+        rows = self.passes.inputs(x, grouping, seed)
+        return self.passes.forward(rows, grouping.groups, [each.gather() for each in kernels], seed)
+
+    def backward(self, journey: Journey, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike) -> Any:
+        """As `ExpertPasses.backward`."""
+        dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, journey.x))
+        kernels = [each.gather_again() for each in journey.backward_kernels]
+        return self.passes.backward(dy, x, journey.grouping, gates, hidden, kernels, journey.seed, dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Travelling:
+    """The sender quantises the forward pass's rows. Only the last round's pre-activation is kept."""
+
+    passes: ExpertPasses
+    axis: Axis
+    replicas: Axis
+    """Whose devices have the same experts."""
+
+    def forward(self, journey: Journey) -> tuple[jax.Array, jax.Array]:
+        exchange, sent = self._exchange(journey), self._inputs(journey)
+        kernels = [each.gather() for each in journey.forward_kernels]
+
+        def serve(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            round = exchange.round(index)
+            out, hidden = self.passes.forward(self._receive(round, sent), round.groups, kernels, _seed(journey, index))
+            return round.reply(out, carry[0]), hidden
+
+        hidden = jnp.zeros((exchange.aligned_rows, 2 * self.passes.ffn), self.passes.dtype)
+        return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey), hidden))
+
+    def backward(self, journey: Journey, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike) -> Any:
+        exchange, passes = self._exchange(journey), self.passes
+        copies = jax.tree.map(lambda each: take_rows(each, journey.grouping.sources), _copies(passes, dy, journey.x))
+        kernels = [each.gather_again() for each in journey.backward_kernels]
+
+        def serve(index: jax.Array, carry: Any) -> Any:
+            round, seed = exchange.round(index), _seed(journey, index)
+
+            def recompute() -> jax.Array:
+                rows = self._receive(round, self._inputs(journey))
+                return passes.expand(rows, round.groups, journey.forward_kernels[0].gather_again())[0]
+
+            own_hidden = lax.cond(index == exchange.rounds - 1, lambda: hidden, recompute)
+            own_dy, x = (_decode(jax.tree.map(round.send, copy), dy.dtype) for copy in copies)
+            *of_rows, of_kernels = passes.backward(
+                own_dy, x, Grouping(round.groups), round.send(gates), own_hidden, kernels, seed, dtype
+            )
+            return *map(round.reply, of_rows, carry[:2]), jax.tree.map(jnp.add, carry[2], of_kernels)
+
+        experts = exchange.counts.shape[2]
+        sums = [jnp.zeros((experts, *shape), dtype) for shape in passes.kernel_shapes]
+        return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey), jnp.zeros_like(gates), sums))
+
+    def _exchange(self, journey: Journey) -> Exchange:
+        """Replicas agree on tensor scales in each round, so they must then take as many."""
+        recipes = self.passes.up.recipe, self.passes.down.recipe
+        quantizers = [each for recipe in recipes for product in recipe.products for each in product]
+        must_agree = any(each.format.has_tensor_scale or each.stochastic for each in quantizers)
+        return Exchange.of(journey.grouping.groups, self.axis, self.replicas if must_agree else LONE)
+
+    def _inputs(self, journey: Journey) -> Operand:
+        up = self.passes.up.of(Shard((self.replicas + self.axis).names), travels=True)
+        return dataclasses.replace(self.passes, up=up).inputs(journey.x, journey.grouping, journey.seed)
+
+    def _receive(self, round: Round, sent: Operand) -> Operand:
+        up, rows = self.passes.up, sent.map_rows(round.send)
+        if rows.tensor_scale is not None:
+            rows = dataclasses.replace(rows, tensor_scale=self.axis.own_part(rows.tensor_scale, 0))
+        if not up.recipe.products:
+            return rows
+        return up.of(up.shard, travels=True).storage(up.quantizers(Role.INPUT)[0]).unpack(rows)
+
+    def _blank_rows(self, journey: Journey) -> jax.Array:
+        return jnp.zeros((journey.grouping.groups.aligned_rows, self.passes.width), self.passes.dtype)
+
+
+def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array) -> list[jax.Array | QTensor]:
+    """dy and x as they travel in the backward pass. They are rounded so on one device too, so that no mesh differs.
+
+    Where a token's codes depend on nothing but itself, it is the row-wise copy, from which the operands of the
+    kernels' gradients are requantised. Under a tensor scale that would round twice on different grids, so such
+    recipes send the original.
+    """
+
+    def copy(x: jax.Array, quantization: Quantization, role: Role) -> jax.Array | QTensor:
+        if not quantization.recipe.products or x.dtype == jnp.float16:  # Rounding up could leave float16's range.
+            return x
+        quantizer = quantization.quantizers(role)[0]
+        if quantizer.format.has_tensor_scale or quantizer.stochastic or quantizer.rotate:
+            return x
+        return quantize(x, quantizer.format)
+
+    return [copy(dy, passes.down, Role.GRADIENT), copy(x, passes.up, Role.INPUT)]
+
+
+def _decode(copy: jax.Array | QTensor, dtype: DTypeLike) -> jax.Array:
+    return copy.dequantize().astype(dtype) if isinstance(copy, QTensor) else copy
+
+
+def _seed(journey: Journey, round: jax.Array) -> jax.Array | None:
+    return None if journey.seed is None else noise.substream(journey.seed, round)

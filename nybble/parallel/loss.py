@@ -1,0 +1,46 @@
+"""Next-token cross-entropy, over a vocabulary that may be split between devices."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+from nybble.parallel.axis import LONE, Axis
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def summed_cross_entropy(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis = LONE) -> jax.Array:
+    """The float32 loss, summed over the positions whose target is not negative. Logits beyond `vocab_size` are padding.
+
+    Each device of `axis` has a part of the vocabulary. It returns an equal share of the loss, and gets the whole
+    loss's gradient for its own logits.
+    """
+    return _forward(logits, targets, vocab_size, axis)[0]
+
+
+# Written out so that the backward pass keeps the logits as they are, and no float32 copy of their softmax.
+def _forward(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, tuple]:
+    wide, is_target = _widen(logits, targets, vocab_size, axis)
+    normalizer = jax.nn.logsumexp(wide, -1)
+    if axis:
+        normalizer = jax.nn.logsumexp(axis.gather(normalizer[None], 0), 0)
+    chosen = axis.sum(jnp.sum(jnp.where(is_target, wide, 0), -1))
+    return jnp.sum(jnp.where(targets >= 0, normalizer - chosen, 0)) / axis.size, (logits, targets, normalizer)
+
+
+def _backward(vocab_size: int, axis: Axis, saved: tuple, cotangent: jax.Array) -> tuple[jax.Array, None]:
+    logits, targets, normalizer = saved
+    wide, is_target = _widen(logits, targets, vocab_size, axis)
+    error = jnp.exp(wide - normalizer[..., None]) - is_target
+    return jnp.where(targets[..., None] >= 0, error * cotangent, 0).astype(logits.dtype), None
+
+
+summed_cross_entropy.defvjp(_forward, _backward)
+
+
+def _widen(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, jax.Array]:
+    """The logits in float32, and which of them are the targets'."""
+    wide, ids = logits.astype(jnp.float32), axis.index() * logits.shape[-1] + jnp.arange(logits.shape[-1])
+    if axis.size * logits.shape[-1] > vocab_size:
+        wide = jnp.where(ids < vocab_size, wide, -jnp.inf)
+    return wide, targets[..., None] == ids

@@ -1,0 +1,52 @@
+"""A function's forward and backward passes as two functions, with only its activations passing between them.
+
+What `jax.vjp` keeps includes the weights. A pipeline stores that for every microbatch in flight, so whatever does not
+depend on the activation is left out here, and derived again in the backward pass.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.extend import core
+
+
+class TwoPasses:
+    """Of `function(weights, fixed, x) -> (outputs, extras)`, by `weights` and `x`. The examples give only types."""
+
+    def __init__(self, function: Callable[..., Any], weights: Any, fixed: Any, x: Any) -> None:
+        def with_pull_back(weights: Any, fixed: Any, x: jax.Array) -> Any:
+            outputs, pull_back, extras = jax.vjp(
+                lambda weights, x: function(weights, fixed, x), weights, x, has_aux=True
+            )
+            return (outputs, extras), pull_back
+
+        self._traced, (self.results, pull_back) = jax.make_jaxpr(with_pull_back, return_shape=True)(weights, fixed, x)
+        jaxpr, self._first = self._traced.jaxpr, len(jax.tree.leaves(self.results))
+        tainted, clean = {jaxpr.invars[-1]}, []
+        for equation in jaxpr.eqns:
+            if tainted.isdisjoint(each for each in equation.invars if isinstance(each, core.Var)):
+                clean.append(equation)
+            else:
+                tainted.update(equation.outvars)
+        residuals = jaxpr.outvars[self._first :]
+        self._is_kept = [isinstance(each, core.Var) and each in tainted for each in residuals]
+        derived = [each for each, is_kept in zip(residuals, self._is_kept, strict=True) if not is_kept]
+        debug_info = jaxpr.debug_info._replace(arg_names=None, result_paths=None)
+        self._derive = jaxpr.replace(invars=jaxpr.invars[:-1], outvars=derived, eqns=clean, debug_info=debug_info)
+        self._pull_back = jax.tree.structure(pull_back)
+        self.activations = self._kept(self._traced.out_avals)
+        """The types of what `forward` leaves for `backward`."""
+
+    def forward(self, weights: Any, fixed: Any, x: jax.Array) -> tuple[Any, list[jax.Array]]:
+        """What the function returns, and its activations."""
+        found = core.jaxpr_as_fun(self._traced)(*jax.tree.leaves((weights, fixed, x)))
+        return jax.tree.unflatten(jax.tree.structure(self.results), found[: self._first]), self._kept(found)
+
+    def backward(self, weights: Any, fixed: Any, activations: list[jax.Array], cotangents: Any) -> tuple[Any, Any]:
+        derived = jax.core.eval_jaxpr(self._derive, self._traced.consts, *jax.tree.leaves((weights, fixed)))
+        sources = iter(derived), iter(activations)
+        return jax.tree.unflatten(self._pull_back, [next(sources[is_kept]) for is_kept in self._is_kept])(cotangents)
+
+    def _kept(self, results: Any) -> list[Any]:
+        return [each for each, is_kept in zip(results[self._first :], self._is_kept, strict=True) if is_kept]

@@ -1,0 +1,128 @@
+"""What each stage of a pipeline does, and when. All is plain numbers, known before anything is traced.
+
+The layers are cut into chunks, and chunk c runs on stage c % stages. In a tick, a stage may take one microbatch forward
+through one chunk, and one backward. What it passes on is used in the very next tick, so nothing waits in a queue.
+Forward work goes in Megatron's order: each round of as many microbatches as stages visits a stage's chunks in turn.
+Backward work goes in the same order with the chunks reversed. The schedules differ only in how soon that starts.
+"""
+
+import dataclasses
+import functools
+import heapq
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+IDLE = -1
+
+
+class Work(NamedTuple):
+    """One direction's, as int32[ticks, stages]."""
+
+    chunk: np.ndarray
+    """`IDLE` if there is none."""
+    microbatch: np.ndarray
+    slot: np.ndarray
+    """Where the forward pass leaves what the backward pass needs."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    stages: int
+    microbatches: int
+    interleave: int = 1
+    """Chunks on each stage."""
+    drains_first: bool = False
+    """Whether all forward work ends before any backward work starts, as in GPipe."""
+
+    @property
+    def chunks(self) -> int:
+        return self.stages * self.interleave
+
+    @property
+    def slots(self) -> int:
+        """The most chunks' activations that a stage holds."""
+        return int(self.work[0].slot.max()) + 1
+
+    @functools.cached_property
+    def work(self) -> tuple[Work, Work]:
+        """Forward, and backward."""
+        stages, rounds = self.stages, -(-self.microbatches // self.stages)
+        places = itertools.product(range(rounds), range(self.interleave), range(stages))
+        order = [(lap, round * stages + place) for round, lap, place in places]
+        turns = [(turn, *each) for turn, each in enumerate(order) if each[1] < self.microbatches]
+        # The tick at which the last stage starts its backward work.
+        start = stages - 1 + (turns[-1][0] if self.drains_first else self.chunks - stages)
+        forward, backward = np.full((2, 3, start + turns[-1][0] + stages, stages), IDLE, np.int32)
+        for stage, (turn, lap, microbatch) in itertools.product(range(stages), turns):
+            forward[:2, turn + stage, stage] = lap * stages + stage, microbatch
+            chunk = self.chunks - stages - lap * stages + stage
+            backward[:2, start + turn + stages - 1 - stage, stage] = chunk, microbatch
+        for stage in range(stages):
+            _assign_slots(forward[..., stage], backward[..., stage])
+        return Work(*forward), Work(*backward)
+
+
+def _assign_slots(forward: np.ndarray, backward: np.ndarray) -> None:
+    free, held = list(range(forward.shape[1])), {}
+    for there, back in zip(forward.T, backward.T, strict=True):
+        if there[0] != IDLE:
+            there[2] = held[*there[:2]] = heapq.heappop(free)
+        if back[0] != IDLE:
+            back[2] = held.pop((*back[:2],))
+            heapq.heappush(free, back[2])
+
+
+def even_chunks(layers: int, chunks: int) -> tuple[int, ...]:
+    """The layers in each. The last chunk has the head to run as well, so it is the first to go without."""
+    return tuple(layers // chunks + (chunk < layers % chunks) for chunk in range(chunks))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stages:
+    """Layers of one kind run the same code on parameters of one shape. A stage keeps a stack of each kind."""
+
+    schedule: Schedule
+    lengths: tuple[int, ...]
+    """The layers in each chunk."""
+    kinds: tuple[int, ...]
+    """Of each layer, numbered from 0."""
+
+    @classmethod
+    def of(cls, schedule: Schedule, lengths: Sequence[int], layers: Sequence[Hashable]) -> "Stages":
+        """Equal `layers` are of one kind."""
+        distinct = list(dict.fromkeys(layers))
+        return cls(schedule, tuple(lengths), tuple(map(distinct.index, layers)))
+
+    @property
+    def bounds(self) -> np.ndarray:
+        """The first layer of each chunk, and then the number of layers."""
+        return np.cumsum([0, *self.lengths])
+
+    def stacks(self, kind: int) -> list[list[int]]:
+        """Each stage's layers of that kind."""
+        owners = self._chunks % self.schedule.stages
+        is_of_kind = np.equal(self.kinds, kind)
+        return [np.flatnonzero(is_of_kind & (owners == stage)).tolist() for stage in range(self.schedule.stages)]
+
+    @property
+    def places_in_stacks(self) -> np.ndarray:
+        return self._count_earlier(self._chunks % self.schedule.stages)
+
+    @property
+    def places_in_chunks(self) -> np.ndarray:
+        """Among the chunk's layers of the same kind."""
+        return self._count_earlier(self._chunks)
+
+    def most_in_a_chunk(self, kind: int) -> int:
+        return int(self.places_in_chunks[np.equal(self.kinds, kind)].max()) + 1
+
+    @property
+    def _chunks(self) -> np.ndarray:
+        return np.repeat(range(len(self.lengths)), self.lengths)
+
+    def _count_earlier(self, groups: np.ndarray) -> np.ndarray:
+        keys = list(zip(groups, self.kinds, strict=True))
+        return np.array([keys[:layer].count(key) for layer, key in enumerate(keys)])
