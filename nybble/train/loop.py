@@ -44,7 +44,7 @@ class Loop:
     def run(self, start: int) -> None:
         """Take every step after the first `start`."""
         with (
-            contextlib.closing(self.data.train_batches(start)) as batches,
+            contextlib.closing(self.data.train_batches(start, self.program.local_rows)) as batches,
             Throughput(self.config.data.batch_size * self.config.data.seq_len) as throughput,
         ):
             for stop in filter(self._ends_stretch, range(start + 1, self.config.run.steps + 1)):
@@ -112,7 +112,7 @@ class Loop:
     def _validate(self) -> float:
         """The mean loss per target, so that a short last batch weighs what it holds."""
         total = targets = 0.0
-        with contextlib.closing(self.data.valid_batches()) as batches:
+        with contextlib.closing(self.data.valid_batches(self.program.local_rows)) as batches:
             chosen = itertools.islice(batches, self.config.validation.batches)
             results = (self.program.eval_step(self.state, batch) for batch in chosen)
             for (loss_sum, target_count), _ in run_ahead(results, self._depth):

@@ -8,7 +8,7 @@ NO_TARGET = -1
 
 
 class Batch(NamedTuple):
-    """Rows of packed documents. Every array is int32 [batch_size, seq_len].
+    """Rows of packed documents. Every array is int32 [rows, seq_len]: a whole batch, or one process's share.
 
     Attributes:
         inputs: Token ids.

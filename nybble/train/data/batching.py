@@ -8,7 +8,7 @@ import grain
 import numpy as np
 
 from nybble.train.data.batch import Batch
-from nybble.train.data.rows import Packer, Rows
+from nybble.train.data.rows import Packer, Rows, Share
 from nybble.train.data.shuffle import shuffled_index
 
 # Packing holds the interpreter lock, so more threads would only take it from the training loop.
@@ -16,27 +16,34 @@ _READ_OPTIONS = grain.ReadOptions(num_threads=2, prefetch_buffer_size=4)
 
 
 def shuffled_batches(
-    sources: Sequence[Rows], weights: Sequence[float], packer: Packer, seed: int, start: int
+    sources: Sequence[Rows], weights: Sequence[float], packer: Packer, share: Share, seed: int, start: int
 ) -> Generator[Batch]:
     """Interleaves the sources evenly and without end, while each runs through its own epochs."""
     # Grain scales the least weight to 100 and truncates the rest, which would turn 0.1 : 0.3 into 100 : 299.
     proportions = [round(100 * weight / min(weights)) for weight in weights]
     endless = [_epochs(rows, key=f"{seed} {number}") for number, rows in enumerate(sources)]
-    return _prefetch(grain.MapDataset.mix(endless, proportions), packer, start)
+    return _prefetch(grain.MapDataset.mix(endless, proportions), packer, share, start)
 
 
-def ordered_batches(sources: Sequence[Rows], packer: Packer) -> Generator[Batch]:
+def ordered_batches(sources: Sequence[Rows], packer: Packer, share: Share) -> Generator[Batch]:
     """Passes once over each source in turn."""
     if sources:
         rows = grain.MapDataset.concatenate([grain.MapDataset.source(rows) for rows in sources])
-        yield from _prefetch(rows, packer, start=0)
+        yield from _prefetch(rows, packer, share, start=0)
 
 
 def _epochs(rows: Rows, key: str) -> grain.MapDataset[np.ndarray]:
     return grain.MapDataset.range(sys.maxsize).map(lambda position: rows[shuffled_index(position, len(rows), key)])
 
 
-def _prefetch(rows: grain.MapDataset[np.ndarray], packer: Packer, start: int) -> Generator[Batch]:
-    batches = rows.batch(packer.batch_size, batch_fn=packer.pack)[start:]
+def _prefetch(rows: grain.MapDataset[np.ndarray], packer: Packer, share: Share, start: int) -> Generator[Batch]:
+    row_count = len(rows)
+
+    def batch_from(first: int) -> Batch:
+        # A share of the last batch may be all padding. It is still yielded, since every process must take the step.
+        positions = (first + row for row in share.rows)
+        return packer.pack([rows[position] for position in positions if position < row_count])
+
+    batches = grain.MapDataset.range(start * share.batch_size, row_count, share.batch_size).map(batch_from)
     with closing(iter(batches.to_iter_dataset(_READ_OPTIONS))) as iterator:
         yield from iterator

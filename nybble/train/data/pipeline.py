@@ -1,14 +1,14 @@
 """From a `DataConfig` to the batches of a run."""
 
 import dataclasses
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from typing import Any
 
 from nybble.train.data import cache
 from nybble.train.data.batch import Batch
 from nybble.train.data.config import RANDOM, DataConfig
 from nybble.train.data.preparation import prepare_with
-from nybble.train.data.rows import Packer, RandomRows, Rows, StreamRows
+from nybble.train.data.rows import Packer, RandomRows, Rows, Share, StreamRows
 from nybble.train.data.tokenizer import load_tokenizer
 from nybble.train.errors import UserError
 
@@ -23,22 +23,31 @@ class Data:
         vocab_size: The model's vocabulary: the size given to `load`, or else the tokenizer's.
         fingerprint: All that the training batches depend on, as JSON values. It describes the tokens and not their
             files, so it stays the same when a corpus is moved or recompressed.
+        valid_fingerprint: The same for the validation sources.
     """
 
     vocab_size: int
     fingerprint: dict[str, Any]
-    _train: Callable[[int], Generator[Batch]]
-    _valid: Callable[[], Generator[Batch]]
+    valid_fingerprint: list[str]
+    _batch_size: int
+    _train: Callable[[Share, int], Generator[Batch]]
+    _valid: Callable[[Share], Generator[Batch]]
 
-    def train_batches(self, start: int = 0) -> Generator[Batch]:
-        """Yields batches `start`, `start + 1` and so on without end. Closing it stops the background threads."""
+    def train_batches(self, start: int = 0, rows: Iterable[int] | None = None) -> Generator[Batch]:
+        """Yields batches `start`, `start + 1` and so on without end. Closing it stops the background threads.
+
+        Given `rows`, in increasing order, it reads and yields only those rows of each batch.
+        """
         if start < 0:
             raise ValueError(f"start must not be negative, but is {start}")
-        return self._train(start)
+        return self._train(self._share(rows), start)
 
-    def valid_batches(self) -> Generator[Batch]:
-        """Yields the validation data once, in order, with the last batch padded."""
-        return self._valid()
+    def valid_batches(self, rows: Iterable[int] | None = None) -> Generator[Batch]:
+        """Yields the validation data once, in order, with the last batch padded; or those `rows` of each batch."""
+        return self._valid(self._share(rows))
+
+    def _share(self, rows: Iterable[int] | None) -> Share:
+        return Share(tuple(range(self._batch_size) if rows is None else map(int, rows)), self._batch_size)
 
 
 def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Data:
@@ -57,15 +66,14 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Dat
         for split in ("train", "valid")
     }
 
-    def open_split(split: str) -> tuple[list[Rows], Packer]:
-        packer = Packer(config.batch_size, config.seq_len, tokenizer.end_token, config.mask_documents)
+    def open_split(split: str, share: Share) -> tuple[list[Rows], Packer]:
+        packer = Packer(len(share.rows), config.seq_len, tokenizer.end_token, config.mask_documents)
         if not any(source.is_random for source in getattr(config, split)):
             return [StreamRows(entry.tokens, config.seq_len) for entry in entries[split]], packer
         rows = RandomRows(_RANDOM_BATCHES[split] * config.batch_size, config.seq_len, vocab_size, stream=split)
         # End tokens drawn by chance would shorten attention, and so flatter a benchmark.
         return [rows], dataclasses.replace(packer, end_token=None)
 
-    (train, train_packer), (valid, valid_packer) = open_split("train"), open_split("valid")
     weights = [source.weight for source in config.train]
 
     fingerprint = {"seed": seed, **config.model_dump(include={"seq_len", "batch_size", "mask_documents"})}
@@ -81,9 +89,12 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Dat
     # Grain takes seconds to import, which checking a config or preparing a corpus should not pay.
     from nybble.train.data.batching import ordered_batches, shuffled_batches
 
-    return Data(
-        vocab_size,
-        fingerprint,
-        lambda start: shuffled_batches(train, weights, train_packer, seed, start),
-        lambda: ordered_batches(valid, valid_packer),
-    )
+    def train(share: Share, start: int) -> Generator[Batch]:
+        sources, packer = open_split("train", share)
+        return shuffled_batches(sources, weights, packer, share, seed, start)
+
+    def valid(share: Share) -> Generator[Batch]:
+        return ordered_batches(*open_split("valid", share), share)
+
+    valid_fingerprint = [entry.manifest.sha256 for entry in entries["valid"]]
+    return Data(vocab_size, fingerprint, valid_fingerprint, config.batch_size, train, valid)

@@ -50,8 +50,20 @@ type Rows = StreamRows | RandomRows
 
 
 @dataclasses.dataclass(frozen=True)
+class Share:
+    """The rows that one process takes of each batch of `batch_size`."""
+
+    rows: tuple[int, ...]
+    batch_size: int
+
+    def __post_init__(self) -> None:
+        if not self.rows or list(self.rows) != sorted(set(self.rows) & set(range(self.batch_size))):
+            raise ValueError(f"rows must be increasing numbers from 0 to {self.batch_size - 1}, but are {self.rows}")
+
+
+@dataclasses.dataclass(frozen=True)
 class Packer:
-    """The shape of a batch. With no `end_token`, each row is one document."""
+    """The shape of a batch, or of a share of one. With no `end_token`, each row is one document."""
 
     batch_size: int
     seq_len: int

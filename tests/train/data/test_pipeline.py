@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from nybble.train.data import load
+from nybble.train.data.rows import StreamRows
 from nybble.train.errors import UserError
 
 
-def take(data, count, start=0):
-    with closing(data.train_batches(start)) as batches:
+def take(data, count, start=0, rows=None):
+    with closing(data.train_batches(start, rows)) as batches:
         return list(islice(batches, count))
 
 
@@ -62,6 +63,29 @@ def test_validation_is_one_ordered_padded_pass(numbered, make_config):
     assert sum((batch.targets >= 0).sum() for batch in batches) == 5 * 7
     np.testing.assert_array_equal(list(data.valid_batches()), batches)
     assert list(load(make_config(train=numbered("a", 1)), seed=0).valid_batches()) == []
+
+
+@pytest.mark.parametrize("share", [[0, 2], [1, 3], [3]])
+def test_a_share_is_those_rows_of_the_whole_batch(numbered, make_config, share):
+    train = [{"path": numbered("a", 30), "weight": 2}, {"path": numbered("b", 7)}]
+    data = load(make_config(train=train, valid=numbered("c", 5)), seed=0)
+    # Stacked, they are [batch, field, row, seq]. Only row 0 of the last validation batch is not padding.
+    np.testing.assert_array_equal(take(data, 20, 3, share), np.array(take(data, 20, 3))[:, :, share])
+    np.testing.assert_array_equal(list(data.valid_batches(share)), np.array(list(data.valid_batches()))[:, :, share])
+
+
+def test_a_share_reads_no_other_row(numbered, make_config, monkeypatch):
+    read, get = [], StreamRows.__getitem__
+    monkeypatch.setattr(StreamRows, "__getitem__", lambda self, index: read.append(index) or get(self, index))
+    data = load(make_config(train=numbered("a", 1), valid=numbered("b", 10)), seed=0)
+    assert len(list(data.valid_batches([1, 3]))) == 3
+    assert sorted(read) == [1, 3, 5, 7, 9]
+
+
+@pytest.mark.parametrize("share", [[], [1, 0], [0, 0], [4], [-1]])
+def test_a_share_must_be_increasing_rows_of_the_batch(make_config, share):
+    with pytest.raises(ValueError, match="increasing numbers from 0 to 3"):
+        load(make_config(train="builtin:random"), seed=0).train_batches(0, share)
 
 
 def test_random_tokens_cover_the_model_vocabulary_with_no_cache(make_config, tmp_path):
