@@ -1,11 +1,11 @@
 """The `data` section of a config."""
 
 import os
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import pydantic
 
+from nybble.train.locations import Folder
 from nybble.train.section import Section
 
 RANDOM = "builtin:random"
@@ -73,7 +73,8 @@ class DataConfig(Section):
     """What the model reads, and in what shape."""
 
     train: Sources
-    """The training text: a file, folder or glob, a list of them, or a list of {path, weight} to mix."""
+    """The training text: a file, folder or glob, a list of them, or a list of {path, weight} to mix. A path may be
+    a `gs://` or `s3://` URL."""
     valid: Sources = ()
     """The validation text, in the same forms. Each source is read once, whatever its weight."""
     tokenizer: PathText = BYTES
@@ -90,7 +91,7 @@ class DataConfig(Section):
     """The parts that a step's batch is split into, to save memory; their gradients are accumulated."""
     mask_documents: bool = True
     """Keep attention and positions within each document. If false, they run across a whole row."""
-    cache_dir: Path | None = None
+    cache_dir: Folder | None = None
     """Where tokenised text is kept. By default nybble/tokens under $XDG_CACHE_HOME, or else under ~/.cache."""
 
     @pydantic.field_validator("train")

@@ -13,6 +13,9 @@ from typing import Any, TextIO
 
 from nybble.train.data.zstd import open_zstd
 from nybble.train.errors import UserError
+from nybble.train.storage import Remote
+
+type File = Path | Remote
 
 _DECOMPRESSORS: dict[bytes, Callable[[io.BufferedReader], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -33,7 +36,7 @@ _ENCODINGS = {
 
 
 @contextmanager
-def open_text(file: io.BufferedReader, path: Path) -> Iterator[TextIO]:
+def open_text(file: io.BufferedReader, path: File) -> Iterator[TextIO]:
     """Decodes `file` by its first bytes. Pass all that is read to `check_text`, which finds undecodable bytes."""
     decompress = _by_prefix(file, _DECOMPRESSORS)
     try:
@@ -49,7 +52,7 @@ def open_text(file: io.BufferedReader, path: Path) -> Iterator[TextIO]:
         raise UserError(f"{path}: {cause}: {error}") from error
 
 
-def check_text(text: str, path: Path, first_line: int) -> None:
+def check_text(text: str, path: File, first_line: int) -> None:
     """Refuses text from `open_text` that came from a binary file or another encoding."""
     if (index := text.find("\0")) >= 0:
         cause = "holds a zero byte, so the file is binary, or UTF-16 with no byte-order mark"

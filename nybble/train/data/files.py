@@ -6,34 +6,67 @@ from pathlib import Path
 
 from nybble.train.data import stdlib
 from nybble.train.data.config import RANDOM, Source
+from nybble.train.data.decoding import File
 from nybble.train.data.readers import CORPUS_SUFFIXES, format_suffix
 from nybble.train.errors import UserError
+from nybble.train.storage import Remote, is_url
 
 
-def find_files(source: Source) -> list[Path]:
+def find_files(source: Source) -> list[File]:
     """Lists each file once: in the order of the source's paths, and by name within a folder or glob."""
-    files: dict[Path, Path] = {}
+    files: dict[str, File] = {}
     for pattern in source.path:
-        try:
-            for path in _expand(pattern):
-                if not path.is_file():
-                    raise UserError(f"{path}: not a regular file; it may be a pipe or a broken link")
-                # The link is kept rather than its target, since the name gives the format.
-                files.setdefault(path.resolve(), path)
-        except OSError as error:
-            raise UserError(f"{pattern}: cannot be listed: {error}") from error
+        for file in _remote_files(pattern) if is_url(pattern) else _local_files(pattern):
+            # A link is kept rather than its target, since the name gives the format.
+            files.setdefault(identity(file), file)
     return list(files.values())
+
+
+def identity(file: File) -> str:
+    """The same for every name of one file."""
+    return str(file.resolve() if isinstance(file, Path) else file)
+
+
+def _remote_files(url: str) -> list[Remote]:
+    try:
+        remote = Remote.parse(url)
+    except ValueError as error:
+        raise UserError(f"{url}: {error}; download or mount the data first") from error
+    if remote.is_file():
+        return [remote]
+    if glob.escape(url) == url:
+        if not (names := remote.files()):
+            raise UserError(f"{url}: no such object or folder")
+        return _corpus_files(remote, _visible([remote / name for name in names], url))
+    if files := _visible(remote.matches(), url):
+        return files
+    raise UserError(f"{url}: matches no object")
+
+
+def _visible(files: list[Remote], pattern: str) -> list[Remote]:
+    """As on a disk: hidden files are passed over unless the pattern names them, and names sort folder by folder."""
+    shown = [file for file in files if str(file).count("/.") <= pattern.count("/.")]
+    return sorted(shown, key=lambda file: file.path.split("/"))
+
+
+def _local_files(pattern: str) -> list[Path]:
+    try:
+        paths = _expand(pattern)
+        for path in paths:
+            if not path.is_file():
+                raise UserError(f"{path}: not a regular file; it may be a pipe or a broken link")
+    except OSError as error:
+        raise UserError(f"{pattern}: cannot be listed: {error}") from error
+    return paths
 
 
 def _expand(pattern: str) -> list[Path]:
     if pattern.startswith("builtin:"):
         return _builtin_files(pattern)
-    if "://" in pattern:
-        raise UserError(f"{pattern}: only local files can be read; download or mount the data first")
     expanded = os.path.expanduser(pattern)  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft.txt)
     path = Path(expanded)
     if path.is_dir():
-        return _folder_files(path)
+        return _corpus_files(path, _glob_files(f"{glob.escape(str(path))}/**"))
     if path.exists(follow_symlinks=False):
         return [path]
     looked_in = "" if path.is_absolute() else f" (from {Path.cwd()})"
@@ -52,9 +85,8 @@ def _builtin_files(name: str) -> list[Path]:
     raise UserError(f"{name}: this Python was installed without the source of its standard library")
 
 
-def _folder_files(folder: Path) -> list[Path]:
+def _corpus_files[T: (Path, Remote)](folder: T, everything: list[T]) -> list[T]:
     """Takes only corpus formats, so that a README or a download script beside the data is not trained on."""
-    everything = _glob_files(f"{glob.escape(str(folder))}/**")
     if files := [path for path in everything if format_suffix(path) in CORPUS_SUFFIXES]:
         return files
     raise UserError(

@@ -11,7 +11,8 @@ import numpy as np
 from nybble.train.data import cache
 from nybble.train.data.config import DataConfig, Source
 from nybble.train.data.corpus import read_files, stamp
-from nybble.train.data.files import find_files
+from nybble.train.data.decoding import File
+from nybble.train.data.files import find_files, identity
 from nybble.train.data.readers import Piece
 from nybble.train.data.tokenizer import Tokenizer, load_tokenizer
 from nybble.train.errors import UserError
@@ -61,9 +62,9 @@ def prepare_with(config: DataConfig, tokenizer: Tokenizer) -> list[Prepared]:
     return [_prepare_source(split, source, files, config, tokenizer) for split, source, files in found]
 
 
-def _warn_of_overlap(found: list[tuple[str, Source, list[Path]]]) -> None:
+def _warn_of_overlap(found: list[tuple[str, Source, list[File]]]) -> None:
     train, valid = (
-        {path.resolve() for split, _, files in found if split == wanted for path in files}
+        {identity(path) for split, _, files in found if split == wanted for path in files}
         for wanted in ("train", "valid")
     )
     if shared := train & valid:
@@ -71,7 +72,7 @@ def _warn_of_overlap(found: list[tuple[str, Source, list[Path]]]) -> None:
 
 
 def _prepare_source(
-    split: str, source: Source, files: list[Path], config: DataConfig, tokenizer: Tokenizer
+    split: str, source: Source, files: list[File], config: DataConfig, tokenizer: Tokenizer
 ) -> Prepared:
     stamps = [stamp(path) for path in files]
 

@@ -4,10 +4,10 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
-from nybble.train.data.decoding import COMPRESSION_SUFFIXES, check_text, find_surrogate, open_text
+from nybble.train.data.decoding import COMPRESSION_SUFFIXES, File, check_text, find_surrogate, open_text
 from nybble.train.errors import UserError
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -28,14 +28,13 @@ class Piece(NamedTuple):
     ends_document: bool = True
 
 
-def format_suffix(path: Path) -> str:
+def format_suffix(path: File) -> str:
     """The suffix that names the format: `.jsonl` for `books.JSONL.gz`."""
-    if path.suffix.lower() in COMPRESSION_SUFFIXES:
-        path = path.with_suffix("")
-    return path.suffix.lower()
+    name = PurePath(path.name.lower())
+    return (name.with_suffix("") if name.suffix in COMPRESSION_SUFFIXES else name).suffix
 
 
-def read_pieces(file: io.BufferedReader, path: Path, text_field: str) -> Iterator[Piece]:
+def read_pieces(file: io.BufferedReader, path: File, text_field: str) -> Iterator[Piece]:
     """Reads `file`, which was opened from `path`, and leaves out blank documents."""
     suffix = format_suffix(path)
     if suffix in (".csv", ".tsv"):
@@ -49,7 +48,7 @@ def read_pieces(file: io.BufferedReader, path: Path, text_field: str) -> Iterato
     return (Piece(text) for text in texts if text.strip())
 
 
-def _read_text(file: io.BufferedReader, path: Path) -> Iterator[Piece]:
+def _read_text(file: io.BufferedReader, path: File) -> Iterator[Piece]:
     """The whole file is one document."""
     pending, line, blank = "", 1, True
     with open_text(file, path) as stream:
@@ -67,7 +66,7 @@ def _read_text(file: io.BufferedReader, path: Path) -> Iterator[Piece]:
         yield Piece(pending)
 
 
-def _read_json_lines(file: io.BufferedReader, path: Path, text_field: str) -> Iterator[str]:
+def _read_json_lines(file: io.BufferedReader, path: File, text_field: str) -> Iterator[str]:
     with open_text(file, path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), start=1):
             place = f"{path}, line {number}"
@@ -97,7 +96,7 @@ def _parse_record(line: str, place: str) -> dict[str, Any]:
     return record
 
 
-def _read_parquet(file: io.BufferedReader, path: Path, text_field: str) -> Iterator[str]:
+def _read_parquet(file: io.BufferedReader, path: File, text_field: str) -> Iterator[str]:
     try:
         import pyarrow
         import pyarrow.parquet

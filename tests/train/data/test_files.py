@@ -41,7 +41,7 @@ def test_home_is_expanded(tmp_path, monkeypatch):
         (["set", "set/*.xz"], r"set/\*.xz: matches no file"),
         ("notes", "holds no file ending in .txt"),
         ("dang*", "dangling.txt: not a regular file"),
-        ("gs://bucket/data", "only local files"),
+        ("ftp://server/data", "only gs:// and s3:// URLs"),
         ("builtin:stdlib", "choose builtin:stdlib-train"),
     ],
 )
