@@ -6,6 +6,8 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from private_jax import interpreter_found_races
@@ -30,6 +32,14 @@ def test_the_names_that_a_gather_is_built_from_are_still_there():
     assert {"cp_size", "modifier"} <= set(inspect.signature(mgpu.utils.nvvm.cp_async_shared_global).parameters)
     assert all(map(callable, (mgpu.utils.getelementptr, mgpu.utils.memref_ptr, mgpu.utils.llvm.addrspacecast)))
     assert callable(mgpu.LaunchContext.await_cp_async_copy) and callable(mgpu.FragmentedArray.foreach)
+
+
+def test_the_coordinator_and_gloo_are_still_reached_the_same_way():
+    assert distributed.global_state.client is None
+    calls = {"wait_at_barrier", "key_value_set", "key_value_dir_get", "blocking_key_value_get"}
+    assert calls <= set(dir(_jax.DistributedRuntimeClient))
+    assert "hostname" in _jax.make_gloo_tcp_collectives.__doc__
+    assert "collectives" in inspect.signature(xla_bridge.make_cpu_client).parameters
 
 
 def test_the_interpreter_still_reports_on_races():

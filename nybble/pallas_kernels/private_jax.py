@@ -4,8 +4,11 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
 
 # From JAX 0.12 on, inline code must say that it does not write a kernel's input.
@@ -99,3 +102,17 @@ def finish_gathers() -> None:
         context.await_cp_async_copy(0)
 
     wait()
+
+
+def coordination_client() -> Any:
+    """The client of `jax.distributed`. Its barriers and key-value store need no device, and wait as long as asked."""
+    return distributed.global_state.client
+
+
+def bind_cpu_collectives(host: str) -> None:
+    """Have gloo listen on this address, rather than on whichever the machine's name resolves to."""
+
+    def make_client() -> Any:
+        return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordination_client(), hostname=host))
+
+    register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)

@@ -1,5 +1,6 @@
 """Asynchronous checkpoints: the state's arrays, and a description by which a resumed run is checked."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,18 +9,19 @@ import jax
 import orbax.checkpoint as ocp
 
 from nybble.train.errors import UserError
+from nybble.train.storage import Remote
 
 FORMAT = 1
 
 
 class Checkpoints:
-    """The checkpoints in one folder, each named by its step.
+    """The checkpoints in one folder, each named by its step. Every process of a job must see it, and make each call.
 
     Orbax writes under a temporary name, renames once all is on disk, and only then deletes an older checkpoint.
     """
 
     def __init__(self, folder: Path, keep: int | None) -> None:
-        self._folder = folder
+        self._location: Path | Remote = folder
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
             cleanup_tmp_directories=True,
@@ -33,7 +35,7 @@ class Checkpoints:
     def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
         record = {"format": FORMAT, "description": description, "arrays": _signature(state)}
-        items = ocp.args.Composite(state=ocp.args.StandardSave(state), record=ocp.args.JsonSave(record))
+        items = ocp.args.Composite(state=ocp.args.PyTreeSave(state), record=ocp.args.JsonSave(record))
         self._manager.save(step, args=items, force=True)
 
     def description(self, step: int) -> dict[str, Any]:
@@ -47,38 +49,48 @@ class Checkpoints:
         if differing := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
             name = differing[0]
             raise UserError(
-                f"{self._folder / str(step)} does not fit this model in {len(differing)} of its arrays, such as "
+                f"{self._location / str(step)} does not fit this model in {len(differing)} of its arrays, such as "
                 f"{name}: {saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
             )
-        return self._read(step, "state", ocp.args.StandardRestore(abstract_state))
+        how = ocp.args.PyTreeRestore(abstract_state, ocp.checkpoint_utils.construct_restore_args(abstract_state))
+        return self._read(step, "state", how, abstract_state)
 
     def check(self) -> None:
         """Raise if a save has failed in the background, without waiting for one that is still going."""
         self._manager.check_for_errors()
 
+    def finish(self) -> None:
+        """Wait until every process's part of the last save is in place."""
+        self._manager.wait_until_finished()
+
     def close(self) -> None:
-        """Wait until the last save is on disk."""
+        """Wait until this process's part of the last save is in place."""
         self._manager.close()
 
     def _record(self, step: int) -> dict[str, Any]:
         record = self._read(step, "record", ocp.args.JsonRestore())
         if record.get("format") != FORMAT:
             raise UserError(
-                f"{self._folder / str(step)} has checkpoint format {json.dumps(record.get('format'))}, "
+                f"{self._location / str(step)} has checkpoint format {json.dumps(record.get('format'))}, "
                 f"and this version of nybble reads format {FORMAT}"
             )
         return record
 
-    def _read(self, step: int, item: str, how: ocp.args.CheckpointArgs) -> Any:
+    def _read(self, step: int, item: str, how: ocp.args.CheckpointArgs, abstract_state: Any = None) -> Any:
         try:
-            return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
-        except jax.errors.JaxRuntimeError:
-            raise  # The device's fault, such as a full memory, and not the checkpoint's.
+            with self._at_hand(step, item, abstract_state):
+                return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
+        except (jax.errors.JaxRuntimeError, UserError):
+            raise  # The fault of the device or the network, and not of the checkpoint.
         except Exception as error:  # Orbax and TensorStore report damage with many types, plain Exception among them.
             raise UserError(
-                f"cannot read {self._folder / str(step)}: {error}\n"
+                f"cannot read {self._location / str(step)}: {error}\n"
                 "If it is damaged, move it out of that folder to resume from the checkpoint before it."
             ) from error
+
+    def _at_hand(self, step: int, item: str, abstract_state: Any) -> contextlib.AbstractContextManager[None]:
+        """Has what this process will read of an item in the manager's folder, for the length of a block."""
+        return contextlib.nullcontext()
 
 
 def _signature(state: Any) -> dict[str, str]:

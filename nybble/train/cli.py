@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from nybble.train.errors import UserError
+from nybble.train.errors import INTERRUPTED, UserError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -24,14 +24,27 @@ def _commands() -> None:
 @app.command()
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train a model. A second start resumes from the newest checkpoint."""
-    from nybble.train import run
+    from nybble.train import job, run
     from nybble.train.config import load_config
 
     try:
-        run.train(load_config(config, overrides or ()))
+        with job.joined():
+            run.train(load_config(config, overrides or ()))
     except KeyboardInterrupt:
-        print("Interrupted. The same command resumes from the newest checkpoint.", file=sys.stderr)
+        print(INTERRUPTED, file=sys.stderr)
         raise
+
+
+@app.command()
+def launch(
+    processes: Annotated[int, typer.Option("--processes", "-n", min=1, help="How many; they divide the GPUs.")],
+    config: ConfigName,
+    overrides: Overrides = None,
+) -> None:
+    """Train in several processes on this machine."""
+    from nybble.train.launch import launch
+
+    raise typer.Exit(launch([sys.executable, "-m", "nybble", "train", config, *(overrides or ())], processes))
 
 
 @app.command()
@@ -64,5 +77,5 @@ def main() -> None:
     try:
         app(prog_name="nybble")
     except UserError as error:
-        print("error:", str(error).replace("\n", "\n       "), file=sys.stderr)
+        print(describe(error), file=sys.stderr)
         sys.exit(1)

@@ -1,4 +1,4 @@
-"""Writing files that a crash cannot leave half done."""
+"""Local files: listing them, and writing them so that a crash cannot leave one half done."""
 
 import os
 from pathlib import Path
@@ -12,3 +12,8 @@ def replace_text(path: Path, text: str) -> None:
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def files_below(folder: Path) -> list[str]:
+    """Every file in the folder and its subfolders, by its relative path."""
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -16,10 +16,16 @@ from nybble.train.dispatch import run_ahead
 from nybble.train.errors import UserError
 from nybble.train.metrics import MetricsLog
 from nybble.train.progress import Progress
+from nybble.train.run_folder import RunFolder
 from nybble.train.step import Program, TrainState
 from nybble.train.throughput import Throughput
 
 _STEPS_AHEAD = 2
+
+
+class Records(NamedTuple):
+    folder: RunFolder
+    log: MetricsLog
 
 
 @dataclasses.dataclass
@@ -37,8 +43,9 @@ class Loop:
     state: TrainState
     description: dict[str, Any]
     checkpoints: Checkpoints
-    log: MetricsLog
     progress: Progress
+    records: Records | None
+    """Only the leader has them."""
     _skipped_in_a_row: int = 0
 
     def run(self, start: int) -> None:
@@ -56,6 +63,7 @@ class Loop:
                 if self._saves(stop):
                     self._save(stop)
                 start = stop
+        self.checkpoints.finish()
 
     @property
     def _depth(self) -> int:
@@ -92,7 +100,8 @@ class Loop:
             if self._validates(step):
                 values["valid_loss"] = self._validate()
             mixtures = {name: value.tolist() for name, value in metrics.items() if name.startswith("moe_")}
-            self.log.write(step, values | mixtures)
+            if self.records:
+                self.records.log.write(step, values | mixtures)
             self.progress.report(step, values)
             self.checkpoints.check()
         if diverged:
@@ -106,7 +115,9 @@ class Loop:
             # The weights may have diverged, and saving them would push a good checkpoint out.
             self.progress.say(f"step {step} is not saved, since it was skipped")
             return
-        self.log.sync()
+        if self.records:
+            self.records.log.sync()
+            self.records.folder.publish()
         self.checkpoints.save(step, self.state, self.description)
 
     def _validate(self) -> float:

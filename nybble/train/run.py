@@ -1,78 +1,114 @@
 """From a config to a finished run: put the parts together, and start or resume."""
 
 import contextlib
-import os
+import hashlib
+import json
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from nybble.pallas_kernels.devices import peak_flops
 from nybble.train import data as datasets
-from nybble.train import resume
+from nybble.train import processes, resume, xla_flags
 from nybble.train.checkpoints import Checkpoints
+from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
 from nybble.train.errors import UserError
-from nybble.train.loop import Loop
+from nybble.train.loop import Loop, Records
 from nybble.train.metrics import MetricsLog
 from nybble.train.progress import Progress
-from nybble.train.run_folder import RunFolder
+from nybble.train.remote_checkpoints import RemoteCheckpoints
+from nybble.train.remote_run_folder import RemoteRunFolder
+from nybble.train.run_folder import CHECKPOINTS, RunFolder
 from nybble.train.step import Program
+from nybble.train.storage import Remote
+
+# Machines may keep these in places of their own; the tokens are compared instead.
+_LOCAL_KEYS = ("data.train", "data.valid", "data.tokenizer", "data.cache_dir", "run.compile_cache")
 
 
 def train(config: Config) -> None:
-    """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one."""
+    """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it."""
+    xla_flags.apply_defaults(config.mesh)
     use_compile_cache(config.run.compile_cache)
-    data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
-    program = Program(config, data.vocab_size)
+    # The others then find the tokens in the cache or, where each node has its own, one of each node writes them.
+    with processes.leader_first():
+        data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
     description = resume.describe(config, data.fingerprint)
+    _check_processes_agree(description, data)
+    program = Program(config, data.vocab_size)
+    _check_no_process_is_idle(program)
 
+    location = config.run.dir
     with (
-        RunFolder(config.run.dir) as folder,
-        contextlib.closing(Checkpoints(folder.checkpoints, config.checkpoint.keep)) as checkpoints,
+        _folder(location) if processes.is_leader() else contextlib.nullcontext() as folder,
+        contextlib.closing(_checkpoints(location, config.checkpoint.keep)) as checkpoints,
+        contextlib.ExitStack() as stack,
     ):
-        start = checkpoints.latest_step() or 0
+        start = processes.gather(checkpoints.latest_step())[0] or 0
         if start:
-            changes = resume.check_changes(checkpoints.description(start), description, folder.path)
+            changes = resume.check_changes(checkpoints.description(start), description, location)  # type: ignore[arg-type]
             if start >= config.run.steps:
-                print(f"{folder.path} has already finished, at step {start}. Raise run.steps to train it further.")
+                print(f"{location} has already finished, at step {start}. Raise run.steps to train it further.")
                 return
-            print(f"Resuming {folder.path} from step {start}", *changes, sep="\n  ")
+            print(f"Resuming {location} from step {start}", *changes, sep="\n  ")
             state = checkpoints.restore(start, program.abstract_state)
         else:
             state = program.initial_state()
-            if attempt := folder.set_aside_attempt():
-                print(f"{folder.path} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
-        _announce(config, program, folder, start)
+            if folder and (attempt := folder.set_aside_attempt()):
+                print(f"{location} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
 
-        events = folder.tensorboard if config.log.tensorboard else None
-        with (
-            contextlib.closing(MetricsLog(folder.metrics, events, start)) as log,
-            Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress,
-        ):
-            loop = Loop(config, program, data, state, description, checkpoints, log, progress)
-            loop.run(start)
-    print(f"Finished {config.run.steps} steps; the run is in {folder.path}")
+        records = None
+        if folder:
+            _announce(config, program, folder, start)
+            log = MetricsLog(folder.metrics, folder.tensorboard if config.log.tensorboard else None, start)
+            records = Records(folder, stack.enter_context(contextlib.closing(log)))
+        with Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress:
+            Loop(config, program, data, state, description, checkpoints, progress, records).run(start)
+    print(f"Finished {config.run.steps} steps; the run is in {location}")
 
 
-def use_compile_cache(folder: Path | None) -> None:
-    if folder is None:
-        if jax.config.jax_compilation_cache_dir or not jax.config.jax_enable_compilation_cache:
-            return
-        folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nybble" / "compiled"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"cannot use {folder} as run.compile_cache: {error.strerror}") from error
-    jax.config.update("jax_compilation_cache_dir", str(folder.resolve()))
+def _folder(location: Path | Remote) -> RunFolder:
+    return RemoteRunFolder(location) if isinstance(location, Remote) else RunFolder(location)
+
+
+def _checkpoints(location: Path | Remote, keep: int | None) -> Checkpoints:
+    if isinstance(location, Remote):
+        return RemoteCheckpoints(location / CHECKPOINTS, keep)
+    if not processes.all_share(location):
+        raise UserError(f"not every process sees {location}; put run.dir on a shared filesystem or on object storage")
+    return Checkpoints(location / CHECKPOINTS, keep)
+
+
+def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> None:
+    """Processes that differ would hang in a collective, or silently train on other batches."""
+    facts = {key: value for key, value in description["config"].items() if key not in _LOCAL_KEYS}
+    facts |= {"training data": data.fingerprint, "validation data": data.valid_fingerprint}
+    digests = {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8] for name, value in facts.items()}
+    first, *others = processes.gather(digests)
+    for index, other in enumerate(others, start=1):
+        if differing := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise UserError(f"process {index} differs from process 0 in its {', '.join(differing)}")
+
+
+def _check_no_process_is_idle(program: Program) -> None:
+    if len({device.process_index for device in program.mesh.devices.flat}) < jax.process_count():
+        raise UserError(
+            f"the mesh takes {program.mesh.size} of the {jax.device_count()} devices, which leaves a process with "
+            "none; start fewer processes, or set mesh.data=null"
+        )
 
 
 def _announce(config: Config, program: Program, folder: RunFolder, start: int) -> None:
     """Print what will run where, and save the same with the run."""
     devices = f"{program.mesh.size} × {program.mesh.devices.flat[0].device_kind}"
-    mesh = dict(program.mesh.shape)
-    facts = {"devices": devices, "mesh": mesh, "parameters": program.parameter_count, "backends": program.backends}
-    folder.record_start(config, start, facts)
+    mesh, count = program.mesh_sizes, jax.process_count()
+    facts = {"devices": devices, "processes": count, "mesh": mesh, "parameters": program.parameter_count}
+    folder.record_start(config, start, facts | {"backends": program.backends, "xla_flags": xla_flags.current()})
 
+    if count > 1:
+        devices += f" in {count} processes"
     lines = {
         "model": f"{program.parameter_count:,} parameters, recipe {config.precision.recipe}",
         "batch": f"{config.data.batch_size} × {config.data.seq_len} tokens",
@@ -80,7 +116,7 @@ def _announce(config: Config, program: Program, folder: RunFolder, start: int) -
     }
     rows = [*lines.items(), *program.backends.items()]
     width = max(len(name) for name, _ in rows)
-    print(*(f"{name:<{width}}  {text}" for name, text in rows), sep="\n", flush=True)
+    print(*(f"{name:<{width}}  {text}" for name, text in rows), *program.notes, sep="\n", flush=True)
 
 
 def _peak_tokens_per_s(program: Program) -> float | None:

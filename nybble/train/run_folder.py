@@ -15,8 +15,10 @@ from ruamel.yaml import YAML
 from nybble.train.config import Config
 from nybble.train.errors import UserError
 from nybble.train.files import replace_text
+from nybble.train.storage import Remote
 
 FORMAT = 1
+CHECKPOINTS = "checkpoints"
 _PACKAGES = ("nybble", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -25,7 +27,9 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.checkpoints = path / "checkpoints"
+        self.location: Path | Remote = path
+        """Where the user finds it."""
+        self.checkpoints = path / CHECKPOINTS
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self._config = path / "config.yaml"
@@ -35,9 +39,9 @@ class RunFolder:
         try:
             self._starts = self._claim()
         except filelock.Timeout as error:
-            raise UserError(f"another run is using {self.path}; stop it, or choose another run.dir") from error
+            raise UserError(f"another run is using {self.location}; stop it, or choose another run.dir") from error
         except OSError as error:
-            raise UserError(f"cannot use {self.path} as run.dir: {error.strerror}") from error
+            raise UserError(f"cannot use {self.location} as run.dir: {error.strerror}") from error
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -51,8 +55,12 @@ class RunFolder:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         self._starts.append({"time": now, "step": step, "versions": _versions(), **facts})
         self._write_record(self._starts)
+        self.publish()
 
-    def set_aside_attempt(self) -> Path | None:
+    def publish(self) -> None:
+        """Bring `location` up to date with what is in `path`. On a disk they are one folder."""
+
+    def set_aside_attempt(self) -> Path | Remote | None:
         """Move the results of an attempt that left no checkpoint out of a new one's way, and say where to."""
         if not self.metrics.exists() or self.metrics.stat().st_size == 0:
             return None
@@ -62,14 +70,14 @@ class RunFolder:
         for path in (self._config, self.tensorboard, self.metrics):
             if path.exists():
                 path.rename(attempt / path.name)
-        return attempt
+        return self.location / attempt.name
 
     def _claim(self) -> list[dict[str, Any]]:
         """Take the lock, and return the earlier starts."""
         ours = (self._config, self.metrics, self.checkpoints, self.tensorboard)
         if (taken := [path.name for path in ours if path.exists()]) and not self._record.exists():
             raise UserError(
-                f"{self.path} is not a run's folder, and a run would write over its {', '.join(taken)}; "
+                f"{self.location} is not a run's folder, and a run would write over its {', '.join(taken)}; "
                 "choose another run.dir"
             )
         self.path.mkdir(parents=True, exist_ok=True)
@@ -91,11 +99,13 @@ class RunFolder:
             record = json.loads(self._record.read_bytes())
             if record["format"] != FORMAT:
                 raise UserError(
-                    f"{self.path} has run format {record['format']}, and this version of nybble reads format {FORMAT}"
+                    f"{self.location} has run format {record['format']}, "
+                    f"and this version of nybble reads format {FORMAT}"
                 )
             return record["starts"]
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{self._record} is not the record of a nybble run; choose another run.dir") from error
+            place = self.location / self._record.name
+            raise UserError(f"{place} is not the record of a nybble run; choose another run.dir") from error
 
 
 def _versions() -> dict[str, str | None]:

@@ -12,8 +12,8 @@ from nybble.train import data
 from nybble.train.bench import plain_jax, torch_step
 from nybble.train.bench.isolation import in_new_process
 from nybble.train.bench.result import Contender, Result, interleave, require
+from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
-from nybble.train.run import use_compile_cache
 from nybble.train.step import Program
 
 JAX_PEER, TORCH_PEER = "plain JAX BF16", "compiled PyTorch BF16"

@@ -1,6 +1,5 @@
 """The config, and its smaller sections: each key with its type, default and description."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import (
@@ -17,6 +16,7 @@ from nybble.train.config.mesh import MeshConfig
 from nybble.train.config.model import ModelConfig
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.data import DataConfig
+from nybble.train.locations import Folder, Location
 from nybble.train.section import Section
 
 
@@ -27,7 +27,6 @@ def _known_recipe(name: str) -> str:
 
 
 RecipeName = Annotated[str, AfterValidator(_known_recipe)]
-Folder = Annotated[Path, AfterValidator(Path.expanduser)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -35,8 +34,9 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 class RunConfig(Section):
     """Where the run lives and how long it lasts."""
 
-    dir: Folder
-    """The run's folder; a second start in it resumes. Unless given, `runs/` and the name of the config."""
+    dir: Location
+    """The run's folder, on a disk or at a `gs://` or `s3://` URL; a second start in it resumes. Unless given, `runs/`
+    and the name of the config."""
     steps: PositiveInt = 1000
     """Optimizer steps in the whole run."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
