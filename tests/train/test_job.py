@@ -65,6 +65,7 @@ def start(pytestconfig):
             "XDG_CACHE_HOME": str(folder / "cache"),
             "JAX_PLATFORMS": "cpu",
             "JAX_NUM_CPU_DEVICES": str(DEVICES // processes),
+            "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",  # Compiling is most of what these runs do.
             "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         }
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
@@ -176,8 +177,9 @@ def test_a_mistake_in_the_leader_ends_the_job_with_one_message(launch, tmp_path)
 
 
 def test_ctrl_c_ends_the_job_with_one_message(start, tmp_path):
-    with start([*NYBBLE, "launch", "-n", "2", "tiny.yaml", "run.steps=100000"], machine(tmp_path), 2) as process:
-        assert any(" 5/100000" in line for line in process.stdout)
+    command = [*NYBBLE, "launch", "-n", "2", "tiny.yaml", "run.steps=100000", "model.layers=1", "data.valid=null"]
+    with start(command, machine(tmp_path), 2) as process:
+        assert any(" 3/100000" in line for line in process.stdout)
         os.killpg(process.pid, signal.SIGINT)
         output, _ = process.communicate(timeout=25)
     assert process.returncode == 130
