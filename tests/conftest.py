@@ -28,7 +28,12 @@ def reference_data(request):
 
 
 def pytest_runtest_setup(item):
+    import jax
+
     from nybble.pallas_kernels import devices
 
+    # Compiling is most of the time of whole-model tests, and LLVM's passes are half of that. XLA's own still run.
+    is_of_models = item.path.parent.name in ("layers", "train") and not item.get_closest_marker("compile")
+    jax.config.update("jax_disable_most_optimizations", is_of_models and jax.default_backend() == "cpu")
     if item.get_closest_marker("gpu") and not devices.current().is_hopper:
         pytest.skip("needs a Hopper GPU")

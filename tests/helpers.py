@@ -28,9 +28,9 @@ def relative_error(actual, expected):
 
 def assert_trees_close(actual, expected, tolerance):
     assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for (path, leaf), wanted in zip(jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True):
-        error = relative_error(leaf, wanted)
-        assert error <= tolerance, f"{jax.tree_util.keystr(path)} is off by {error:.2e}"
+    errors = jax.tree.leaves_with_path(jax.tree.map(relative_error, actual, expected))
+    faults = [f"{jax.tree_util.keystr(path)} by {error:.2e}" for path, error in errors if not error <= tolerance]
+    assert not faults, f"off: {', '.join(faults)}"
 
 
 def both_passes(function):

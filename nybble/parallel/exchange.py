@@ -83,7 +83,8 @@ class Round:
     def send(self, rows: jax.Array, along: int = 0) -> jax.Array:
         """From the sender's aligned rows to the receiver's, with zeros in the padding."""
         rows = jnp.moveaxis(rows, along, 0)
-        buffer = jnp.zeros_like(rows, shape=(self.groups.aligned_rows, *rows.shape[1:]))
+        # Zero bits, since E8M0 has no zero, and would take NaN for it.
+        buffer = jnp.zeros((self.groups.aligned_rows, *rows.shape[1:]), f"uint{8 * rows.itemsize}").view(rows.dtype)
         return jnp.moveaxis(send_runs(self.axis, rows, buffer, self.out), 0, along)
 
     def reply(self, rows: jax.Array, buffer: jax.Array) -> jax.Array:

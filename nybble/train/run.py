@@ -38,7 +38,6 @@ def train(config: Config) -> None:
     description = resume.describe(config, data.fingerprint)
     _check_processes_agree(description, data)
     program = Program(config, data.vocab_size)
-    _check_no_process_is_idle(program)
 
     location = config.run.dir
     with (
@@ -90,14 +89,6 @@ def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> 
     for index, other in enumerate(others, start=1):
         if differing := [name for name in first | other if first.get(name) != other.get(name)]:
             raise UserError(f"process {index} differs from process 0 in its {', '.join(differing)}")
-
-
-def _check_no_process_is_idle(program: Program) -> None:
-    if len({device.process_index for device in program.mesh.devices.flat}) < jax.process_count():
-        raise UserError(
-            f"the mesh takes {program.mesh.size} of the {jax.device_count()} devices, which leaves a process with "
-            "none; start fewer processes, or set mesh.data=null"
-        )
 
 
 def _announce(config: Config, program: Program, folder: RunFolder, start: int) -> None:

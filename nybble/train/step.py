@@ -49,7 +49,10 @@ class Program:
             raise UserError(str(error)) from error
         self.mesh, self.mesh_sizes = axes.mesh(devices), axes.sizes
         if idle := {each.process_index for each in devices} - {each.process_index for each in self.mesh.devices.flat}:
-            raise UserError(f"The mesh has {self.mesh.size} devices, which leaves {len(idle)} processes with none.")
+            raise UserError(
+                f"The mesh takes {self.mesh.size} of the {len(devices)} devices, which leaves {len(idle)} of the "
+                "processes with none. Start fewer, or set mesh.data=null."
+            )
         self._objective = Objective(model, placements(model), choose_stages(config, model))
         self.notes = notes_on(self._objective.placements[0], self._objective.stages)
         self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)

@@ -23,8 +23,8 @@ TIMEOUT = 180
 LEGS = [
     (2, ["mesh.data=4"]),
     (4, ["mesh.data=2", "mesh.fsdp=2", "data.microbatches=2"]),
-    (1, ["mesh.data=1", "mesh.fsdp=2"]),
-    (2, ["mesh.fsdp=4"]),
+    (1, ["mesh.data=1", "mesh.context=2"]),
+    (2, ["mesh.pipeline=2", "mesh.tensor=2", "data.microbatches=2"]),
 ]
 STEPS_A_LEG = 3
 STEPS = len(LEGS) * STEPS_A_LEG
@@ -34,7 +34,7 @@ STEPS = len(LEGS) * STEPS_A_LEG
 CORPUS = {"train.jsonl": 20, "valid.jsonl": 9}
 TINY = """
 run: {dir: run}
-model: {width: 32, layers: 2, heads: 2, ffn: 32, dtype: float32}
+model: {width: 32, layers: 2, heads: 2, ffn: 32, dtype: float32, tie_embeddings: true}
 data: {train: train.jsonl, valid: valid.jsonl, seq_len: 16, batch_size: 8}
 precision: {recipe: bf16}
 optimizer: {lr: 1e-2, schedule: constant}

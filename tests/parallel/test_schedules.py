@@ -1,0 +1,47 @@
+import itertools
+
+import numpy as np
+import pytest
+
+from nybble.parallel.schedules import IDLE, Schedule
+
+SHAPES = list(itertools.product((2, 3, 4), (1, 2, 5, 12), (1, 2, 3), (False, True)))
+
+
+def ticks_of(work):
+    """The tick of each (chunk, microbatch)."""
+    busy = np.argwhere(work.chunk != IDLE)
+    ticks = {(work.chunk[*place], work.microbatch[*place]): place[0] for place in busy}
+    assert len(ticks) == len(busy)
+    return ticks
+
+
+def test_all_work_is_done_once_and_a_tick_after_what_it_needs():
+    for schedule in itertools.starmap(Schedule, SHAPES):
+        forward, backward = map(ticks_of, schedule.work)
+        last, tasks = schedule.chunks - 1, set(np.ndindex(schedule.chunks, schedule.microbatches))
+        assert set(forward) == set(backward) == tasks
+        for chunk, microbatch in tasks - {(last, each) for each in range(schedule.microbatches)}:
+            assert forward[chunk + 1, microbatch] == forward[chunk, microbatch] + 1
+            assert backward[chunk, microbatch] == backward[chunk + 1, microbatch] + 1
+        waits = [backward[last, each] - forward[last, each] for each in range(schedule.microbatches)]
+        assert min(waits) >= 0 and (schedule.drains_first or max(waits) == 0)
+
+
+def test_no_slot_is_reused_before_its_backward_pass():
+    for schedule in itertools.starmap(Schedule, SHAPES):
+        (forward, backward), held = schedule.work, {}
+        for tick, stage in np.ndindex(forward.chunk.shape):
+            if (there := [each[tick, stage] for each in forward])[0] != IDLE:
+                assert (
+                    held.setdefault((stage, there[2]), there[:2]) == there[:2] and there[0] % schedule.stages == stage
+                )
+            if (back := [each[tick, stage] for each in backward])[0] != IDLE:
+                assert held.pop((stage, back[2])) == back[:2]
+        assert not held
+
+
+@pytest.mark.parametrize("microbatches", [8, 64])
+def test_only_gpipe_holds_more_with_more_microbatches(microbatches):
+    assert Schedule(4, microbatches).slots == 7
+    assert Schedule(4, microbatches, drains_first=True).slots == microbatches

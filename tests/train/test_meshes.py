@@ -1,0 +1,210 @@
+"""A mesh changes nothing but speed: raw gradients, leaf by leaf, against one device's."""
+
+import dataclasses
+import itertools
+import os
+import subprocess
+import sys
+
+import jax
+import meshes
+import numpy as np
+import pytest
+from helpers import assert_trees_close
+from meshes import DENSE, MIXED, assert_equals_one_device, mesh, on_mesh, program
+
+from nybble.framework.recipes import RECIPES, Recipe
+from nybble.parallel.axis import Axis
+from nybble.parallel.mesh import ORDER, Axes
+from nybble.train.errors import UserError
+
+slow = pytest.mark.slow
+ULYSSES = {"context": 2, "context_method": "ulysses"}
+AXES = [{"data": 2}, {"fsdp": 2}, {"tensor": 2}, {"context": 2}, ULYSSES, {"pipeline": 2}]
+FOLDED = [{"expert": 2}, {"expert_tensor": 2}]
+DEEP = "model.layers=5"
+LATENT = "model.kv_heads=null model.head_dim=8 model.latent.kv_rank=16 model.latent.q_rank=24"
+LATENT += " model.latent.rope_dim=4 model.latent.value_dim=6"
+
+
+def pairs():
+    for a, b in itertools.combinations(AXES, 2):
+        if not a.keys() & b.keys():
+            yield a | b
+    for folded in FOLDED:  # A pipeline's stage needs devices of its own to fold over.
+        yield from (axis | folded | ({"data": 2} if "pipeline" in axis else {}) for axis in AXES if axis != ULYSSES)
+    yield {"fsdp": 4, "expert": 2, "expert_tensor": 2}
+
+
+@pytest.mark.parametrize("layout", [mesh(**axis) for axis in AXES[1:]])
+def test_each_axis_alone_on_a_dense_model(layout):
+    assert_equals_one_device(DENSE, layout)
+
+
+@slow
+@pytest.mark.parametrize("layout", [mesh(**axis) for axis in (*AXES[2:], {"context": 4}, {"data": 4, "expert": 4})])
+def test_each_axis_alone_on_a_mixture(layout):
+    assert_equals_one_device(MIXED, layout)
+
+
+QUICK_PAIR = {"fsdp": 2, "expert": 2}
+
+
+@pytest.mark.parametrize("layout", [pytest.param(mesh(**p), marks=() if p == QUICK_PAIR else slow) for p in pairs()])
+def test_each_pair_of_axes(layout):
+    assert_equals_one_device(MIXED, layout)
+
+
+@slow
+@pytest.mark.parametrize("model", [DENSE, MIXED], ids=["dense", "mixed"])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        mesh(pipeline=4, schedule="gpipe", microbatches=2),
+        mesh(pipeline=3, schedule="1f1b", microbatches=8, chunk_layers="[3,0,2]"),
+        mesh(pipeline=2, schedule="interleaved", microbatches=4),
+    ],
+)
+def test_each_schedule_with_uneven_stages(model, layout):
+    assert_equals_one_device(f"{model} {DEEP}", layout)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "more"),
+    [(DENSE, {}), (MIXED, {"expert": 4, "expert_tensor": 2, "schedule": "interleaved"})],
+    ids=["dense", "mixed"],
+)
+def test_all_axes_at_once(model, more):
+    layout = mesh(data=2, fsdp=2, tensor=2, context=2, pipeline=2, **more)
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "32", "PJRT_NPROC": "64", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    command = [sys.executable, meshes.__file__, f"{model} {DEEP}", layout]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert result.stdout == "devices: 32\n", result.stderr
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (LATENT, mesh(tensor=2, context=2)),
+        ("model.window=5 model.soft_cap=2 model.kv_heads=1", mesh(**ULYSSES | {"context": 4})),
+        (f"{MIXED} model.moe.capacity_factor=0.8", mesh(tensor=2, context=2, expert=2)),
+        (MIXED, mesh(fsdp=2, pipeline=2) + " model.remat=matmuls"),
+        (MIXED, mesh(tensor=2, fsdp=2, expert=2) + " model.remat=offload model.scan=true"),
+    ],
+    ids=["latent", "window", "capacity", "remat", "offload"],
+)
+def test_options_of_the_model(model, layout):
+    assert_equals_one_device(model, layout)
+
+
+@slow
+def test_no_token_is_dropped_when_all_choose_one_expert():
+    model = f"{MIXED} model.moe.top_k=1 model.moe.normalize=false model.moe.bias_rate=0.01 data.seq_len=128"
+
+    def first_step(layout):
+        built, state, batch = on_mesh(model, layout)
+        router = state.buffers["blocks"][1]["mlp"]
+        router["bias"] = jax.device_put(np.float32([0, 0, 9, 0]), router["bias"].sharding)
+        state, metrics = jax.device_get(built.train_step(state, batch))
+        np.testing.assert_array_equal(metrics["moe_load"], [[0, 0, batch.is_token.sum(), 0]])
+        assert metrics["moe_dropped"] == 0
+        return metrics["loss"], state.optimizer[1][0].mu
+
+    # The chosen expert's device is sent four times its share, which takes several rounds.
+    assert_trees_close(first_step(mesh(data=4, expert=4)), first_step(""), 1e-5)
+
+
+@slow
+@pytest.mark.parametrize(
+    "layout", [mesh(pipeline=2, tensor=2), mesh(fsdp=2, context=2, expert=2, offload_optimizer="true")]
+)
+def test_whole_steps_and_validation(layout):
+    """The norm counts a tied table once, and loads and biases add up over stages and microbatches."""
+    model = f"{MIXED} model.tie_embeddings=true model.moe.bias_rate=0.01 optimizer.epsilon=1e-3"
+
+    def results(layout):
+        built, state, batch = on_mesh(model, layout)
+        for _ in range(2):
+            state, metrics = jax.block_until_ready(built.train_step(state, batch))
+        metrics = {name: value for name, value in metrics.items() if name not in ("skipped", "moe_dropped")}
+        return jax.device_get((metrics, state.parameters, state.buffers, built.eval_step(state, batch)))
+
+    assert_trees_close(results(layout), results(""), 1e-5)
+
+
+WIDE = "model.width=64 model.ffn=64 model.head_dim=32 data.seq_len=128 data.batch_size=8"
+ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2)),
+        (f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2)),
+        (f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2)),
+        (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
+        (f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2)),
+    ],
+    ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring"],
+)
+def test_quantised_gradients(model, layout):
+    assert_equals_one_device(model, layout, 1e-4)
+
+
+@slow
+def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
+    """An expert's tokens arrive in another order, so its kernels' gradients are rounded in other blocks."""
+
+    def to_nearest(product):
+        return tuple(dataclasses.replace(each, stochastic=False) for each in product)
+
+    monkeypatch.setitem(RECIPES, "nearest", Recipe("nearest", *map(to_nearest, RECIPES["nvfp4"].products)))
+    layouts = mesh(fsdp=2, tensor=2, expert=2, expert_tensor=2), ""
+    results = [meshes.gradients(f"{ONE_MIXTURE} precision.recipe=nearest", layout) for layout in layouts]
+    of_experts = [[each[1]["blocks"][0]["mlp"].pop(name) for name in ("up", "down")] for each in results]
+    assert_trees_close(*results, 1e-4)
+    assert_trees_close(*of_experts, 0.2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+def test_every_axis_with_one_gpu_on_it(recipe, monkeypatch):
+    """Named axes of size one take a cluster's code paths, `ragged_all_to_all` among them, on the Hopper kernels."""
+    model = f"{WIDE} {MIXED} model.width=256 model.ffn=128 model.head_dim=64 model.dtype=bfloat16 data.seq_len=256"
+    model += f" precision.recipe={recipe} data.microbatches=2"
+    expected = meshes.gradients(model)
+    axes = {name: Axis(((name, 1),)) for name in ORDER}
+    monkeypatch.setattr(Axes, "of", lambda **_: Axes(**axes, expert=axes["context"], expert_tensor=axes["tensor"]))
+    assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, 3e-2)
+
+
+def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
+    built = program(MIXED, mesh(fsdp=2, pipeline=2, expert=2))
+    state = built.initial_state()
+    jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), jax.device_get(on_mesh(MIXED)[1]))
+    kernels = [leaf for path, leaf in jax.tree.leaves_with_path(state) if "kernel" in str(path)]
+    assert len(kernels) == 3 * 11 and all(leaf.addressable_shards[0].data.size == leaf.size // 4 for leaf in kernels)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("mesh.tensor=4", r"cannot divide the key-value heads, 2, among 4 devices\. mesh.tensor could be 1, 2\."),
+        ("mesh.tensor=2 precision.recipe=mxfp8", r"32, among 2 devices, each with whole blocks of 32\. .* be 1\."),
+        ("mesh.context=2 precision.attention=mxfp8", "cannot divide a row, 32, among 2 devices, each with whole"),
+        ("mesh.context=2 model.window=4", "mesh.context_method = ulysses does"),
+        ("mesh.pipeline=4", "4 chunks, and the model only 2 layers. mesh.pipeline could be 1, 2."),
+        ("mesh.pipeline=2 mesh.chunk_layers=[1,2]", "adds up to 3, and model.layers is 2"),
+        ("mesh.pipeline=2 mesh.chunk_layers=[2]", "has 1 entries, and the pipeline 2 chunks"),
+        ("mesh.interleave=2", "needs schedule interleaved"),
+        ("mesh.data=2 mesh.expert=2", "the model has none"),
+        (f"{MIXED} mesh.data=2 mesh.expert=4", "must divide the 2 devices of a pipeline stage"),
+        (f"{MIXED} model.moe.experts=3 mesh.data=2 mesh.expert=2", "cannot divide the experts, 3, among 2"),
+    ],
+)
+def test_a_mesh_that_does_not_divide_the_model_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        program(overrides)
