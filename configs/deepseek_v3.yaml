@@ -12,6 +12,7 @@ model:
   rope_base: 1e4
   norm_epsilon: 1e-6
   init_std: 0.006
+  remat: full
   latent:
     kv_rank: 512
   moe:
@@ -31,12 +32,12 @@ data:
   tokenizer: deepseek-ai/DeepSeek-V3
   seq_len: 4096
   batch_size: 8192
-  microbatches: 64
+  microbatches: 256
 
 optimizer:
   lr: 2.2e-4
 
 mesh:
-  fsdp: 128
-  pipeline: 8
-  expert: 32
+  fsdp: 8
+  pipeline: 32
+  expert: 16

@@ -13,7 +13,6 @@ model:
   rope_base: 5e5
   norm_epsilon: 1e-5
   scan: true
-  remat: full
 
 data:
   train: ???

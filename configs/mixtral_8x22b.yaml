@@ -9,6 +9,7 @@ model:
   heads: 48
   ffn: 16384
   rope_base: 1e6
+  remat: full
   moe:
     experts: 8
     top_k: 2

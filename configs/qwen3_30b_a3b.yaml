@@ -21,7 +21,7 @@ data:
   tokenizer: Qwen/Qwen3-30B-A3B
   seq_len: 4096
   batch_size: 1024
-  microbatches: 4
+  microbatches: 8
 
 mesh:
   fsdp: 32

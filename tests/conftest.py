@@ -27,6 +27,20 @@ def reference_data(request):
     return folder
 
 
+@pytest.fixture(scope="session")
+def gpus():
+    """Four H100s that only the compiler believes in."""
+    from nybble.train.errors import UserError
+    from nybble.train.plan.cluster import GPUS, Cluster
+    from nybble.train.plan.offline import imaginary_gpus
+
+    try:
+        return imaginary_gpus(Cluster(GPUS["h100"], 4))
+    except UserError:
+        report = pytest.fail if os.environ.get("NYBBLE_REQUIRE_COMPILER") else pytest.skip
+        report("needs jax-cuda13-plugin, jax-cuda13-pjrt, nvidia-cuda-nvcc and nvidia-nvvm")
+
+
 def pytest_runtest_setup(item):
     import jax
 

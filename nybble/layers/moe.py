@@ -13,6 +13,7 @@ from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
 from nybble.layers.linear import DEFAULT_INIT, Float32Param, Projection, subkey
 from nybble.layers.mlp import MLP
+from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped.passes import choose_backend
@@ -130,7 +131,7 @@ class MoE(nnx.Module):
         """The output, and what training needs: the auxiliary loss, and the load for `update_bias`."""
         x, mask = self._masked(jnp.asarray(x), mask)
         rules = dataclasses.replace(self.rules, token_rounding=False) if self.deterministic else self.rules
-        logits = matmul(x.astype(jnp.float32), self.router[...].astype(jnp.float32), "bf16")
+        logits = _logits(x, self.router[...])
         routing = rules.choose(logits, None if self.bias is None else self.bias[...], mask)
         chosen = round_each_devices_tokens(routing) if rules.token_rounding else routing.chosen
         weights, kept = rules.weights(routing.scores, chosen), chosen
@@ -155,4 +156,14 @@ class MoE(nnx.Module):
             return x, jnp.ones_like(x[..., 0], bool)
         if (mask := jnp.asarray(mask, bool)).shape != x.shape[:-1]:
             raise ValueError(f"The mask must be [..., seq] = {x.shape[:-1]}, not {mask.shape}.")
-        return jnp.where(mask[..., None], x, 0), mask
+        return _without_padding(x, mask), mask
+
+
+@keeps_only_inputs
+def _logits(x: jax.Array, router: jax.Array) -> jax.Array:
+    return matmul(x.astype(jnp.float32), router.astype(jnp.float32), "bf16")
+
+
+@keeps_only_inputs
+def _without_padding(x: jax.Array, mask: jax.Array) -> jax.Array:
+    return jnp.where(mask[..., None], x, 0)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from nybble.layers.remat import keeps_only_inputs
+
 
 class RMSNorm(nnx.Module):
     """Normalises the last axis in float32, and returns the input's dtype."""
@@ -13,6 +15,10 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(features))
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        inverse_norm = jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + self.epsilon)
-        return (wide * inverse_norm * self.scale[...]).astype(x.dtype)
+        return _normalize(x, self.scale[...], self.epsilon)
+
+
+@keeps_only_inputs
+def _normalize(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon) * scale).astype(x.dtype)

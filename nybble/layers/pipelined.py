@@ -11,7 +11,8 @@ import numpy as np
 from flax import nnx
 
 from nybble.layers.linear import quantize_weights, subkey
-from nybble.layers.transformer import Transformer, cast_matrices, rematerialized
+from nybble.layers.remat import rematerialized
+from nybble.layers.transformer import Transformer, cast_matrices
 from nybble.parallel.pipeline import Pipeline, Stack
 from nybble.parallel.placement import Placement
 from nybble.parallel.schedules import Stages

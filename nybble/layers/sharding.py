@@ -10,7 +10,7 @@ from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.linear import Projection, linear_layers
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
-from nybble.layers.transformer import Transformer
+from nybble.layers.transformer import Block, Transformer
 from nybble.parallel.axis import LONE, Axis
 from nybble.parallel.context import options_for
 from nybble.parallel.mesh import Axes
@@ -31,28 +31,31 @@ def shard(model: Transformer, axes: Axes) -> None:
 
 
 def splits(model: Transformer, axes: Axes) -> Iterator[tuple[Projection, Split]]:
-    """Megatron's pairs: the first product is split by columns and the second by rows. FSDP splits the other side."""
-    columns, tokens = Split.by_columns(axes), axes.batch + axes.context
-    rows = Split(tokens, inputs=axes.tensor, storage=axes.fsdp, storage_side=1)
-    # What is left of the axes that hold the dense weights in pieces does so for the experts.
-    storage = axes.fsdp + axes.tensor - axes.expert - axes.expert_tensor
-    of_experts: dict[str, Any] = {"tokens": axes.tokens, "storage": storage, "experts": axes.expert}
     for block in model.blocks:
-        attention, mlp = block.attention, block.mlp
-        if isinstance(attention, LatentAttention):
-            narrow = Split(axes.tokens, storage=axes.fsdp)
-            yield from ((layer, narrow) for layer in (attention.q_down, attention.kv_down) if layer is not None)
-            yield from ((layer, columns) for layer in (attention.q_up, attention.kv_up))
-        else:
-            yield attention.qkv, columns
-        yield attention.out, rows
-        if isinstance(mlp, MoE):
-            yield mlp.up, Split(outputs=axes.expert_tensor, **of_experts)
-            yield mlp.down, Split(inputs=axes.expert_tensor, storage_side=1, **of_experts)
-        if (dense := mlp if isinstance(mlp, MLP) else mlp.shared) is not None:
-            yield from ((dense.up, columns), (dense.down, rows))
+        yield from block_splits(block, axes)
     if model.head is not None:
-        yield model.head, columns
+        yield model.head, Split.by_columns(axes)
+
+
+def block_splits(block: Block, axes: Axes) -> Iterator[tuple[Projection, Split]]:
+    """Megatron's pairs: the first product is split by columns and the second by rows. FSDP splits the other side."""
+    columns, attention, mlp = Split.by_columns(axes), block.attention, block.mlp
+    rows = Split(columns.tokens, inputs=axes.tensor, storage=axes.fsdp, storage_side=1)
+    if isinstance(attention, LatentAttention):
+        narrow = Split(axes.tokens, storage=axes.fsdp)
+        yield from ((layer, narrow) for layer in (attention.q_down, attention.kv_down) if layer is not None)
+        yield from ((layer, columns) for layer in (attention.q_up, attention.kv_up))
+    else:
+        yield attention.qkv, columns
+    yield attention.out, rows
+    if isinstance(mlp, MoE):
+        # What is left of the axes that hold the dense weights in pieces does so for the experts.
+        storage = axes.fsdp + axes.tensor - axes.expert - axes.expert_tensor
+        of_experts: dict[str, Any] = {"tokens": axes.tokens, "storage": storage, "experts": axes.expert}
+        yield mlp.up, Split(outputs=axes.expert_tensor, **of_experts)
+        yield mlp.down, Split(inputs=axes.expert_tensor, storage_side=1, **of_experts)
+    if (dense := mlp if isinstance(mlp, MLP) else mlp.shared) is not None:
+        yield from ((dense.up, columns), (dense.down, rows))
 
 
 def placements(model: Transformer) -> tuple[Any, Any]:

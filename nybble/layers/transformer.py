@@ -19,22 +19,11 @@ from nybble.layers.linear import DEFAULT_INIT, Float32Param, Linear, override_re
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
+from nybble.layers.remat import REMAT_POLICIES, rematerialized
 from nybble.parallel.embedding import embed
-from nybble.parallel.matmul import OUTPUT_NAME, split_matmul
+from nybble.parallel.matmul import split_matmul
 from nybble.parallel.mesh import ONE_DEVICE
 from nybble.parallel.weights import Split
-
-REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
-    "none": None,
-    "matmuls": jax.checkpoint_policies.save_only_these_names(OUTPUT_NAME),
-    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
-        names_which_can_be_offloaded=[OUTPUT_NAME],
-        offload_src="device",
-        offload_dst="pinned_host",
-    ),
-    "full": jax.checkpoint_policies.nothing_saveable,
-}
 
 
 class Block(nnx.Module):
@@ -201,11 +190,6 @@ class Transformer(nnx.Module):
                     x, of_block = traced_once(x, block)
                     statistics.append(of_block)
         return x, statistics
-
-
-def rematerialized(function: Callable[..., Any], remat: str, in_loop: bool) -> Callable[..., Any]:
-    policy = REMAT_POLICIES[remat]
-    return function if policy is None else jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)
 
 
 def cast_matrices(state: nnx.State, dtype: DTypeLike) -> nnx.State:

@@ -142,7 +142,7 @@ class Pipeline:
         if not with_gradients:
             return _State(x, x, [], x[None], Sums(jnp.float32(0), statistics, None, []))
         activations = [
-            zeros(passes.activations, schedule.slots * self.stages.most_in_a_chunk(kind))
+            [_room_for(schedule.slots * self.stages.most_in_a_chunk(kind), each) for each in passes.activations]
             for kind, passes in enumerate(self._passes)
         ]
         gradients = zeros((self.ends, [stack.weights for stack in self.stacks]), dtype=jnp.float32)
@@ -170,6 +170,12 @@ class Pipeline:
 
     def _is_last(self, work: Any) -> jax.Array:
         return work.chunk == self.stages.schedule.chunks - 1
+
+
+def _room_for(count: int, activation: Any) -> jax.Array:
+    """In host memory, if the activation is offloaded."""
+    room = jnp.zeros((count, *activation.shape), activation.dtype)
+    return jax.device_put(room, activation.memory_space) if activation.memory_space == jax.memory.Space.Host else room
 
 
 def _when(condition: jax.Array, change: Callable[..., Any], *values: Any) -> Any:

@@ -58,6 +58,27 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def plan(
+    config: ConfigName,
+    gpus: Annotated[int, typer.Option(min=1, help="How many GPUs the job has.")],
+    overrides: Overrides = None,
+    gpu: Annotated[str, typer.Option(help="Their kind: h100 or h200.")] = "h100",
+    per_node: Annotated[int, typer.Option(min=1, help="How many share a node.")] = 8,
+    inside: Annotated[float, typer.Option(min=1, help="A GPU's GB/s each way within its node.")] = 450,
+    between: Annotated[float, typer.Option(min=0.1, help="A GPU's GB/s each way to other nodes.")] = 50,
+    search: Annotated[bool, typer.Option(help="Rank other layouts, or only estimate the config's own.")] = True,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 8,
+    compile: Annotated[bool, typer.Option(help="Check the first with the GPU compiler, which needs no GPU.")] = False,
+) -> None:
+    """Rank meshes, microbatches and remat policies by estimated step time. An override fixes its key."""
+    from nybble.train import plan
+    from nybble.train.plan.cluster import Cluster
+
+    cluster = Cluster.of(gpu, gpus, per_node, inside * 1e9, between * 1e9)
+    plan.plan(config, overrides or [], cluster, search, top, compile)
+
+
+@app.command()
 def bench(
     out: Annotated[Path, typer.Option(help="Where to write the report as JSON.")] = Path("bench.json"),
     kernels: Annotated[bool, typer.Option(help="Measure the linear layer's kernels.")] = True,

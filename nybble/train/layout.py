@@ -28,7 +28,11 @@ def choose_axes(config: Config, model: Transformer, devices: int) -> Axes:
     sizes["data"] = mesh.data or devices // product
     if fault := first_fault(config, model, sizes):
         raise UserError(" ".join([fault, *_remedies(config, model, sizes)]))
-    return _axes(config, sizes)
+    return axes_of(config, sizes)
+
+
+def axes_of(config: Config, sizes: dict[str, int]) -> Axes:
+    return Axes.of(**sizes, ring=config.mesh.context_method == "ring")
 
 
 def choose_stages(config: Config, model: Transformer) -> Stages:
@@ -60,7 +64,7 @@ def first_fault(config: Config, model: Transformer, sizes: dict[str, int]) -> st
         return "mesh.expert and mesh.expert_tensor divide experts, and the model has none."
     if stage % experts:
         return f"mesh.expert x mesh.expert_tensor = {experts} must divide the {stage} devices of a pipeline stage."
-    axes = _axes(config, sizes)
+    axes = axes_of(config, sizes)
     if axes.context and axes.ring and config.model.window is not None:
         return "Ring attention has no sliding window; mesh.context_method = ulysses does."
     chunks = axes.pipeline.size * config.mesh.chunks_per_stage
@@ -72,10 +76,6 @@ def first_fault(config: Config, model: Transformer, sizes: dict[str, int]) -> st
             f"{data.microbatches} microbatches on each of {axes.batch.size} devices."
         )
     return next((_describe(each) for each in divisions(model, axes, data.seq_len) if not each.is_even), None)
-
-
-def _axes(config: Config, sizes: dict[str, int]) -> Axes:
-    return Axes.of(**sizes, ring=config.mesh.context_method == "ring")
 
 
 def _describe(division: Division) -> str:

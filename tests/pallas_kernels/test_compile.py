@@ -1,8 +1,6 @@
 """Compiles for an H100 down to machine code, with no GPU. The interpreter accepts kernels that this refuses."""
 
 import functools
-import importlib.util
-import os
 import re
 
 import jax
@@ -10,38 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import both_passes
-from jax.experimental import topologies
 
 import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.parallel.experts import Kernels, mix_experts
+from nybble.train.plan.offline import Compiled
 
 pytestmark = pytest.mark.compile
 slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these variations on the newest alone.
-
-H100 = """
-platform_name: "CUDA"
-device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info {
-  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.9  max_blocks_per_multiprocessor: 32
-  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
-  registers_per_block_limit: 65536  registers_per_core_limit: 65536
-  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
-  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
-  l2_cache_size: 52428800  memory_bandwidth: 3000000000000  device_memory_size: 80000000000
-  driver_version: "13.0.0"  runtime_version: "13.0.0"  compile_time_toolkit_version: "13.0.0"  dnn_version: "9.23.0"
-}
-"""
-
-
-@pytest.fixture(scope="module")
-def gpus():
-    if importlib.util.find_spec("jax_cuda13_plugin") is None:
-        report = pytest.fail if os.environ.get("NYBBLE_REQUIRE_COMPILER") else pytest.skip
-        report("needs jax-cuda13-plugin, jax-cuda13-pjrt, nvidia-cuda-nvcc and nvidia-nvvm")
-    return topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x4").devices
 
 
 @pytest.fixture
@@ -114,12 +89,11 @@ def test_inside_a_users_shard_map(compile_for):
 
 
 @slow
-def test_fsdp_gathers_the_weight_once_a_pass_and_scatters_its_gradient(compile_for):
+def test_fsdp_gathers_codes_and_scales_once_a_pass_and_scatters_the_gradient(compile_for):
     product = functools.partial(nybble.matmul, recipe="mxfp8")
     hlo, _ = compile_for(both_passes(product), linear_shapes(4096, 2048, 1024), jnp.bfloat16, [jax.P("fsdp")] * 3)
-    assert len(re.findall(r" all-gather(?:-start)?\(", hlo)) == 2
-    assert len(re.findall(r" reduce-scatter(?:-start)?\(", hlo)) == 1
-    assert "all-reduce" not in hlo
+    expected = {"all-gather u8": 2, "all-gather f32": 2, "all-to-all bf16": 1, "reduce-scatter f32": 1}
+    assert Compiled(0, hlo).collectives == expected
 
 
 GROUPED_PARKED_BYTES = 128  # Where a tile lies is read from a table, and must outlast the main loop.

@@ -181,6 +181,22 @@ def test_every_axis_with_one_gpu_on_it(recipe, monkeypatch):
     assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, 3e-2)
 
 
+@pytest.mark.gpu
+def test_offloading_frees_the_gpu_and_changes_no_result():
+    model = "model.width=512 model.ffn=2048 model.layers=8 model.heads=8 model.dtype=bfloat16 data.seq_len=256"
+
+    def step(layout):
+        built, state, batch = on_mesh(f"{model} model.scan=true precision.deterministic_attention=true", layout)
+        peak = built.lower("cuda").compile().memory_analysis().peak_memory_in_bytes
+        return peak, jax.device_get(built.train_step(state, batch)[0].optimizer[1][0].mu)
+
+    plain, optimizer, activations = map(step, ("", "mesh.offload_optimizer=true", "model.remat=offload"))
+    print("peak bytes:", plain[0], optimizer[0], activations[0])
+    for peak, moments in (optimizer, activations):
+        assert_trees_close(moments, plain[1], 2e-2)
+        assert peak < 0.9 * plain[0]
+
+
 def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
     built = program(MIXED, mesh(fsdp=2, pipeline=2, expert=2))
     state = built.initial_state()

@@ -1,13 +1,22 @@
-"""GPUs that the compiler believes in, on a machine that has none."""
+"""Compiling a step for GPUs, on a machine that has none."""
 
+import collections
+import dataclasses
 import importlib.util
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 from jax.experimental import topologies
 
+from nybble.train import xla_flags
+from nybble.train.config import Config
 from nybble.train.errors import UserError
+from nybble.train.plan.cluster import Cluster
+from nybble.train.step import Program
 
+_COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "ragged-all-to-all", "reduce-scatter"
 _HOPPER = """
 platform_name: "CUDA"
 device_description_str: "{kind}"
@@ -24,11 +33,46 @@ gpu_device_info {{
 """
 
 
-def hopper_gpus(
-    count: int, per_node: int = 8, kind: str = "NVIDIA H100 80GB HBM3", memory: int = 80 * 10**9
-) -> Sequence[jax.Device]:
-    if importlib.util.find_spec("jax_cuda13_plugin") is None:
-        raise UserError("Compiling for GPUs needs JAX's CUDA plugin, though no GPU: pip install 'nybble[cuda]'")
-    nodes, description = -(-count // per_node), _HOPPER.format(kind=kind, memory=memory)
-    topology = f"{nodes}x1x{min(count, per_node)}"
-    return topologies.get_topology_desc("offline", "cuda", target_config=description, topology=topology).devices[:count]
+def imaginary_gpus(cluster: Cluster) -> Sequence[jax.Device]:
+    if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        raise UserError("Compiling for GPUs needs JAX's CUDA plugin, though no GPU: install nybble's cuda extra.")
+    description = _HOPPER.format(kind=cluster.gpu.kind, memory=cluster.gpu.memory)
+    shape = f"{-(-cluster.count // cluster.per_node)}x1x{min(cluster.count, cluster.per_node)}"
+    topology = topologies.get_topology_desc("offline", "cuda", target_config=description, topology=shape)
+    return topology.devices[: cluster.count]
+
+
+@dataclasses.dataclass(frozen=True)
+class Compiled:
+    peak_bytes: int
+    """On each device."""
+    hlo: str
+
+    @property
+    def kernels(self) -> int:
+        return self.hlo.count('custom_call_target="mosaic_gpu')
+
+    @property
+    def collectives(self) -> dict[str, int]:
+        """How many arrays go into collectives, by kind and dtype, as in `all-gather u8`. One in a loop counts once."""
+        types = dict(re.findall(r"(%[\w.-]+) = (\w+)\[", self.hlo))
+        counts: collections.Counter[str] = collections.Counter()
+        for kind, operands in re.findall(rf" ({'|'.join(_COLLECTIVES)})(?:-start)?\(([^)]*)\)", self.hlo):
+            names = re.findall(r"%[\w.-]+", operands)
+            counts.update(f"{kind} {types[name]}" for name in (names[:1] if kind == "ragged-all-to-all" else names))
+        return dict(sorted(counts.items()))
+
+    def __str__(self) -> str:
+        first = f"Compiled: {self.peak_bytes / 1e9:.1f} GB on each GPU, and {self.kernels} calls of Pallas kernels."
+        return "\n".join([first, *(f"{count:6} {name}" for name, count in self.collectives.items())])
+
+
+def compile_step(
+    config: Config, vocab_size: int, cluster: Cluster, options: Mapping[str, Any] = xla_flags.OVERLAP
+) -> Compiled:
+    """`options` are XLA's, and apply if there are several GPUs."""
+    gpus = imaginary_gpus(cluster)
+    with jax.default_device(gpus[0]):
+        lowered = Program(config, vocab_size, gpus).lower("cuda")
+    compiled: Any = lowered.compile(dict(options) if cluster.count > 1 else None)
+    return Compiled(compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text())

@@ -1,0 +1,30 @@
+"""What the backward pass recomputes rather than keeps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from nybble.parallel.matmul import OUTPUT_NAME
+
+REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
+    "none": None,
+    "matmuls": jax.checkpoint_policies.save_only_these_names(OUTPUT_NAME),
+    "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=[OUTPUT_NAME],
+        offload_src="device",
+        offload_dst="pinned_host",
+    ),
+    "full": jax.checkpoint_policies.nothing_saveable,
+}
+
+
+def rematerialized(function: Callable[..., Any], remat: str, in_loop: bool) -> Callable[..., Any]:
+    policy = REMAT_POLICIES[remat]
+    return function if policy is None else jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)
+
+
+def keeps_only_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For cheap functions with wide intermediates. XLA drops those by itself, but not across a loop over layers."""
+    return jax.checkpoint(function, prevent_cse=False)
