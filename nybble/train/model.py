@@ -9,6 +9,7 @@ from nybble.layers.linear import layers_of, linear_layers
 from nybble.pallas_kernels import attention, devices
 from nybble.train.config import Config
 from nybble.train.config.model import GROUPED_HEADS_KEYS
+from nybble.train.errors import UserError
 
 
 def build_model(config: Config, vocab_size: int) -> Transformer:
@@ -31,6 +32,14 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
         attention_backend=precision.attention_backend,
         rngs=nnx.Rngs(config.run.seed),
     )
+
+
+def abstract_model(config: Config, vocab_size: int) -> Transformer:
+    """With only the types of its arrays. The layers check their arguments, and run no forward pass."""
+    try:
+        return nnx.eval_shape(lambda: build_model(config, vocab_size))
+    except ValueError as error:
+        raise UserError(str(error)) from error
 
 
 def describe_backends(model: Transformer) -> dict[str, str]:

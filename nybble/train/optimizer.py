@@ -1,5 +1,7 @@
 """The learning rate's schedule and the update rule."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -26,8 +28,11 @@ def build_schedule(config: Config) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, max(warmup, 1)), decay], [warmup])
 
 
-def build_optimizer(config: Config) -> optax.GradientTransformation:
-    """Clipped AdamW. Its state has one structure whatever the settings, so a resumed run may change them."""
+def build_optimizer(config: Config) -> optax.GradientTransformationExtraArgs:
+    """Clipped AdamW. Its state has one structure whatever the settings, so a resumed run may change them.
+
+    To update only some of the parameters, pass the `norm` of all the gradients.
+    """
     settings = config.optimizer
     return optax.chain(
         optax.identity() if settings.clip_norm is None else _clip_by_global_norm(settings.clip_norm),
@@ -42,11 +47,11 @@ def build_optimizer(config: Config) -> optax.GradientTransformation:
     )
 
 
-def _clip_by_global_norm(limit: float) -> optax.GradientTransformation:
+def _clip_by_global_norm(limit: float) -> optax.GradientTransformationExtraArgs:
     """Clipping as one scalar factor, which XLA fuses into AdamW's pass; Optax's selects and divides per element."""
 
-    def clip(gradients: optax.Updates, _: optax.Params | None) -> optax.Updates:
-        factor = limit / jnp.maximum(optax.tree.norm(gradients), limit)
-        return jax.tree.map(lambda gradient: gradient * factor.astype(gradient.dtype), gradients)
+    def clip(gradients: optax.Updates, state: optax.OptState, params: Any = None, **given: Any) -> Any:
+        factor = limit / jnp.maximum(given["norm"] if given else optax.tree.norm(gradients), limit)
+        return jax.tree.map(lambda gradient: gradient * factor.astype(gradient.dtype), gradients), state
 
-    return optax.stateless(clip)
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, clip)

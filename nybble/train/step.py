@@ -9,17 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from nybble.layers.sharding import placements, shard
 from nybble.parallel.regions import per_device
-from nybble.train import mixtures
+from nybble.train import mixtures, offload
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
-from nybble.train.gradients import Objective, Parameters
+from nybble.train.gradients import Objective, Parameters, Statistics
 from nybble.train.layout import choose_axes, choose_stages, notes_on
-from nybble.train.model import build_model, describe_backends, flops_per_token
+from nybble.train.model import abstract_model, build_model, describe_backends, flops_per_token
 from nybble.train.optimizer import build_optimizer, build_schedule
 
 
@@ -40,9 +40,9 @@ class Program:
         # An argument of the step rather than a constant in it, so that runs with other seeds find it already compiled.
         self._seed = np.uint32(config.run.seed)
         self._optimizer, self._schedule = build_optimizer(config), build_schedule(config)
-        try:  # These check their arguments, and run no forward pass.
-            model = nnx.eval_shape(lambda: build_model(config, vocab_size))
-            axes = choose_axes(config, model, len(devices))
+        model = abstract_model(config, vocab_size)
+        axes = choose_axes(config, model, len(devices))
+        try:
             shard(model, axes)
             self.backends = describe_backends(model)
         except ValueError as error:
@@ -57,12 +57,10 @@ class Program:
         self.notes = notes_on(self._objective.placements[0], self._objective.stages)
         self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
-        self.abstract_state = self._placed_state(*map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...)))
+        self.abstract_state = self._placed_state(self.mesh)
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
         self.flops_per_token = flops_per_token(model, config.data.seq_len)
-        self._shardings = jax.tree.map(lambda leaf: leaf.sharding, self.abstract_state)
-        self._train = jax.jit(self._update, donate_argnums=0, out_shardings=(self._shardings, None))
-        self._evaluate = jax.jit(self._summed_loss)
+        self._train, self._evaluate = self._jit_update(self.abstract_state), jax.jit(self._summed_loss)
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
@@ -72,7 +70,7 @@ class Program:
         return np.unique([rows[index] for index in held])
 
     def initial_state(self) -> TrainState:
-        return jax.jit(self._new_state, out_shardings=self._shardings)()
+        return jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))()
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         """Consumes `state`. A step whose loss or gradient is not finite changes nothing but the step count."""
@@ -90,28 +88,34 @@ class Program:
             loss, _, gradients = jax.jit(self._differentiate)(state, self._microbatches(batch), self._seed)
         return loss, gradients
 
-    def lower(self, platform: str) -> jax.stages.Lowered:
-        """The training step, with no state or data at hand. The devices need not exist."""
-        data = self._config.data
+    def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
+        """The training step under these options of XLA's, with no state or data at hand. The devices need not exist."""
+        data, devices = self._config.data, tuple(self.mesh.devices.flat)
         shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
-        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=self._batch_sharding)
-        batch = Batch(*[rows] * (4 if data.mask_documents else 2))
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            traced = self._train.trace(self.abstract_state, batch, self._seed)
-        return traced.lower(lowering_platforms=(platform,))
+        mesh = self.mesh.abstract_mesh  # Imaginary GPUs have no host memory to offload to, and this has.
+        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, self._batch_sharding.spec))
+        state = self._placed_state(mesh)
+        with jax.sharding.use_abstract_mesh(mesh):
+            traced = self._jit_update(state).trace(
+                state, Batch(*[rows] * (4 if data.mask_documents else 2)), self._seed
+            )
+        platform = "cpu" if devices[0].platform == "cpu" else "cuda"
+        return traced.lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
+
+    def _jit_update(self, state: TrainState) -> Any:
+        return jax.jit(self._update, donate_argnums=0, out_shardings=(_shardings(state), None))
 
     def _new_state(self) -> TrainState:
-        model = build_model(self._config, self._vocab_size)
-        return self._state_of(*map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...)))
+        return self._state_of(*_arrays_of(build_model(self._config, self._vocab_size)))
 
     def _state_of(self, parameters: Parameters, buffers: Parameters) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters), buffers)
 
-    def _placed_state(self, parameters: Parameters, buffers: Parameters) -> TrainState:
+    def _placed_state(self, mesh: Mesh | AbstractMesh) -> TrainState:
         """The state's types and shardings. The optimizer's moments lie as their parameters do."""
 
         def place(leaf: Any, spec: jax.P | None = None, memory: str | None = None) -> Any:
-            sharding = NamedSharding(self.mesh, jax.P() if spec is None else spec, memory_kind=memory)
+            sharding = NamedSharding(mesh, jax.P() if spec is None else spec, memory_kind=memory)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         def place_in_optimizer(part: Any) -> Any:
@@ -120,7 +124,7 @@ class Program:
                 return place(part)
             return jax.tree.map(functools.partial(place, memory=memory), part, self._specs[0])
 
-        state = jax.eval_shape(self._state_of, parameters, buffers)
+        state = jax.eval_shape(self._state_of, *_arrays_of(self._objective.model))
         optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
         parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._specs)
         return TrainState(place(state.step), parameters, optimizer, buffers)
@@ -137,24 +141,28 @@ class Program:
         return jax.tree.map(place, batch)
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
+        def apply(gradients: Any, parameters: Any, optimizer: optax.OptState) -> Any:
+            updates, updated = self._optimizer.update(gradients, optimizer, parameters, norm=norm)
+            return optax.tree.where(
+                finite, (optax.apply_updates(parameters, updates), updated), (parameters, optimizer)
+            )
+
         loss, statistics, gradients = self._differentiate(state, batch, seed)
-        if self._config.mesh.offload_optimizer:
-            state = state._replace(optimizer=jax.device_put(state.optimizer, jax.memory.Space.Device))
         norm = optax.tree.norm(gradients)
-        updates, optimizer = self._optimizer.update(gradients, state.optimizer, state.parameters)
-        model = nnx.merge(nnx.graphdef(self._objective.model), state.parameters, state.buffers)
-        for index, of_block in statistics.items():
-            model.blocks[index].mlp.update_bias(of_block.load)
-        buffers = nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
-        updated = state._replace(
-            parameters=optax.apply_updates(state.parameters, updates), optimizer=optimizer, buffers=buffers
-        )
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        run = functools.partial(offload.in_turns, apply) if self._config.mesh.offload_optimizer else apply
+        parameters, optimizer = run(gradients, state.parameters, state.optimizer)
+        buffers = optax.tree.where(finite, self._moved_biases(state, statistics), state.buffers)
         # The optimizer's own count, which leaves skipped steps out.
         count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
         metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
-        metrics |= mixtures.metrics(statistics)
-        return optax.tree.where(finite, updated, state)._replace(step=state.step + 1), metrics
+        return TrainState(state.step + 1, parameters, optimizer, buffers), metrics | mixtures.metrics(statistics)
+
+    def _moved_biases(self, state: TrainState, statistics: Statistics) -> Parameters:
+        model = nnx.merge(nnx.graphdef(self._objective.model), state.parameters, state.buffers)
+        for index, of_block in statistics.items():
+            model.blocks[index].mlp.update_bias(of_block.load)
+        return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
 
     def _differentiate(self, state: TrainState, batch: Batch, seed: jax.Array) -> Any:
         on_each = self._on_each_device(self._objective.differentiate, [jax.P()], (jax.P(), jax.P(), self._specs[0]))
@@ -167,3 +175,12 @@ class Program:
     def _on_each_device(self, function: Callable[..., Any], more_specs: list[jax.P], out_specs: Any) -> Any:
         in_specs = *self._specs, self._batch_sharding.spec, *more_specs
         return per_device(function, self.mesh.abstract_mesh, in_specs, out_specs)
+
+
+def _arrays_of(model: nnx.Module) -> list[Parameters]:
+    """Its parameters, and its buffers."""
+    return [nnx.to_pure_dict(each) for each in nnx.state(model, nnx.Param, ...)]
+
+
+def _shardings(state: TrainState) -> TrainState:
+    return jax.tree.map(lambda leaf: leaf.sharding, state)

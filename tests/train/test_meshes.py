@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import os
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from nybble.framework.recipes import RECIPES, Recipe
 from nybble.parallel.axis import Axis
 from nybble.parallel.mesh import ORDER, Axes
 from nybble.train.errors import UserError
+from nybble.train.plan.offline import Compiled
 
 slow = pytest.mark.slow
 ULYSSES = {"context": 2, "context_method": "ulysses"}
@@ -170,31 +172,36 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
-def test_every_axis_with_one_gpu_on_it(recipe, monkeypatch):
-    """Named axes of size one take a cluster's code paths, `ragged_all_to_all` among them, on the Hopper kernels."""
+@pytest.mark.parametrize(("recipe", "tolerance"), [("bf16", 0.015), ("mxfp8", 0.12)])
+def test_every_axis_with_one_gpu_on_it(recipe, tolerance, monkeypatch):
+    """Named axes of size one take a cluster's code paths, `ragged_all_to_all` among them, on the Hopper kernels.
+
+    XLA rounds to bfloat16 at other places in the two programs. So attention is soft and every token takes every expert,
+    and the tolerances are how far these gradients then are from those in float32.
+    """
     model = f"{WIDE} {MIXED} model.width=256 model.ffn=128 model.head_dim=64 model.dtype=bfloat16 data.seq_len=256"
-    model += f" precision.recipe={recipe} data.microbatches=2"
+    model += f" precision.recipe={recipe} data.microbatches=2 model.init_std=0.02 model.moe.top_k=4"
     expected = meshes.gradients(model)
     axes = {name: Axis(((name, 1),)) for name in ORDER}
     monkeypatch.setattr(Axes, "of", lambda **_: Axes(**axes, expert=axes["context"], expert_tensor=axes["tensor"]))
-    assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, 3e-2)
+    assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, tolerance)
 
 
 @pytest.mark.gpu
-def test_offloading_frees_the_gpu_and_changes_no_result():
+@pytest.mark.parametrize("offload", ["mesh.offload_optimizer=true", "model.remat=offload"])
+def test_offloading_frees_the_gpu_and_changes_no_result(offload):
     model = "model.width=512 model.ffn=2048 model.layers=8 model.heads=8 model.dtype=bfloat16 data.seq_len=256"
 
     def step(layout):
-        built, state, batch = on_mesh(f"{model} model.scan=true precision.deterministic_attention=true", layout)
-        peak = built.lower("cuda").compile().memory_analysis().peak_memory_in_bytes
-        return peak, jax.device_get(built.train_step(state, batch)[0].optimizer[1][0].mu)
+        built, state, batch = on_mesh(f"{model} model.scan=true", layout)
+        peak = Compiled.of(built.compile()).peak_bytes
+        for _ in range(2):
+            state, metrics = built.train_step(state, batch)
+        return peak, jax.device_get((metrics["loss"], metrics["grad_norm"], state.parameters["embedding"]))
 
-    plain, optimizer, activations = map(step, ("", "mesh.offload_optimizer=true", "model.remat=offload"))
-    print("peak bytes:", plain[0], optimizer[0], activations[0])
-    for peak, moments in (optimizer, activations):
-        assert_trees_close(moments, plain[1], 2e-2)
-        assert peak < 0.9 * plain[0]
+    (peak, actual), (usual_peak, expected) = step(offload), step("")
+    assert_trees_close(actual, expected, 2e-2)
+    assert peak < 0.9 * usual_peak
 
 
 def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
@@ -203,6 +210,14 @@ def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
     jax.tree.map(np.testing.assert_array_equal, jax.device_get(state), jax.device_get(on_mesh(MIXED)[1]))
     kernels = [leaf for path, leaf in jax.tree.leaves_with_path(state) if "kernel" in str(path)]
     assert len(kernels) == 3 * 11 and all(leaf.addressable_shards[0].data.size == leaf.size // 4 for leaf in kernels)
+
+
+def test_no_device_draws_a_whole_matrix():
+    built = program(MIXED, "model.width=52 model.head_dim=8", mesh(fsdp=4, expert=2))
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, built.abstract_state)
+    hlo = jax.jit(built._new_state, out_shardings=shardings).lower().compile().as_text()
+    shapes = set(re.findall(r"\[(\d+(?:,\d+)+)\]", hlo))
+    assert "13,64" in shapes and not shapes & {"52,64", "67,52", "52,67", "32,52", "52,2,32", "4,52,64", "4,32,52"}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ def test_under_1f1b_memory_is_flat_in_the_microbatches():
     def temporary_bytes(schedule, microbatches):
         layout = mesh(pipeline=2, schedule=schedule, microbatches=microbatches)
         built = program(layout, f"data.batch_size={8 * microbatches}")
-        return built.lower("cpu").compile().memory_analysis().temp_size_in_bytes
+        return built.compile().memory_analysis().temp_size_in_bytes
 
     few, many = temporary_bytes("1f1b", 4), temporary_bytes("1f1b", 32)
     assert many < 1.1 * few and temporary_bytes("gpipe", 32) > 4 * few

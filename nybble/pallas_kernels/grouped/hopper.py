@@ -16,7 +16,7 @@ from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.gemm.hopper import multiply
 from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import GroupedDepth, GroupedRows
-from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, choose_tiles
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.mosaic import ALIGNMENT, WARPGROUP_ROWS
 from nybble.pallas_kernels.operand import Operand
@@ -40,7 +40,7 @@ def with_swiglu(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> tup
 
 def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
     a, b = _padded(a), _padded(b)
-    tiles = choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores // len(groups))
+    tiles = _tiles(a.rows, b.rows, a, devices.current().cores // len(groups))
     step, tails = mosaic.swizzle_width(a.data.dtype), None
     if packed:
         *table, tail_rows = _with_tails(groups, step)
@@ -57,10 +57,16 @@ def _by_rows(
 ) -> list[jax.Array]:
     a, b = _padded(a), _padded(b)
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
-    tiles = choose_tiles(WIDE_COLUMNS, b.rows, a.data.dtype, a.span, cores=0)
+    tiles = _tiles(WIDE_COLUMNS, b.rows, a, cores=0)
     schedule = GroupedRows.plan(tiles, b.rows, a.depth // mosaic.swizzle_width(a.data.dtype), groups, packed)
     rows = max(groups.rows, WARPGROUP_ROWS) if packed[1] else groups.aligned_rows
     return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype))
+
+
+def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
+    """In FP8, blocks that share their loads gain less than they lose by waiting for each other."""
+    tiles = choose_tiles(rows, columns, a.data.dtype, a.span, cores)
+    return dataclasses.replace(tiles, cluster=1) if a.data.dtype.itemsize == 1 else tiles
 
 
 def _padded(x: Operand) -> Operand:

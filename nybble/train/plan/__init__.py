@@ -5,13 +5,11 @@ import itertools
 from collections.abc import Sequence
 
 import rich
-from flax import nnx
 from rich.table import Table
 
 from nybble.train.config import Config, load_config
-from nybble.train.data.tokenizer import load_tokenizer
 from nybble.train.errors import UserError
-from nybble.train.model import build_model, flops_per_token
+from nybble.train.model import flops_per_token
 from nybble.train.plan.cluster import Cluster
 from nybble.train.plan.offline import compile_step
 from nybble.train.plan.search import Layout, Search
@@ -21,18 +19,13 @@ WITHOUT_DATA = "data.train=builtin:random", "data.valid=null"
 
 def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, top: int, compile: bool) -> None:
     config = load_config(name, [*WITHOUT_DATA, *overrides])
-    vocab_size = config.model.vocab_size or load_tokenizer(config.data.tokenizer, config.data.end_token).vocab_size
-    try:
-        model = nnx.eval_shape(lambda: build_model(config, vocab_size))
-    except ValueError as error:
-        raise UserError(str(error)) from error
-    options = Search(config, model, cluster, fixed={each.partition("=")[0] for each in overrides})
+    options = Search(config, cluster, fixed={each.partition("=")[0] for each in overrides})
     rows = {str(rank): each for rank, each in enumerate(itertools.islice(options.ranked() if search else [], top), 1)}
     # Without another layout, the reason why the config's own will not do is the best help there is.
     with contextlib.suppress(UserError) if rows else contextlib.nullcontext():
         rows["config"] = options.own()
 
-    flops = flops_per_token(model, config.data.seq_len) * config.data.batch_size * config.data.seq_len
+    flops = flops_per_token(options.model, config.data.seq_len) * config.data.batch_size * config.data.seq_len
     rich.print(_tabulate(rows, options, cluster, flops))
     first = next(iter(rows.values()))
     if search and not options.fits(first):
@@ -41,9 +34,7 @@ def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, to
     print("nybble train", name, *chosen)
     if compile:
         print("Compiling, which takes minutes for a large model.", flush=True)
-        if config.mesh.offload_optimizer:
-            print("Without a GPU the compiler counts the optimizer's moments as on the device.")
-        print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), vocab_size, cluster))
+        print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), options.model.vocab_size, cluster))
 
 
 def _changes(config: Config, layout: Layout, overrides: Sequence[str]) -> list[str]:

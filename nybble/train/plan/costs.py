@@ -48,7 +48,9 @@ class Cost(NamedTuple):
     operands: float = 0
     """Bytes of one orientation of those, as the products take them."""
     gathered: float = 0
-    """Bytes of the same once gathered, and of their float32 gradients before they are scattered."""
+    """Bytes of the same once gathered."""
+    unreduced: float = 0
+    """Bytes of their float32 gradients before those are scattered."""
 
     def __add__(self, other: "Cost") -> "Cost":  # type: ignore[override]
         return Cost(*map(operator.add, self, other))
@@ -145,7 +147,8 @@ class Costs:
             summing=2 * replicas.gather(4 * stored),
             stored=stored,
             operands=stored * operand,
-            gathered=used * (operand + 4) * (link.size > 1),
+            gathered=used * operand * (link.size > 1),
+            unreduced=used * 4 * (link.size > 1),
         )
 
     def _attention(self, block: Block) -> Cost:

@@ -88,7 +88,7 @@ class Estimator:
         moved = (_OPTIMIZER_BYTES + 4) * self._stored + 3 * whole.operands / self._stages
         seconds = moved / self.costs.cluster.gpu.bandwidth + self._pipeline.exchange(6 * self._stored)
         if self.costs.config.mesh.offload_optimizer:
-            seconds += 8 * self._stored / HOST_BANDWIDTH
+            seconds += 16 * self._stored / HOST_BANDWIDTH
         return seconds + whole.summing / self._stages
 
     def _bytes(self, schedule: Schedule, cut: Cut, remat: str, tokens: float) -> float:
@@ -99,8 +99,12 @@ class Estimator:
             slots = min(schedule.microbatches * schedule.interleave, 2 * schedule.chunks - 1)
         activations = (slots if schedule.stages > 1 else 1) * math.sumprod(cut.in_a_slot, kept)
 
-        in_block = max(each.gathered + tokens * (each.scratch + each.kept * (remat != "none")) for each in self.blocks)
-        in_head = self.ends.gathered + tokens * (self.ends.kept + self.ends.scratch)
+        in_block = max(
+            each.gathered + each.unreduced + tokens * (each.scratch + each.kept * (remat != "none"))
+            for each in self.blocks
+        )
+        # The logits have made way for their gradient by the time that the head's own is computed.
+        in_head = self.ends.gathered + tokens * self.ends.scratch + max(tokens * self.ends.kept, self.ends.unreduced)
         of_blocks = math.sumprod(cut.on_a_stage, [each.stored for each in self.blocks])
         operands = math.sumprod(cut.on_a_stage, [each.operands for each in self.blocks])
         weights = of_blocks + self.ends.stored
@@ -113,9 +117,7 @@ class Estimator:
             held = 4 * weights + 2 * operands + activations + max(in_block, in_head)
         else:  # Gradients take the place of activations and of the weights' operands.
             held = max(operands + activations + max(in_block, in_head), size * weights + in_block)
-        if self.costs.config.mesh.offload_optimizer:
-            return 4 * self._stored + held
-        return 12 * self._stored + held
+        return (4 if self.costs.config.mesh.offload_optimizer else 12) * self._stored + held
 
     def _kept(self, cost: Cost, remat: str) -> float:
         return cost.kept if remat == "none" else self._residual_bytes + cost.outputs * (remat == "matmuls")

@@ -48,6 +48,13 @@ class Compiled:
     """On each device."""
     hlo: str
 
+    @classmethod
+    def of(cls, compiled: Any) -> "Compiled":
+        """XLA's own figure for the peak counts host memory too."""
+        memory = compiled.memory_analysis()
+        new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
+        return cls(memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs, compiled.as_text())
+
     @property
     def kernels(self) -> int:
         return self.hlo.count('custom_call_target="mosaic_gpu')
@@ -73,6 +80,4 @@ def compile_step(
     """`options` are XLA's, and apply if there are several GPUs."""
     gpus = imaginary_gpus(cluster)
     with jax.default_device(gpus[0]):
-        lowered = Program(config, vocab_size, gpus).lower("cuda")
-    compiled: Any = lowered.compile(dict(options) if cluster.count > 1 else None)
-    return Compiled(compiled.memory_analysis().peak_memory_in_bytes, compiled.as_text())
+        return Compiled.of(Program(config, vocab_size, gpus).compile(dict(options) if cluster.count > 1 else None))

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 
-from nybble.layers import Transformer
 from nybble.parallel.mesh import FOLDED, ORDER
 from nybble.parallel.schedules import Schedule, even_chunks
 from nybble.train.config import Config
+from nybble.train.data.tokenizer import load_tokenizer
 from nybble.train.layout import axes_of, choose_axes, choose_stages, first_fault
+from nybble.train.model import abstract_model
 from nybble.train.plan.cluster import Cluster
 from nybble.train.plan.costs import Costs
 from nybble.train.plan.estimate import Cut, Estimate, Estimator
@@ -38,19 +39,21 @@ class Layout(NamedTuple):
 
 
 class Search:
-    def __init__(self, config: Config, model: Transformer, cluster: Cluster, fixed: Collection[str] = ()) -> None:
+    def __init__(self, config: Config, cluster: Cluster, fixed: Collection[str] = ()) -> None:
         """The keys in `fixed` keep the config's values."""
-        self._config, self._cluster, self._fixed, self._whole = config, cluster, fixed, model
+        self._config, self._cluster, self._fixed = config, cluster, fixed
+        vocab_size = config.model.vocab_size or load_tokenizer(config.data.tokenizer, config.data.end_token).vocab_size
+        self.model = model = abstract_model(config, vocab_size)
         self._own_stages = choose_stages(config, model)
         kinds = self._own_stages.kinds
         self._counts = [kinds.count(kind) for kind in range(max(kinds) + 1)]
-        self._model = nnx.clone(model)
-        self._model.blocks = nnx.List(model.blocks[kinds.index(kind)] for kind in range(len(self._counts)))
+        self._one_of_each = nnx.clone(model)
+        self._one_of_each.blocks = nnx.List(model.blocks[kinds.index(kind)] for kind in range(len(self._counts)))
         self._cut = functools.cache(self._make_cut)
 
     def own(self) -> Layout:
         """The config as it is. If that does not suit the cluster, a UserError says why."""
-        sizes, stages = choose_axes(self._config, self._whole, self._cluster.count).sizes, self._own_stages
+        sizes, stages = choose_axes(self._config, self.model, self._cluster.count).sizes, self._own_stages
         remat = self._config.model.remat
         return Layout(
             self._estimator(sizes).estimate(stages.schedule, Cut.of(stages), remat), sizes, stages.schedule, remat
@@ -117,7 +120,9 @@ class Search:
 
     def _estimator(self, sizes: dict[str, int]) -> Estimator:
         costs = Costs(self._config, self._cluster, axes_of(self._config, sizes))
-        return Estimator(costs, list(map(costs.of_block, self._model.blocks)), self._counts, costs.of_ends(self._model))
+        return Estimator(
+            costs, list(map(costs.of_block, self._one_of_each.blocks)), self._counts, costs.of_ends(self._one_of_each)
+        )
 
     def _make_cut(self, stages: int, interleave: int) -> Cut:
         lengths = even_chunks(self._config.model.layers, stages * interleave)
@@ -128,7 +133,9 @@ class Search:
     def _divides_the_model(self, layout: Layout) -> bool:
         data = self._config.data.model_copy(update={"microbatches": layout.schedule.microbatches})
         mesh = self._config.mesh.model_copy(update={"schedule": "1f1b"})
-        return not first_fault(self._config.model_copy(update={"data": data, "mesh": mesh}), self._model, layout.sizes)
+        return not first_fault(
+            self._config.model_copy(update={"data": data, "mesh": mesh}), self._one_of_each, layout.sizes
+        )
 
 
 @functools.cache

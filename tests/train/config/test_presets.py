@@ -1,8 +1,13 @@
+import jax
 import pytest
+from flax import nnx
 
 from nybble.train.config import load_config
 from nybble.train.config.sources import PRESETS
 from nybble.train.errors import UserError
+from nybble.train.plan import WITHOUT_DATA
+from nybble.train.plan.cluster import GPUS, Cluster
+from nybble.train.plan.search import Search
 from nybble.train.step import Program
 
 
@@ -18,6 +23,22 @@ def test_every_preset_loads(name):
 def test_the_measured_models_keep_their_size(name, vocab_size, parameters):
     config = load_config(name, ["data.train=a.txt", "data.valid=b.txt", "data.batch_size=16"])
     assert Program(config, vocab_size).parameter_count == parameters
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "parameters"),
+    [
+        ("llama3_8b", 8, 8_030_261_248),
+        ("llama3_70b", 256, 70_553_706_496),
+        ("mixtral_8x22b", 256, 140_620_634_112),
+        ("qwen3_30b_a3b", 64, 30_532_122_624),
+        ("deepseek_v3", 1024, 671_026_404_352),
+    ],
+)
+def test_the_large_models_have_their_published_size_and_a_mesh_that_fits(name, gpus, parameters):
+    search = Search(load_config(name, WITHOUT_DATA), Cluster(GPUS["h100"], gpus))
+    assert sum(leaf.size for leaf in jax.tree.leaves(nnx.state(search.model, nnx.Param))) == parameters
+    assert search.fits(search.own())
 
 
 def test_books_asks_for_its_corpus():
