@@ -18,7 +18,7 @@ from nybble.pallas_kernels.groups import take_rows
 from nybble.pallas_kernels.linear import Quantization, Role
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import Axis
 from nybble.parallel.exchange import Exchange, Round
 from nybble.parallel.shares import Share
 
@@ -58,6 +58,8 @@ class Travelling:
     axis: Axis
     replicas: Axis
     """Whose devices have the same experts."""
+    storage: Axis
+    """Those of them that each store a piece."""
 
     def forward(self, journey: Journey) -> tuple[jax.Array, jax.Array]:
         exchange, sent = self._exchange(journey), self._inputs(journey)
@@ -95,11 +97,11 @@ class Travelling:
         return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey), jnp.zeros_like(gates), sums))
 
     def _exchange(self, journey: Journey) -> Exchange:
-        """Replicas agree on tensor scales in each round, so they must then take as many."""
+        """Devices that talk within a round must take as many: to gather a kernel again, or to agree on scales."""
         recipes = self.passes.up.recipe, self.passes.down.recipe
         quantizers = [each for recipe in recipes for product in recipe.products for each in product]
         must_agree = any(each.format.has_tensor_scale or each.stochastic for each in quantizers)
-        return Exchange.of(journey.grouping.groups, self.axis, self.replicas if must_agree else LONE)
+        return Exchange.of(journey.grouping.groups, self.axis, self.replicas if must_agree else self.storage)
 
     def _inputs(self, journey: Journey) -> Operand:
         up = self.passes.up.of(Shard((self.replicas + self.axis).names), travels=True)

@@ -97,7 +97,7 @@ class _Call:
         axis = split.experts + split.outputs
         shard = Shard((split.tokens - axis).names, split.outputs.names)
         passes = ExpertPasses(self.up.of(shard), self.down.of(shard), width, ffn, self.dtype)
-        return Travelling(passes, axis, split.tokens - axis) if axis else Resident(passes)
+        return Travelling(passes, axis, split.tokens - axis, split.storage) if axis else Resident(passes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

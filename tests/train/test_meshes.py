@@ -102,7 +102,9 @@ def test_options_of_the_model(model, layout):
 
 
 @slow
-def test_no_token_is_dropped_when_all_choose_one_expert():
+@pytest.mark.parametrize("layout", [mesh(data=4, expert=4), mesh(fsdp=4, expert=2)])
+def test_no_token_is_dropped_when_all_choose_one_expert(layout):
+    """Its device needs several rounds. Of two that store it under FSDP, the one with the padded rows needs fewer."""
     model = f"{MIXED} model.moe.top_k=1 model.moe.normalize=false model.moe.bias_rate=0.01 data.seq_len=128"
 
     def first_step(layout):
@@ -114,8 +116,7 @@ def test_no_token_is_dropped_when_all_choose_one_expert():
         assert metrics["moe_dropped"] == 0
         return metrics["loss"], state.optimizer[1][0].mu
 
-    # The chosen expert's device is sent four times its share, which takes several rounds.
-    assert_trees_close(first_step(mesh(data=4, expert=4)), first_step(""), 1e-5)
+    assert_trees_close(first_step(layout), first_step(""), 1e-5)
 
 
 @slow

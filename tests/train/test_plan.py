@@ -58,17 +58,29 @@ def test_the_network_changes_the_ranking():
     assert slow.estimate.seconds > 2 * fast.estimate.seconds and slow.sizes != fast.sizes
 
 
-def test_the_printed_command_is_a_config_that_fits_and_keeps_what_was_fixed():
-    output = plan("qwen3_30b_a3b", *SMALL[:2], "mesh.pipeline=2", "mesh.expert=4", "--gpus", "24", "data.batch_size=96")
-    _, _, preset, *overrides = shlex.split(output.splitlines()[-1])
+@pytest.mark.parametrize(
+    ("fixed", "kept"),
+    [
+        ("mesh.pipeline=2 mesh.expert=4", {"mesh.pipeline": 2, "mesh.expert": 4}),
+        (
+            "mesh.pipeline=2 mesh.chunk_layers=[3,1] data.microbatches=4",
+            {"mesh.schedule": "1f1b", "data.microbatches": 4},
+        ),
+        ("mesh.pipeline=2 mesh.schedule=interleaved mesh.tensor=2", {"mesh.interleave": 2, "mesh.tensor": 2}),
+        ("model.remat=offload mesh.data=3", {"model.remat": "offload", "mesh.data": 3}),
+    ],
+)
+def test_the_printed_command_is_a_config_that_fits_and_keeps_what_was_fixed(fixed, kept):
+    output = plan("qwen3_30b_a3b", "model.layers=4", "data.batch_size=96", *fixed.split(), "--gpus", "24")
+    preset, *overrides = shlex.split(output.partition("nybble train")[2])
     chosen = search(preset, 24, *overrides)
-    assert chosen.fits(chosen.own()) and (chosen.own().sizes["pipeline"], chosen.own().sizes["expert"]) == (2, 4)
+    assert chosen.fits(chosen.own()) and kept.items() <= chosen.own().settings.items()
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("llama3_8b --gpus 1", "No layout fits 1 GPUs"),
+        ("llama3_8b --gpus 1", "No layout fits 1 × NVIDIA H100"),
         ("llama3_8b --gpus 8 --gpu h10", "Did you mean 'h100'"),
         ("llama3_8b --gpus 12 --no-search", "mesh.fsdp = 8 does not divide the 12 devices"),
         ("llama3_8b --gpus 8 mesh.tensor=3 mesh.fsdp=1", "mesh.tensor = 3 does not divide the 8 devices"),
@@ -118,6 +130,6 @@ def test_a_large_preset_compiles_to_what_was_planned(gpus, preset, count):
     assert {name: n for name, n in compiled.collectives.items() if "all-reduce" not in name} == COLLECTIVES[
         preset, count
     ]
-    # XLA merges all-reduces as it likes. None may be in a loop but the one for a split vocabulary's loss.
-    assert len(re.findall(r" all-reduce(?:-start)?\(.*/while/", compiled.hlo)) == (config.mesh.tensor > 1)
+    # XLA merges all-reduces as it likes. None in a loop may sum floats, but for a split vocabulary's loss.
+    assert len(re.findall(r"f32\[.* all-reduce(?:-start)?\(.*/while/", compiled.hlo)) == (config.mesh.tensor > 1)
     assert all(f"nybble_{name}" in compiled.hlo for name in ("gemm", "quantize", "attention"))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import shlex
 from collections.abc import Sequence
 
 import rich
@@ -29,20 +30,22 @@ def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, to
     rich.print(_tabulate(rows, options, cluster, flops))
     first = next(iter(rows.values()))
     if search and not options.fits(first):
-        raise UserError(f"No layout fits {cluster.count} GPUs. Try more of them, or mesh.offload_optimizer=true.")
-    chosen = [*overrides, *(_changes(config, first, overrides) if search else [])]
-    print("nybble train", name, *chosen)
+        raise UserError(
+            f"No layout fits {cluster.count} × {cluster.gpu.kind}. Try more GPUs, or mesh.offload_optimizer=true."
+        )
+    chosen = [*overrides, *(_changes(config, first) if search else [])]
+    # JAX takes three quarters of a GPU's memory unless it is told otherwise.
+    more_memory = "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 " * (first.estimate.bytes > 0.7 * cluster.gpu.memory)
+    print(more_memory + shlex.join(["nybble", "train", name, *chosen]))
     if compile:
         print("Compiling, which takes minutes for a large model.", flush=True)
         print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), options.model.vocab_size, cluster))
 
 
-def _changes(config: Config, layout: Layout, overrides: Sequence[str]) -> list[str]:
-    settings = layout.settings
-    if not any(each.startswith("mesh.chunk_layers=") for each in overrides):
-        settings["mesh.chunk_layers"] = None
+def _changes(config: Config, layout: Layout) -> list[str]:
     own = {f"{name}.{key}": value for name, section in config for key, value in section}
-    return [f"{key}={'null' if value is None else value}" for key, value in settings.items() if value != own[key]]
+    changed = {key: value for key, value in layout.settings.items() if value != own[key]}
+    return [f"{key}={'null' if value is None else value}" for key, value in changed.items()]
 
 
 def _tabulate(rows: dict[str, Layout], options: Search, cluster: Cluster, flops: int) -> Table:

@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from flax import nnx
 
-from nybble.parallel.mesh import FOLDED, ORDER
 from nybble.parallel.schedules import Schedule, even_chunks
 from nybble.train.config import Config
 from nybble.train.data.tokenizer import load_tokenizer
 from nybble.train.layout import axes_of, choose_axes, choose_stages, first_fault
 from nybble.train.model import abstract_model
+from nybble.train.plan.candidates import Candidates
 from nybble.train.plan.cluster import Cluster
 from nybble.train.plan.costs import Costs
 from nybble.train.plan.estimate import Cut, Estimate, Estimator
@@ -40,8 +39,12 @@ class Layout(NamedTuple):
 
 class Search:
     def __init__(self, config: Config, cluster: Cluster, fixed: Collection[str] = ()) -> None:
-        """The keys in `fixed` keep the config's values."""
-        self._config, self._cluster, self._fixed = config, cluster, fixed
+        """The keys in `fixed` keep the config's values, and so do those that such a value depends on."""
+        if config.mesh.chunk_layers is not None:
+            fixed = {*fixed, "mesh.pipeline", "mesh.schedule"}
+        elif "mesh.interleave" in fixed:
+            fixed = {*fixed, "mesh.schedule"}
+        self._config, self._cluster, self._candidates = config, cluster, Candidates(config, cluster, fixed)
         vocab_size = config.model.vocab_size or load_tokenizer(config.data.tokenizer, config.data.end_token).vocab_size
         self.model = model = abstract_model(config, vocab_size)
         self._own_stages = choose_stages(config, model)
@@ -54,14 +57,13 @@ class Search:
     def own(self) -> Layout:
         """The config as it is. If that does not suit the cluster, a UserError says why."""
         sizes, stages = choose_axes(self._config, self.model, self._cluster.count).sizes, self._own_stages
-        remat = self._config.model.remat
-        return Layout(
-            self._estimator(sizes).estimate(stages.schedule, Cut.of(stages), remat), sizes, stages.schedule, remat
-        )
+        schedule, remat = stages.schedule, self._config.model.remat
+        return Layout(self._estimator(sizes).estimate(schedule, Cut.of(stages), remat), sizes, schedule, remat)
 
     def ranked(self) -> Iterator[Layout]:
         """Each mesh's best, the fastest first. Those that do not fit come last, the smallest first."""
-        best = (min(layouts, key=self._rank) for sizes in self._meshes() if (layouts := list(self._layouts(sizes))))
+        of_meshes = (list(self._layouts(sizes)) for sizes in self._candidates.meshes())
+        best = (min(layouts, key=self._rank) for layouts in of_meshes if layouts)
         return filter(self._divides_the_model, sorted(best, key=self._rank))
 
     def fits(self, layout: Layout) -> bool:
@@ -70,74 +72,22 @@ class Search:
     def _rank(self, layout: Layout) -> tuple[float, ...]:
         return (0, *layout.estimate) if self.fits(layout) else (1, layout.estimate.bytes)
 
-    def _meshes(self) -> Iterator[dict[str, int]]:
-        """Tensor axes stay within a node, and experts are cut only once each has a device to itself."""
-        model, cluster = self._config.model, self._cluster
-        limits = {"pipeline": model.layers, "tensor": cluster.per_node, "context": self._config.data.seq_len // 2048}
-
-        def sizes_of(name: str, multiple: int, limit: float = math.inf) -> list[int]:
-            sizes = [size for size in _divisors(multiple) if size <= max(limit, 1)]
-            return self._choices(f"mesh.{name}", sizes)
-
-        for outer in itertools.product(*(sizes_of(name, cluster.count, limit) for name, limit in limits.items())):
-            left, stage = cluster.count / math.prod(outer), cluster.count // outer[0]
-            experts = sizes_of("expert", math.gcd(model.moe.experts or 1, stage))
-            for fsdp, expert in itertools.product(sizes_of("fsdp", int(left)), experts):
-                for parts in sizes_of(
-                    "expert_tensor", stage // expert, cluster.per_node * (expert == model.moe.experts)
-                ):
-                    data = int(left // fsdp)
-                    if (
-                        data * fsdp == left
-                        and stage % (expert * parts) == 0
-                        and data in self._choices("mesh.data", [data])
-                    ):
-                        sizes = dict(zip(limits, outer, strict=True)) | {"data": data, "fsdp": fsdp}
-                        sizes |= {"expert": expert, "expert_tensor": parts}
-                        yield {name: sizes[name] for name in ORDER + FOLDED}
-
     def _layouts(self, sizes: dict[str, int]) -> Iterator[Layout]:
-        config, stages = self._config, sizes["pipeline"]
-        rows, rest = divmod(config.data.batch_size, sizes["data"] * sizes["fsdp"])
-        schedules = [self._own_stages.schedule]
-        if not {"mesh.schedule", "mesh.interleave", "mesh.chunk_layers"} & set(self._fixed):
-            schedules = [
-                Schedule(stages, 1, each) for each in (1, 2) if each == 1 or 1 < stages <= config.model.layers // 2
-            ]
-        counts = [each for each in self._choices("data.microbatches", _divisors(rows)) if rows % each == 0]
-        if rest or not counts or config.model.heads % sizes["tensor"]:
-            return
-        estimator, policies = self._estimator(sizes), self._choices("model.remat", ["none", "matmuls", "full"])
-        for base, count, remat in itertools.product(schedules, counts, policies):
-            schedule = Schedule(stages, count, base.interleave, base.drains_first)
-            yield Layout(
-                estimator.estimate(schedule, self._cut(stages, base.interleave), remat), sizes, schedule, remat
-            )
-
-    def _choices(self, key: str, values: list[Any]) -> list[Any]:
-        own = functools.reduce(getattr, key.split("."), self._config)
-        return [own] if key in self._fixed and own is not None else values
+        estimator = self._estimator(sizes)
+        for schedule, remat in itertools.product(self._candidates.schedules(sizes), self._candidates.remat_policies()):
+            cut = self._cut(schedule.stages, schedule.interleave)
+            yield Layout(estimator.estimate(schedule, cut, remat), sizes, schedule, remat)
 
     def _estimator(self, sizes: dict[str, int]) -> Estimator:
-        costs = Costs(self._config, self._cluster, axes_of(self._config, sizes))
-        return Estimator(
-            costs, list(map(costs.of_block, self._one_of_each.blocks)), self._counts, costs.of_ends(self._one_of_each)
-        )
+        costs, model = Costs(self._config, self._cluster, axes_of(self._config, sizes)), self._one_of_each
+        return Estimator(costs, list(map(costs.of_block, model.blocks)), self._counts, costs.of_ends(model))
 
     def _make_cut(self, stages: int, interleave: int) -> Cut:
-        lengths = even_chunks(self._config.model.layers, stages * interleave)
-        if "mesh.chunk_layers" in self._fixed:
-            lengths = self._own_stages.lengths
+        lengths = self._config.mesh.chunk_layers or even_chunks(self._config.model.layers, stages * interleave)
         return Cut.of(dataclasses.replace(self._own_stages, schedule=Schedule(stages, 1, interleave), lengths=lengths))
 
     def _divides_the_model(self, layout: Layout) -> bool:
         data = self._config.data.model_copy(update={"microbatches": layout.schedule.microbatches})
-        mesh = self._config.mesh.model_copy(update={"schedule": "1f1b"})
-        return not first_fault(
-            self._config.model_copy(update={"data": data, "mesh": mesh}), self._one_of_each, layout.sizes
-        )
-
-
-@functools.cache
-def _divisors(number: int) -> list[int]:
-    return [each for each in range(1, number + 1) if number % each == 0]
+        mesh = self._config.mesh.model_copy(update={"schedule": layout.settings["mesh.schedule"]})
+        config = self._config.model_copy(update={"data": data, "mesh": mesh})
+        return first_fault(config, self._one_of_each, layout.sizes) is None
