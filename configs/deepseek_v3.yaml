@@ -1,4 +1,5 @@
 # DeepSeek-V3 without its multi-token prediction: 671,026,404,352 parameters, on 1,024 H100s.
+# It needs XLA_PYTHON_CLIENT_MEM_FRACTION=0.92.
 
 base: llama3_8b
 
@@ -32,12 +33,13 @@ data:
   tokenizer: deepseek-ai/DeepSeek-V3
   seq_len: 4096
   batch_size: 8192
-  microbatches: 256
+  microbatches: 1024
 
 optimizer:
   lr: 2.2e-4
 
 mesh:
-  fsdp: 8
+  fsdp: 2
+  tensor: 4
   pipeline: 32
-  expert: 16
+  expert: 8

@@ -46,8 +46,10 @@ def pytest_runtest_setup(item):
 
     from nybble.pallas_kernels import devices
 
-    # Compiling is most of the time of whole-model tests, and LLVM's passes are half of that. XLA's own still run.
-    is_of_models = item.path.parent.name in ("layers", "train") and not item.get_closest_marker("compile")
-    jax.config.update("jax_disable_most_optimizations", is_of_models and jax.default_backend() == "cpu")
+    # Compiling is most of these tests' time, and LLVM's passes are half of that. XLA's own still run, and so do LLVM's
+    # where a test is about the formats' last bits.
+    is_of_bits = item.path.parent.name == "framework" or item.path.name == "test_quantize.py"
+    is_for_cpu = jax.default_backend() == "cpu" and not item.get_closest_marker("compile")
+    jax.config.update("jax_disable_most_optimizations", is_for_cpu and not is_of_bits)
     if item.get_closest_marker("gpu") and not devices.current().is_hopper:
         pytest.skip("needs a Hopper GPU")

@@ -20,13 +20,13 @@ MIXED = "model.moe.experts=4 model.moe.dense_layers=1 model.moe.shared_experts=1
 
 
 def make_batch(rows, length):
-    """Packed documents. The rows are padded unevenly, and the last four are nothing but padding."""
+    """Packed documents. The rows are padded unevenly, and the last quarter is nothing but padding."""
     random = np.random.default_rng(0)
     tokens = random.integers(0, VOCABULARY, (rows, length + 1), dtype=np.int32)
     starts = random.random((rows, length)) < 3 / length
     ids, place = 1 + np.cumsum(starts, 1, dtype=np.int32), np.arange(length, dtype=np.int32)
     positions = place - np.maximum.accumulate(np.where(starts, place, 0), 1)
-    ends = np.where(np.arange(rows) < rows - 4, random.integers(length // 2, 2 * length, rows), 0)
+    ends = np.where(np.arange(rows) < rows - rows // 4, random.integers(length // 2, 2 * length, rows), 0)
     is_token = place < ends[:, None]
     return Batch(tokens[:, :-1], np.where(is_token, tokens[:, 1:], -1), ids * is_token, positions * is_token)
 

@@ -84,7 +84,7 @@ class Division(NamedTuple):
 
 
 def divisions(model: Transformer, axes: Axes, seq_len: int) -> Iterator[Division]:
-    """All that a mesh asks of a model's sizes. A vocabulary is padded, and so asks nothing."""
+    """All that a mesh asks of a model's sizes. A vocabulary is padded, unless the head has scale blocks."""
     attention, paths = model.blocks[0].attention, {id(layer): path for path, layer in linear_layers(model).items()}
     yield Division("the key-value heads", attention.kv_heads, axes.tensor)
     yield Division("the heads", attention.heads, axes.tensor if axes.ring else axes.sequence)
@@ -98,7 +98,7 @@ def divisions(model: Transformer, axes: Axes, seq_len: int) -> Iterator[Division
         if layer.is_stacked:
             yield Division("the experts", layer.kernel.shape[0], split.experts)
         yield Division(f"the inputs of {path}", k, split.inputs, fprop)
-        if layer is not model.head:
+        if layer is not model.head or dgrad > 1:
             yield Division(f"the outputs of {path}", n, split.outputs, dgrad)
         side, size = [("inputs", k), ("outputs", n)][split.storage_side]
         yield Division(f"the {side} of {path}", size, split.storage, layer.recipe.weight_tile)

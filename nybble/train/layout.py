@@ -9,6 +9,7 @@ from flax import nnx
 
 from nybble.layers import Transformer
 from nybble.layers.sharding import Division, divisions
+from nybble.pallas_kernels.groups import TILE
 from nybble.parallel.mesh import FOLDED, ORDER, Axes
 from nybble.parallel.schedules import Schedule, Stages, even_chunks
 from nybble.train.config import Config
@@ -44,7 +45,7 @@ def choose_stages(config: Config, model: Transformer) -> Stages:
     return Stages.of(schedule, lengths, [nnx.graphdef(block) for block in model.blocks])
 
 
-def notes_on(placements: Any, stages: Stages) -> list[str]:
+def notes_on(config: Config, axes: Axes, placements: Any, stages: Stages) -> list[str]:
     """What is legal but costly."""
     count, microbatches, notes = stages.schedule.stages, stages.schedule.microbatches, []
     if count > 1 and microbatches < count:
@@ -54,6 +55,9 @@ def notes_on(placements: Any, stages: Stages) -> list[str]:
         notes.append(
             f"mesh.pipeline = {count} divides no side of {len(copied)} matrices, so each stage stores them all."
         )
+    moe, tokens = config.model.moe, config.data.batch_size * config.data.seq_len // microbatches // axes.tokens.size
+    if moe.experts and moe.token_rounding and (load := tokens * moe.top_k // moe.experts) < TILE:
+        notes.append(f"A device has about {load} tokens for each expert, which token_rounding makes 0 or {TILE}.")
     return notes
 
 

@@ -54,7 +54,7 @@ class Program:
                 "processes with none. Start fewer, or set mesh.data=null."
             )
         self._objective = Objective(model, placements(model), choose_stages(config, model))
-        self.notes = notes_on(self._objective.placements[0], self._objective.stages)
+        self.notes = notes_on(config, axes, self._objective.placements[0], self._objective.stages)
         self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
         self.abstract_state = self._placed_state(self.mesh)

@@ -11,6 +11,8 @@ _MODE = "COLLECTIVE_PIPELINING_MODE_"
 _COMBINED_BYTES = 256 << 20
 
 OVERLAP: dict[str, bool | int | str] = {
+    # Or a ring inside one stage of a pipeline would wait for this process's GPUs in the others, which may be idle.
+    "xla_gpu_collective_permute_connected_components": True,
     "xla_gpu_enable_latency_hiding_scheduler": True,
     "xla_gpu_pipeline_all_gather": f"{_MODE}ON",
     "xla_gpu_pipeline_reduce_scatter": f"{_MODE}ON",

@@ -145,7 +145,7 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2)),
+        (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2, microbatches=2)),
         (f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2)),
         (f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2)),
         (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
@@ -213,6 +213,19 @@ def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
     assert len(kernels) == 3 * 11 and all(leaf.addressable_shards[0].data.size == leaf.size // 4 for leaf in kernels)
 
 
+@pytest.mark.parametrize(
+    ("overrides", "note"),
+    [
+        (mesh(pipeline=2, microbatches=1), "leaves the 2 stages idle"),
+        (f"{DEEP} {mesh(pipeline=3, microbatches=4)}", "each stage stores them all"),
+        (f"{MIXED} model.moe.token_rounding=true mesh.data=4", "about 64 tokens for each expert"),
+    ],
+)
+def test_what_is_legal_but_costly_is_pointed_out(overrides, note):
+    (said,) = program(overrides).notes
+    assert note in said
+
+
 def test_no_device_draws_a_whole_matrix():
     built = program(MIXED, "model.width=52 model.head_dim=8", mesh(fsdp=4, expert=2))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, built.abstract_state)
@@ -227,6 +240,7 @@ def test_no_device_draws_a_whole_matrix():
         ("mesh.tensor=4", r"cannot divide the key-value heads, 2, among 4 devices\. mesh.tensor could be 1, 2\."),
         ("mesh.tensor=2 precision.recipe=mxfp8", r"32, among 2 devices, each with whole blocks of 32\. .* be 1\."),
         ("mesh.context=2 precision.attention=mxfp8", "cannot divide a row, 32, among 2 devices, each with whole"),
+        ('mesh.tensor=2 precision.overrides={"head":"nvfp4"}', "cannot divide the outputs of head, 67, among 2"),
         ("mesh.context=2 model.window=4", "mesh.context_method = ulysses does"),
         ("mesh.pipeline=4", "4 chunks, and the model only 2 layers. mesh.pipeline could be 1, 2."),
         ("mesh.pipeline=2 mesh.chunk_layers=[1,2]", "adds up to 3, and model.layers is 2"),

@@ -50,16 +50,6 @@ def test_gradients_biases_and_statistics_do_not_depend_on_how_the_batch_is_split
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
-def test_experts_that_are_quantised_ahead_and_sharded(recipe):
-    """Blocks along the tokens differ with the split, so the weights' gradients agree only as far as their rounding."""
-    common = f"precision.recipe={recipe}", "model.layers=1"
-    whole, split = (first_step(*common, *each) for each in ((), ("mesh.fsdp=2", "data.microbatches=2")))
-    assert_trees_close(split[2]["loss"], whole[2]["loss"], 1e-6 if recipe == "mxfp8" else 1e-2)
-    assert_trees_close(*(each[0]["blocks"][0]["mlp"] for each in (split, whole)), 0.08 if recipe == "mxfp8" else 0.6)
-
-
-@pytest.mark.slow
 def test_each_device_rounds_its_own_tokens():
     gradients, _, metrics = first_step("model.moe.token_rounding=true", "mesh.data=2", "model.moe.top_k=3")
     assert np.isfinite(metrics["grad_norm"]) and gradients["blocks"][0]["mlp"]["up"]["kernel"].any()

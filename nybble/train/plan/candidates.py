@@ -47,11 +47,12 @@ class Candidates:
         return self._values("model.remat", ["none", "matmuls", "full"])
 
     def _of_experts(self, devices: int) -> Iterator[tuple[int, int]]:
-        """Experts are cut only once each has a device to itself."""
+        """Experts are cut only once each has a device to itself. XLA cannot exchange tokens among parts of nodes."""
         experts = self.config.model.moe.experts
         for size in self._sizes(math.gcd(experts or 1, devices), "expert", devices):
             for parts in self._sizes(devices, "expert_tensor", self.cluster.per_node if size == experts else 1):
-                if devices % (size * parts) == 0:
+                group, node = size * parts, min(self.cluster.per_node, self.cluster.count)
+                if devices % group == 0 and (node % group == 0 or group % node == 0):
                     yield size, parts
 
     def _sizes(self, multiple: int, axis: str, limit: int) -> list[int]:

@@ -56,6 +56,14 @@ class Link:
         """Each device sends every other an equal part of its `bytes`."""
         return bytes / self.size * max((self.in_node - 1) / self.inside, (self.size - self.in_node) / self.between)
 
+    @property
+    def nodes(self) -> int:
+        return self.size // self.in_node
+
+    def ragged_exchange(self, bytes: float) -> float:
+        """XLA does this within a node only, having first gathered the whole buffers of the other nodes."""
+        return bytes * ((self.nodes - 1) / self.between + (self.in_node - 1) / self.in_node / self.inside)
+
     def shift(self, bytes: float) -> float:
         return 0 if self.size == 1 else bytes / (self.inside if self.in_node == self.size else self.between)
 

@@ -100,12 +100,12 @@ class Costs:
         is_up, wire = layer is block.mlp.up, _wire_bytes(layer.recipe) or self.itemsize
         room = self.itemsize * (HEADROOM if link.size > 1 else 1)
         return self._weights(shape[0] // split.experts.size * k * n, layer.recipe, split) + Cost(
-            forward=cost.products + cost.forward + link.exchange(sent * (wire if is_up else self.itemsize)),
-            backward=cost.backward + link.exchange(sent * (wire + self.itemsize * is_up)),
+            forward=cost.products + cost.forward + link.ragged_exchange(sent * (wire if is_up else self.itemsize)),
+            backward=cost.backward + link.ragged_exchange(sent * (wire + self.itemsize * is_up)),
             latency=link.latency,
             kept=room * top_k * n * is_up,
             outputs=room * top_k * n * is_up,
-            scratch=room * (sent + top_k * (n if is_up else k)) + self.itemsize * sent * (link.size > 1),
+            scratch=room * (sent + top_k * (n if is_up else k)) + self.itemsize * sent * link.nodes * (link.size > 1),
         )
 
     def _dense(self, k: int, n: int, recipe: Recipe, split: Split) -> Cost:
