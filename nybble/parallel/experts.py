@@ -123,7 +123,7 @@ def _forward(call: _Call, *arguments: Any, for_backward: bool = True) -> tuple[j
 def _backward(call: _Call, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
     journey, weights, dispatch, hidden = kept
     gates, dtype = dispatch.to_rows(weights, journey.grouping.sources), call.splits[0].partial_dtype(call.dtype)
-    drows, dgates, dkernels = call.route.backward(journey, dy, gates, hidden, dtype)
+    drows, dgates, dkernels = call.route.backward(journey, dy, gates, vary_like(hidden, dy), dtype)
     dkernels = [split.reduce(each, call.dtype) for split, each in zip(call.splits, dkernels, strict=True)]
     gradients = dispatch.combine(drows), None, dispatch.from_rows(dgates), dkernels, None, None
     return jax.tree.map(lambda each: vary_like(each, dy), gradients)

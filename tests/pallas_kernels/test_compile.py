@@ -112,16 +112,17 @@ def test_grouped_products(compile_for, recipe, rows):
 
 
 @slow
-@pytest.mark.parametrize(("recipe", "specs"), [("bf16", [jax.P("fsdp")] * 4), ("mxfp8", None)], ids=["fsdp", "mxfp8"])
-def test_experts(compile_for, recipe, specs):
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
         return mix_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
+    specs = [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2
     hlo, ptx = compile_for(both_passes(mixture), shapes, jnp.bfloat16, specs, GROUPED_PARKED_BYTES)
     assert "ex2.approx" in ptx  # SwiGLU is in a kernel.
-    assert ("reduce-scatter" in hlo) == bool(specs)
+    assert "reduce-scatter" in hlo
 
 
 def attention_shapes(length, head_size, value_size, batch=2):
