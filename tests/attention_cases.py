@@ -17,14 +17,14 @@ def documents(*rows):
     return np.stack([np.repeat(*zip(*row, strict=True)) for row in rows]).astype(np.int32)
 
 
-def allowed(length, causal=True, segment_ids=None, window=None):
+def allowed(length, causal=True, segment_ids=None, window=None, block_mask=None):
     query, key = np.indices((length, length))
     mask = (
         np.ones((1, length, length), bool) & ((key <= query) | (not causal)) & (abs(query - key) < (window or length))
     )
     if segment_ids is not None:
         mask = mask & (segment_ids[:, query] == segment_ids[:, key]) & (segment_ids[:, query] >= 0)
-    return mask[:, None]
+    return mask[:, None] if block_mask is None else mask[:, None] & block_mask[..., query // 128, key // 128]
 
 
 def by_definition(q, k, v, sinks=None, *, scale=None, soft_cap=None, **mask):

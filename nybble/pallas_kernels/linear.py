@@ -46,6 +46,21 @@ def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> B
     return chosen if recipe.products else Backend("xla", "cuBLAS" if device.compute_capability else "XLA")
 
 
+def choose_own_backend(kind: str, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
+    """The same for a `kind` of product that cuBLAS does not have, so that even unquantised it is ours."""
+    if recipe.products:
+        (_, w), (_, w_again), along_tokens = recipe.products
+        if any(each.format.per_row for each in (w, w_again, *along_tokens)):
+            raise ValueError(f"A {kind} product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
+        return choose_backend(recipe, device, requested)
+    obstacle = None if jnp.dtype(dtype).itemsize == 2 else "needs bfloat16 or float16"
+    obstacle = obstacle if device.is_hopper else "needs a Hopper GPU"
+    candidates = [Backend(name, "native", obstacle) for name in ("hopper", "hopper_exact")]
+    candidates += [Backend(name, "reference") for name in ("reference", "reference_folded")]
+    operation = f"a {kind} {jnp.dtype(dtype)} product on {device.kind}"
+    return backends.choose(operation, requested, candidates, automatic=["hopper", "reference"])
+
+
 def _hopper_obstacle(recipe: Recipe, device: Device, fold: bool) -> str | None:
     if recipe.products and not device.is_hopper:
         return "needs a Hopper GPU"

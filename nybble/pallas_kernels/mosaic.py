@@ -52,7 +52,7 @@ class AnyRow:
     """A `swizzled` buffer with rows of 128 bytes, which TMA can move to or from any row of an array.
 
     Through the tiled view it reaches only every eighth row, and rounds others down in silence. But at this width the
-    tiles lie just where plain rows would, so it is given a second view.
+    tiles lie just where plain rows would, so it is given a second view. A narrower buffer has only the first.
     """
 
     views: Any
@@ -60,6 +60,8 @@ class AnyRow:
 
     @staticmethod
     def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> "AnyRow":
+        if shape[-1] < swizzle_width(dtype):
+            return AnyRow([swizzled(shape, dtype)], shape)
         swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
         return AnyRow(plgpu.RefUnion(swizzled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(swizzle,))), shape)
 

@@ -30,14 +30,14 @@ class Ring:
 
     @classmethod
     def allocate(
-        cls, buffers: Sequence[Any], consumers: int, cluster_axis: str | None = None, parts: int = 1
+        cls, buffers: Sequence[Any], consumers: int, cluster_axis: str | None = None, copies: int | None = None
     ) -> "Ring":
-        """Scratch types for a kernel. Each buffer's entry is loaded in `parts`."""
+        """Scratch types for a kernel. A slot is loaded in `copies`, by default one for each buffer."""
         slots = buffers[0].shape[0]
         empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots)
         if cluster_axis is not None:
             empty = plgpu.ClusterBarrier(collective_axes=(cluster_axis,), num_arrivals=consumers, num_barriers=slots)
-        full = plgpu.Barrier(num_arrivals=parts * sum(buffer is not None for buffer in buffers), num_barriers=slots)
+        full = plgpu.Barrier(num_arrivals=copies or sum(buffer is not None for buffer in buffers), num_barriers=slots)
         return cls(tuple(buffers), full, empty, cluster_axis)
 
     @property

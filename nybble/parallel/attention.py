@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
+from nybble.framework.attention_modes import BLOCK
 from nybble.framework.masks import Segments
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import choose_backend, cudnn
@@ -29,6 +30,7 @@ def attention(
     window: int | None = None,
     precision: str = "bf16",
     *,
+    block_mask: ArrayLike | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -43,6 +45,8 @@ def attention(
             output is zero.
         window: A query sees only keys fewer than this many positions away.
         precision: `bf16` computes in the inputs' dtype; `mxfp8`, `nvfp4` and `nvfp4_full` quantise.
+        block_mask: Which blocks of 128 keys each block of 128 queries may see, as far as the other masks let it.
+            Booleans that broadcast to [batch, heads or key-value heads, blocks, blocks]. Hidden blocks are skipped.
         scale: By default 1 / sqrt(size).
         soft_cap: Logits become soft_cap * tanh(logits / soft_cap).
         sinks: [heads]. One more logit in every softmax, with no value.
@@ -50,7 +54,8 @@ def attention(
         deterministic: Give the same gradients on every run, at some cost in speed on a GPU.
     """
     options = Options(causal, window, precision, scale, soft_cap, return_lse, deterministic)
-    out, lse = attend(jnp.asarray(q), jnp.asarray(k), jnp.asarray(v), segment_ids, sinks, options, backend)
+    q, k, v = (jnp.asarray(x) for x in (q, k, v))
+    out, lse = attend(q, k, v, segment_ids, sinks, options, backend, block_mask=block_mask)
     return (out, lse) if return_lse else out
 
 
@@ -63,6 +68,7 @@ def attend(
     options: Options,
     backend: str,
     axes: Axes = ONE_DEVICE,
+    block_mask: ArrayLike | None = None,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The output and, at least if the options ask for it, the log-sum-exp.
 
@@ -70,16 +76,28 @@ def attend(
     """
     segment_ids, sinks = (None if x is None else jnp.asarray(x) for x in (segment_ids, sinks))
     _check(q, k, v, segment_ids, sinks)
+    if block_mask is not None:
+        assert not axes.context
+        block_mask = _for_each_row(jnp.asarray(block_mask), q, k)
+        if (copies := block_mask.shape[1] // k.shape[2]) > 1:  # Heads that share keys must share a mask.
+            k, v = (jnp.repeat(x, copies, 2) for x in (k, v))
     if axes.context and not axes.ring:
         whole_rows = functools.partial(attend, options=options, backend=backend)
         return context.by_heads(whole_rows, axes.context, q, k, v, segment_ids, sinks)
-    call = Call(context.options_for(options, axes), q.dtype, q.shape[3], v.shape[3], sinks is not None)
+    call = Call(
+        context.options_for(options, axes),
+        q.dtype,
+        q.shape[3],
+        v.shape[3],
+        sinks is not None,
+        has_block_mask=block_mask is not None,
+    )
     chosen = choose_backend(call, devices.current(), backend)
     region = _Region(mesh_of(q), jax.P(spec_of(q)[0]))
     segment_ids = None if segment_ids is None else segment_ids.astype(jnp.int32)
-    arrays = jax.tree.map(lambda x: reshard(x, region.rows, region.mesh), (q, k, v, segment_ids))
+    arrays = jax.tree.map(lambda x: reshard(x, region.rows, region.mesh), (q, k, v, segment_ids, block_mask))
     if chosen.name == "cudnn":
-        return region.run(functools.partial(cudnn.attend, call))(*arrays), None
+        return region.run(functools.partial(cudnn.attend, call))(*arrays[:4]), None
     arrays = (*arrays, None if sinks is None else gather(sinks.astype(jnp.float32)))
     arrays = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays)
     passes = AttentionPasses(call, chosen.name)
@@ -107,6 +125,17 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | No
         raise ValueError(f"attention can be sharded along the batch only, but q is sharded as {spec_of(q)}.")
 
 
+def _for_each_row(block_mask: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
+    """[batch, masks, blocks, blocks]."""
+    if block_mask.dtype != bool:
+        raise TypeError(f"block_mask must be boolean, not {block_mask.dtype}.")
+    shape, blocks = (1,) * (4 - block_mask.ndim) + block_mask.shape, -(-q.shape[1] // BLOCK)
+    if shape[2:] != (blocks, blocks) or shape[0] not in (1, len(q)) or shape[1] not in (1, k.shape[2], q.shape[2]):
+        wanted = f"[{len(q)} or 1, {q.shape[2]} or {k.shape[2]} or 1, {blocks}, {blocks}]"
+        raise ValueError(f"block_mask has blocks of {BLOCK}, so it must be {wanted}, not {block_mask.shape}.")
+    return jnp.broadcast_to(block_mask, (len(q), *shape[1:]))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Region:
     mesh: AbstractMesh
@@ -122,8 +151,10 @@ class _Whole:
 
     passes: AttentionPasses
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: Any, sinks: Any) -> tuple[Results, Any]:
-        operands = self.passes.prepare(q, k, v, Segments.of(segment_ids))
+    def forward(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, block_mask: Any, sinks: Any
+    ) -> tuple[Results, Any]:
+        operands = self.passes.prepare(q, k, v, Segments.of(ids), block_mask)
         return self.passes.forward(operands, sinks, q.shape[1]), operands
 
     def backward(self, saved: Any, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
@@ -140,7 +171,7 @@ def _attend(passes: _Passes, region: _Region, *arrays: Any) -> tuple[jax.Array, 
 
 def _forward(passes: _Passes, region: _Region, *arrays: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
     q, *_, sinks = arrays
-    (out, unrounded, lse), saved = region.run(passes.forward, (*[region.rows] * 4, jax.P()))(*arrays)
+    (out, unrounded, lse), saved = region.run(passes.forward, (*[region.rows] * 5, jax.P()))(*arrays)
     out, lse = vary_like(out, q), vary_like(lse, q)
     return (out, lse), (saved, unrounded, lse, sinks)
 
@@ -157,7 +188,7 @@ def _backward(passes: _Passes, region: _Region, kept: Any, cotangents: Any) -> t
     dsinks = None
     if sinks is not None:  # A sink is a key whose value is zero.
         dsinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks - lse)) * delta, (0, 1))
-    return *(vary_like(x, cotangents[0]) for x in gradients), None, dsinks
+    return *(vary_like(x, cotangents[0]) for x in gradients), None, None, dsinks
 
 
 _attend.defvjp(_forward, _backward)

@@ -56,7 +56,9 @@ class Ring:
     own: AttentionPasses
     axes: Axes
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, sinks: Any) -> tuple[Results, Any]:
+    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, _: None, sinks: Any) -> tuple[Results, Any]:
+        """It takes no mask of blocks."""
+
         @jax.jit
         def visit(results: Results, keys: _Keys, keys_are_earlier: jax.Array) -> Results:
             pairs = _Pairs(keys_are_earlier)

@@ -17,11 +17,11 @@ from nybble.framework import noise
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.linear import LinearPasses, Role, choose_backend, unquantized_product
-from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.parallel.axis import Axis
 from nybble.parallel.regions import gather, mesh_of, per_device, reshard, spec_of, vary_like
 from nybble.parallel.shares import Shares, quantize_shares
+from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
 OUTPUT_NAME = "linear_output"
@@ -40,7 +40,7 @@ def matmul(
 
     `key` seeds stochastic rounding. Without one, the noise is seeded by the contents of the tensor being rounded.
     """
-    return split_matmul(jnp.asarray(x), jnp.asarray(w), get_recipe(recipe), key, backend)
+    return split_matmul(jnp.asarray(x), jnp.asarray(w), get_recipe(recipe), key, backend)[0]
 
 
 def quantize_weight(w: jax.Array, recipe: Recipe, key: jax.Array | None, backend: str, split: Split) -> Shares:
@@ -57,30 +57,39 @@ def split_matmul(
     backend: str,
     split: Split = UNSPLIT,
     ahead: Shares | None = None,
-) -> jax.Array:
-    """As `matmul`, or inside `shard_map` one device's part of it. With weights quantised `ahead`, `w` is not read."""
-    _check(x, w, split)
-    passes = LinearPasses(recipe, choose_backend(recipe, devices.current(), backend).name)
-    if not (recipe.products or any(split.sides)) or not (x.size and w.size):
-        return unquantized_product(x, gather(w))
+    structure: Structure = DENSE,
+) -> tuple[jax.Array, Any]:
+    """As `matmul`, or inside `shard_map` one device's part of it. With weights quantised `ahead`, `w` is not read.
 
-    def local(x: jax.Array, w: jax.Array, seed: jax.Array | None) -> jax.Array:
-        call = _Call(passes, split, split.shape(w), x.dtype, w.dtype)
-        return _product(call, vary_like(x, w), vary_like(w, x), ahead, seed)
+    Also gives any activation that the structure fuses, through which no gradient passes.
+    """
+    check_operands("matmul", x, w, structure.shape(w, split))
+    if not recipe.products:
+        x, w = (each.astype(jnp.result_type(x, w)) for each in (x, w))
+    passes = LinearPasses(recipe, structure.choose_backend(recipe, x.dtype, devices.current(), backend).name)
+    if not (x.size and w.size) or (structure is DENSE and not (recipe.products or any(split.sides))):
+        return unquantized_product(x, gather(w)), None
+
+    def local(x: jax.Array, w: jax.Array, structure: Structure, seed: jax.Array | None) -> Any:
+        call, arrays = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), (x, w, structure)
+        return _product(
+            call, *jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays), ahead, seed
+        )
 
     if (mesh := mesh_of(x, w)).explicit_axes:
         split = Split.from_types(mesh, x, w, recipe)
-        w = reshard(w, split.spec(2), mesh)
-    region = per_device(local, mesh, (spec_of(x), split.spec(2), jax.P()), spec_of(x), is_typed=True)
-    return region(x, w, noise.seed_from_key(key))
+        w = reshard(w, split.spec(w.ndim), mesh)
+    region = per_device(local, mesh, (spec_of(x), split.spec(w.ndim), jax.P(), jax.P()), spec_of(x), is_typed=True)
+    return region(x, w, structure, noise.seed_from_key(key))
 
 
-def _check(x: jax.Array, w: jax.Array, split: Split) -> None:
-    if x.ndim < 1 or w.ndim != 2 or x.shape[-1] != split.shape(w)[0]:
-        raise ValueError(f"matmul takes x[..., K] and w[K, N], not shapes {x.shape} and {w.shape}.")
-    check_dtypes("matmul", x, w)
+def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:
+    """`shape` is that of the matrix that `w` stands for."""
+    if x.ndim < 1 or len(shape) != 2 or x.shape[-1] != shape[0]:
+        raise ValueError(f"{operation} takes x[..., K] and w[K, N], not shapes {x.shape} and {shape}.")
+    check_dtypes(operation, x, w)
     if spec_of(x)[-1] is not None:
-        raise ValueError(f"matmul cannot contract a sharded axis, but x is sharded as {spec_of(x)}.")
+        raise ValueError(f"{operation} cannot contract a sharded axis, but x is sharded as {spec_of(x)}.")
 
 
 def check_dtypes(operation: str, x: jax.Array, w: jax.Array) -> None:
@@ -98,32 +107,46 @@ class _Call:
     x_dtype: DTypeLike
     w_dtype: DTypeLike
 
-    def quantize(self, x: jax.Array, role: Role, seed: Any, by_feature: bool, features: Axis, pooled: Axis) -> Shares:
+    def quantize(
+        self, x: jax.Array, role: Role, seed: Any, wanted: tuple[bool, bool], features: Axis, pooled: Axis
+    ) -> Shares:
         passes = self.passes.of(Shard(self.split.tokens.names, features.names))
-        return quantize_shares(passes, x, role, seed, (True, by_feature), pooled)
+        return quantize_shares(passes, x, role, seed, wanted, pooled)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(call: _Call, x: jax.Array, w: jax.Array, ahead: Shares | None, seed: jax.Array | None) -> jax.Array:
-    return _forward(call, x, w, ahead, seed, for_backward=False)[0]
+def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, seed: Any) -> Any:
+    return _forward(call, x, w, structure, ahead, seed, for_backward=False)[0]
 
 
 def _forward(
-    call: _Call, x: jax.Array, w: jax.Array, ahead: Shares | None, seed: jax.Array | None, for_backward: bool = True
-) -> tuple[jax.Array, Any]:
-    split, dtype = call.split, jnp.result_type(call.x_dtype, call.w_dtype)
-    w_backward, w_forward = ahead or split.quantize_weight(call.passes, w, seed, for_backward)
-    by_token, by_feature = call.quantize(x, Role.INPUT, seed, for_backward, split.inputs, split.outputs)
-    y = _by_tokens(call.passes, by_token.gather(), w_forward.gather(), _pooled(x, split.outputs), call.shape[1], dtype)
-    return vary_like(split.inputs.scatter_sum(y, -2), x), (by_feature, w_backward, seed)
+    call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, seed: Any, for_backward: bool = True
+) -> tuple[Any, Any]:
+    split, dtype, tokens = call.split, jnp.result_type(call.x_dtype, call.w_dtype), _pooled(x, call.split.outputs)
+    w_backward, w_forward = ahead or structure.quantize_weight(call.passes, w, split, seed, for_backward)
+    by_token, by_feature = call.quantize(x, Role.INPUT, seed, (True, for_backward), split.inputs, split.outputs)
+    found = structure.fprop(
+        call.passes, by_token.gather(), w_forward.gather(), (math.prod(tokens), call.shape[1]), dtype
+    )
+    y, activation = jax.tree.map(lambda each: vary_like(each.reshape(*tokens, each.shape[1]), x), found)
+    return (split.inputs.scatter_sum(y, -2), activation), (by_feature, w_backward, structure, seed)
 
 
-def _backward(call: _Call, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    (x, w, seed), split, passes = saved, call.split, call.passes
-    by_token, by_feature = call.quantize(dy, Role.GRADIENT, seed, True, split.outputs, split.inputs)
-    dx = _by_tokens(passes, by_token.gather(), w.gather_again(), _pooled(dy, split.inputs), call.shape[0], call.x_dtype)
-    dw = passes.multiply(x.gather_again(), by_feature.gather(), call.shape, split.partial_dtype(call.w_dtype))
-    return vary_like(split.outputs.scatter_sum(dx, -2), dy), vary_like(split.reduce(dw, call.w_dtype), dy), None, None
+def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None, None]:
+    (x, w, structure, seed), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
+
+    def quantize(dy: jax.Array, wanted: tuple[bool, bool]) -> Shares:
+        return call.quantize(dy, Role.GRADIENT, seed, wanted, split.outputs, split.inputs)
+
+    if (for_wgrad := structure.gradient_for_wgrad(dy, split, seed)) is dy:
+        by_token, by_feature = quantize(dy, (True, True))
+    else:
+        by_token, by_feature = quantize(dy, (True, False))[0], quantize(for_wgrad, (False, True))[1]
+    tokens = _pooled(dy, split.inputs)
+    dx = structure.dgrad(passes, by_token.gather(), w.gather_again(), (math.prod(tokens), call.shape[0]), call.x_dtype)
+    dw = structure.wgrad(passes, x.gather_again(), by_feature.gather(), call.shape, split.partial_dtype(call.w_dtype))
+    dx, dw = split.outputs.scatter_sum(dx.reshape(*tokens, call.shape[0]), -2), split.reduce(dw, call.w_dtype)
+    return vary_like(dx, dy), vary_like(dw, dy), None, None, None
 
 
 _product.defvjp(_forward, _backward)
@@ -132,9 +155,3 @@ _product.defvjp(_forward, _backward)
 def _pooled(x: jax.Array, axis: Axis) -> tuple[int, ...]:
     """The leading axes of `x`, once the devices of `axis` have pooled their tokens."""
     return (*x.shape[:-2], x.shape[-2] * axis.size) if axis else x.shape[:-1]
-
-
-def _by_tokens(
-    passes: LinearPasses, a: Operand, b: Operand, tokens: tuple[int, ...], width: int, dtype: DTypeLike
-) -> jax.Array:
-    return passes.multiply(a, b, (math.prod(tokens), width), dtype).reshape(*tokens, width)

@@ -41,6 +41,10 @@ class Placement:
         return jax.P(*(axis.names or None for axis in self.stored))
 
     @property
+    def piece_shape(self) -> tuple[int, ...]:
+        return tuple(length // axis.size for axis, length in zip(self.stored, self.shape, strict=True))
+
+    @property
     def replicas(self) -> Axis:
         """Whose devices store the same piece, and so must sum their gradients."""
         return self.axes.all - sum(self.stored, LONE)
@@ -53,6 +57,10 @@ class Placement:
             if length % axis.size:
                 piece = axis.own_part(pad_to_multiple(piece, axis.size, *[1] * (piece.ndim - side - 1)), side)
         return piece
+
+    def keep(self, part: jax.Array) -> jax.Array:
+        """The inverse of `take`, where that pads nothing."""
+        return part if self.staged_side is None else self.axes.pipeline.own_part(part, self.staged_side)
 
     def deal(self, pieces: list[list[jax.Array]]) -> jax.Array:
         """Given the pieces of each stage's layers, this stage's layers, stacked. Zeros fill any shorter stack."""

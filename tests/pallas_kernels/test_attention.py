@@ -72,6 +72,43 @@ def test_masks(check, mask, backend):
     check(backend, inputs(length, heads=(2, 1)), **options)
 
 
+# Queries that see nothing, keys that nothing sees, gaps, and own blocks that are hidden.
+BLOCKS = np.array([[0, 0, 0], [1, 0, 1], [1, 0, 1]], bool)
+
+
+def random_blocks(*shape):
+    return np.random.default_rng(0).random(shape) < 0.4
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=slow)])
+def test_a_mask_of_blocks(check, backend):
+    check(backend, inputs(380, heads=(2, 1), batch=1), causal=False, block_mask=BLOCKS)
+
+
+@pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=gpu)])
+def test_a_mask_of_blocks_for_each_row_and_head_beside_other_masks(check, backend):
+    check(backend, inputs(384, heads=(2, 1)), block_mask=random_blocks(2, 2, 3, 3), segment_ids=PACKED, window=200)
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("sizes", "causal"), [((128, 128), False), ((64, 64), True), ((192, 128), True), ((256, 256), False)]
+)
+def test_long_masks_of_blocks(check, sizes, causal):
+    check(
+        "hopper", inputs(4092, BF16, heads=(4, 4), sizes=sizes), causal=causal, block_mask=random_blocks(2, 4, 32, 32)
+    )
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("precision", [pytest.param("mxfp8", marks=slow), pytest.param("nvfp4", marks=slow)])
+def test_a_mask_of_blocks_for_each_key_value_head_in_low_precision(precision):
+    options = {"causal": False, "precision": precision, "block_mask": np.stack([BLOCKS, BLOCKS.T])}
+    arguments = inputs(384, BF16, heads=(4 if jax.default_backend() == "gpu" else 2, 2), batch=1)
+    ours, reference = (functools.partial(nybble.attention, backend=name, **options) for name in ("auto", "reference"))
+    assert_trees_close(with_gradients(ours, *arguments), with_gradients(reference, *arguments), 8e-3)
+
+
 def test_the_hopper_kernels_on_packed_documents(check):
     check("hopper", inputs(256, heads=(2, 1), sizes=(128, 128), batch=1), segment_ids=PACKED[:1, 20:276])
 
@@ -170,6 +207,20 @@ def test_the_reference_needs_memory_linear_in_length():
 )
 def test_no_backend_is_chosen_that_would_ignore_an_argument(capability, dtype, size, options, expected):
     assert str(choose_backend(Call(Options(**options), dtype, size, size), Device("GPU", capability))) == expected
+
+
+def test_cudnn_refuses_a_mask_of_blocks():
+    with pytest.raises(ValueError, match="cudnn: has no block_mask"):
+        choose_backend(Call(Options(), BF16, 128, 128, has_block_mask=True), Device("GPU", (9, 0)), "cudnn")
+
+
+@pytest.mark.parametrize(
+    ("mask", "error", "message"),
+    [(np.ones((3, 3)), TypeError, "boolean"), (np.ones((6, 6), bool), ValueError, r"\[2 or 1, 4 or 2 or 1, 3, 3\]")],
+)
+def test_a_bad_mask_of_blocks(mask, error, message):
+    with pytest.raises(error, match=message):
+        nybble.attention(*inputs(300), block_mask=mask)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "nvfp4"])

@@ -13,6 +13,8 @@ import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.parallel.experts import Kernels, mix_experts
+from nybble.parallel.matmul import split_matmul
+from nybble.parallel.structure import Masked
 from nybble.train.plan.offline import Compiled
 
 pytestmark = pytest.mark.compile
@@ -20,9 +22,10 @@ slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these
 
 
 @pytest.fixture
-def compile_for(gpus, tmp_path, monkeypatch):
-    """Gives the optimised HLO and the kernels' PTX, having checked that none spills a tile or serialises products."""
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+def compile_for(gpus, capfd, monkeypatch):
+    """Gives the optimised HLO and the kernels' PTX and log, once sure that none spills or serialises products."""
+    for kind in ("PTX", "PTXAS"):  # A dump to a folder adds every MLIR pass, which takes longer than compiling.
+        monkeypatch.setenv(f"MOSAIC_GPU_DUMP_{kind}", "1")
 
     def run(function, shapes, dtype, specs=None, parked_bytes=32):
         mesh = jax.sharding.Mesh(np.array(gpus if specs else gpus[:1]), ("fsdp",), (jax.sharding.AxisType.Explicit,))
@@ -33,10 +36,11 @@ def compile_for(gpus, tmp_path, monkeypatch):
         with jax.default_device(gpus[0]):
             lowered = function.trace(*arguments).lower()
         hlo = lowered.compile().as_text()
-        ptx, log = ("".join(path.read_text() for path in tmp_path.glob(f"*.{kind}")) for kind in ("ptx", "ptxas"))
+        ptx = capfd.readouterr().out
+        assert ptx.count(".entry ") == ptx.count("bytes spill stores")
         # At the register limit ptxas parks a few addresses outside the loops. A spilled tile is hundreds of bytes.
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", log))) <= parked_bytes
-        assert "serialized" not in log
+        assert max(map(int, re.findall(r"(\d+) bytes spill stores", ptx))) <= parked_bytes
+        assert "serialized" not in ptx
         return hlo, ptx
 
     return run
@@ -125,6 +129,30 @@ def test_experts_under_fsdp(compile_for, recipe):
     assert "reduce-scatter" in hlo
 
 
+@pytest.mark.parametrize(
+    ("recipe", "block", "swiglu"),
+    [
+        ("bf16", 128, False),
+        ("mxfp8", 128, True),
+        *(pytest.param(*case, marks=slow) for case in [("bf16", 32, True), ("mxfp8", 32, False), ("nvfp4", 64, True)]),
+    ],
+)
+def test_block_sparse_products(compile_for, recipe, block, swiglu):
+    def product(x, w):
+        mask = w[::block, :1536:block] > 0
+        if swiglu:
+            structure = Masked(mask, mask[0, 0], block, swiglu)
+            return sum(
+                each[:, :1536] for each in split_matmul(x, w, RECIPES[recipe], None, "auto", structure=structure)
+            )
+        return nybble.block_sparse_matmul(x, nybble.BlockSparse.from_dense(w, mask, capacity=100), recipe)
+
+    shapes = [(3328, 1536), (3328, 1024), (1024, 3072 if swiglu else 1536)]
+    hlo, ptx = compile_for(both_passes(product), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)
+    assert "cublas" not in hlo and f"m64n{block}k{'32.f32.e4m3' if recipe == 'mxfp8' else '16.f32.bf16'}" in ptx
+    assert ("ex2.approx" in ptx) == swiglu
+
+
 def attention_shapes(length, head_size, value_size, batch=2):
     sides = (8, value_size), (8, head_size), (2, head_size), (2, value_size)
     return [(batch, length, *side) for side in sides]
@@ -150,6 +178,17 @@ def test_packed_attention(compile_for, shape, options, kernels):
     hlo, ptx = compile_for(both_passes(attend), attention_shapes(*shape), jnp.bfloat16)
     assert hlo.count('custom_call_target="mosaic_gpu') == kernels
     assert ("cp.reduce.async.bulk" in ptx) == (kernels == 2)
+
+
+@slow
+@pytest.mark.parametrize(("length", "precision"), [(2304, "bf16"), (2432, "mxfp8")])
+def test_block_sparse_attention(compile_for, length, precision):
+    def attend(q, k, v):
+        return nybble.attention(q, k, v, False, precision=precision, block_mask=q[0, ::128, 0, : length // 128] > 0)
+
+    parked = FP8_PARKED_BYTES if precision == "mxfp8" else 32
+    _, ptx = compile_for(both_passes(attend), attention_shapes(length, 128, 128), jnp.bfloat16, parked_bytes=parked)
+    assert "cp.reduce.async.bulk" in ptx
 
 
 @slow

@@ -12,10 +12,17 @@ from nybble.pallas_kernels.attention.worklist import Item, plan
 UNEVEN = list(enumerate((3000, 200, 1500, 92, 700, 2100, 600), 1))
 
 
-def dealt(shape, band, ids, step, workers):
+def dealt(shape, band, ids, step, workers, block_mask=None):
     """Each worker's items."""
-    worklist = plan(shape, band.limits(shape[1]), None if ids is None else (jnp.asarray(ids),) * 2, step, workers)
-    return [[Item(*row) for row in rows[:n]] for rows, n in zip(np.array(worklist.items), worklist.counts, strict=True)]
+    worklist = plan(
+        shape, band.limits(shape[1]), None if ids is None else (jnp.asarray(ids),) * 2, block_mask, step, workers
+    )
+    lists = None if block_mask is None else np.array(worklist.lists)
+
+    def item(row):
+        return Item(*row, None if lists is None else lists[row[0], row[1] // worklist.heads_per_mask, row[2] // 128])
+
+    return [list(map(item, rows[:n])) for rows, n in zip(np.array(worklist.items), worklist.counts, strict=True)]
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -41,6 +48,21 @@ def test_masked_tiles_are_skipped_and_the_rest_shared_evenly(row):
     loads = [sum(item.steps for item in items) for items in dealt((2, 8192, 32), Band(True, None), ids, 128, 132)]
     first_keys = np.array([np.argmax(ids[0] == ids[0, start]) for start in range(0, 8192, 128)])
     assert sum(loads) == 2 * 32 * np.sum(np.arange(1, 65) - first_keys // 128)
+    assert max(loads) < 1.04 * np.mean(loads)
+
+
+@pytest.mark.parametrize("step", [32, 128])
+def test_hidden_blocks_are_skipped_and_the_rest_shared_evenly(step):
+    random = np.random.default_rng(0)
+    mask = random.random((2, 8, 64, 64)) < random.random((64, 1)) / 2
+    workers = dealt((2, 8192, 32), Band(False, None), None, step, 132, mask)
+    for item in workers[0]:
+        row, turns = mask[item.batch, item.head // 4, item.start // 128], np.arange(item.steps)
+        blocks = item.step(turns) * step // 128
+        assert list(blocks) == list(np.repeat(np.union1d(np.flatnonzero(row), [item.start // 128]), 128 // step))
+        assert list(item.is_clear(turns)) == list(row[blocks])
+        assert item.step(item.listed[-1]) * step == item.start
+    loads = [sum(item.steps for item in items) for items in workers]
     assert max(loads) < 1.04 * np.mean(loads)
 
 

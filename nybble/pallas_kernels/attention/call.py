@@ -44,6 +44,7 @@ class Call:
     has_sinks: bool = False
     apart: bool = False
     """Whether the keys are an earlier stretch of the row than the queries, so that no block is a query's own."""
+    has_block_mask: bool = False
 
     @property
     def band(self) -> Band:
@@ -74,6 +75,8 @@ class Operands(NamedTuple):
     v: jax.Array
     rounded_v: jax.Array | None
     segments: Segments | None
+    block_mask: jax.Array | None
+    """bool[batch, key-value heads or 1, block of queries, block of keys]."""
 
 
 class Codes(NamedTuple):

@@ -23,6 +23,7 @@ def obstacle(call: Call, device: Device) -> str | None:
         f"precision {call.mode.name!r}": call.mode.scores,
         "soft_cap": call.soft_cap,
         "sinks": call.has_sinks,
+        "block_mask": call.has_block_mask,
         "return_lse": call.options.return_lse,
         "deterministic": call.options.deterministic,
     }

@@ -66,7 +66,7 @@ def _sizes(call: Call) -> tuple[int, int]:
 
 def widen(call: Call, operands: Operands) -> Operands:
     """Heads padded to the kernels' sizes, and one id for all padding."""
-    (q, k, v, rounded_v, segments), (head_size, value_size) = operands, _sizes(call)
+    (q, k, v, rounded_v, segments, block_mask), (head_size, value_size) = operands, _sizes(call)
     q, k, v = pad_to_multiple(q, head_size), pad_to_multiple(k, head_size), pad_to_multiple(v, value_size)
     rounded_v = None if rounded_v is None else pad_to_multiple(rounded_v, value_size)
-    return Operands(q, k, v, rounded_v, jax.tree.map(lambda ids: jnp.maximum(ids, PADDING), segments))
+    return Operands(q, k, v, rounded_v, jax.tree.map(lambda ids: jnp.maximum(ids, PADDING), segments), block_mask)

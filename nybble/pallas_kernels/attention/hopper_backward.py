@@ -76,7 +76,7 @@ def backward(
     tiles: BackwardTiles,
 ) -> dict[str, jax.Array]:
     """The gradients that `tiles` names. `codes` are those of q and k."""
-    q, k, v, _, segments = operands
+    q, k, v, _, segments, block_mask = operands
     q_ids, k_ids = segments or (None, None)
     by_keys, adds_dq = tiles.gradients != "q", tiles.gradients == "qkv"
     q_codes, k_codes = codes or (Codes(None, None),) * 2
@@ -87,7 +87,8 @@ def backward(
     least, greatest = call.band.limits(q.shape[1])
     limits = (-greatest, -least) if by_keys else (least, greatest)
     ids = segments and (segments[::-1] if by_keys else segments)
-    worklist = plan(resident.first.shape[:3], limits, ids, tiles.step, devices.current().cores)
+    block_mask = block_mask.mT if by_keys and block_mask is not None else block_mask
+    worklist = plan(resident.first.shape[:3], limits, ids, block_mask, tiles.step, devices.current().cores)
 
     def buffers(side: _Side, slots: int, rows: int) -> _Side:
         first, second = (mosaic.swizzled((slots, rows, x.shape[3]), q.dtype, depth=tiles.step) for x in (q, v))
@@ -145,12 +146,12 @@ class _Warpgroup:
         return body(item, carry)
 
     def for_each_step[T](self, item: Item, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
-        """Folds `body(head, step, carry)` over the tiles that stream past an item."""
+        """Folds `body(head, turn, carry)` over the tiles that stream past an item."""
         resident, streamed = (side.first.shape[2] for side in self.block.inputs[:2])
         if self.by_keys:
             return item.fold_queries(streamed // resident, body, carry)
         head = lax.div(item.head, resident // streamed)
-        return lax.fori_loop(item.first, item.first + item.steps, lambda step, c: body(head, step, c), carry)
+        return lax.fori_loop(item.first, item.first + item.steps, lambda turn, c: body(head, turn, c), carry)
 
     def produce(self) -> None:
         (resident, streamed, blocks, _, worklist), rings = self.block.inputs, self.block.rings
@@ -168,12 +169,12 @@ class _Warpgroup:
         def load_item(item: Item, slot: jax.Array) -> jax.Array:
             place = item.batch, pl.ds(item.start, TILE_ROWS), item.head
 
-            def load_step(head: jax.Array, step: jax.Array, slot: jax.Array) -> jax.Array:
-                tokens = pl.ds(step * self.tiles.step, self.tiles.step)
+            def load_step(head: jax.Array, turn: jax.Array, slot: jax.Array) -> jax.Array:
+                tokens = pl.ds(item.step(turn) * self.tiles.step, self.tiles.step)
                 return rings.streamed.fill(slot, *source(streamed, (item.batch, tokens, head), item.start))
 
             def load_part(part: Item, slot: jax.Array) -> jax.Array:
-                rings.second.fill(0, source(resident, place, part.first * self.tiles.step).second)
+                rings.second.fill(0, source(resident, place, item.step(part.first) * self.tiles.step).second)
                 return self.for_each_step(part, load_step, slot)
 
             first, _, _, codes = source(resident, place, item.start)
@@ -189,20 +190,23 @@ class _Warpgroup:
         inputs, outputs, rings = self.block.inputs, self.block.outputs, self.block.rings
         first_row = item.start + self.block.rows.start
         rows = pl.ds(first_row, WARPGROUP_ROWS)
-        mask = RowMask.load(item.batch, first_row, inputs.resident.first.shape[1], self.limits, inputs.resident_ids)
+        mask = RowMask.load(item, first_row, inputs.resident.first.shape[1], self.limits, inputs.resident_ids)
         notes, has_codes = inputs.resident.notes.at(item.batch, item.head, rows), inputs.resident.codes is not None
         logits = Logits(self.call, notes.read("scale", mosaic.load_rows))
         of_rows = {name: notes.read(name, mosaic.load_rows) for name in ("shift", "delta")}
         rings.first.read(0)
 
         def sweep(**sums: Ref) -> tuple[dict[str, jax.Array], _Slots]:
-            def add_step(head: jax.Array, step: jax.Array, slots: _Slots) -> _Slots:
-                slot, pool = slots
+            def add_step(head: jax.Array, turn: jax.Array, slots: _Slots) -> _Slots:
+                (slot, pool), step = slots, item.step(turn)
                 # The barrier stops LLVM from keeping every address within the resident tiles, which would spill.
-                zero, first_column = lax.optimization_barrier(jnp.int32(0)), step * self.tiles.step
+                zero, first_column = (
+                    lax.optimization_barrier(jnp.int32(0)),
+                    item.unless_hidden(turn, step * self.tiles.step),
+                )
                 (first, keys), (second,) = rings.first.read(zero, wait=False), rings.second.read(zero, wait=False)
                 streamed = _Side(*rings.streamed.read(slot))
-                hide = functools.partial(mask.apply, is_clear=item.is_clear(step), first_column=first_column)
+                hide = functools.partial(mask.apply, is_clear=item.is_clear(turn), first_column=first_column)
                 p, ds = self.weights_and_gradient((first, second), streamed, of_rows, logits, hide)
                 if "v" in sums:
                     plgpu.wgmma(sums["v"], p, streamed.second)

@@ -31,6 +31,7 @@ class Inputs(NamedTuple):
     blocks: RoundedBlocks
     segments: Any
     sinks: Any
+    block_mask: Any
     worklist: Any = None
 
 
@@ -64,13 +65,13 @@ class Warpgroup(abc.ABC):
         """The output, like `v` but with `heads` heads, and the log-sum-exp."""
         batch, length, kv_heads, size = v.shape
         limits, cores = call.band.limits(length), devices.current().cores
-        worklist = plan((batch, length, heads), limits, inputs.segments, tiles.step, cores)
+        worklist = plan((batch, length, heads), limits, inputs.segments, inputs.block_mask, tiles.step, cores)
         staging = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), v.dtype)
         return warpgroups.launch(
             name,
             lambda block: cls(call, tiles, heads // kv_heads, block).produce(),
             lambda block: cls(call, tiles, heads // kv_heads, block).consume(),
-            inputs=inputs._replace(worklist=worklist),
+            inputs=inputs._replace(block_mask=None, worklist=worklist),
             out_types=(
                 jax.ShapeDtypeStruct((batch, length, heads, size), v.dtype),
                 jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
@@ -93,13 +94,13 @@ class Warpgroup(abc.ABC):
         return None if segments is None else segments.keys.at[item.batch, keys]
 
     def produce(self) -> None:
-        def keys(step: jax.Array) -> pl.Slice:
-            return pl.ds(step * self.tiles.step, self.tiles.step)
-
         def load_item(item: Item, slots: Any) -> Any:
-            def load_step(step: jax.Array, slots: Any) -> Any:
+            def keys(turn: jax.Array) -> pl.Slice:
+                return pl.ds(item.step(turn) * self.tiles.step, self.tiles.step)
+
+            def load_step(turn: jax.Array, slots: Any) -> Any:
                 """The keys run a step ahead of the values, as they are used."""
-                return self.load_values(item, keys(step), self.load_keys(item, keys(step + 1), slots))
+                return self.load_values(item, keys(turn), self.load_keys(item, keys(turn + 1), slots))
 
             slots = self.load_queries(item, self.load_keys(item, keys(item.first), slots))
             last = item.first + item.steps - 1
@@ -112,9 +113,9 @@ class Warpgroup(abc.ABC):
             self.block.inputs.worklist.fold(self.attend, self._first_slots())
 
     def start(self, item: Item) -> tuple[RowMask, Softmax]:
-        (_, _, segments, sinks, _), length = self.block.inputs, self.block.outputs[0].shape[1]
+        (_, _, segments, sinks, *_), length = self.block.inputs, self.block.outputs[0].shape[1]
         ids = segments and segments.queries
-        mask = RowMask.load(item.batch, item.start + self.block.rows.start, length, self.call.band.limits(length), ids)
+        mask = RowMask.load(item, item.start + self.block.rows.start, length, self.call.band.limits(length), ids)
         return mask, Softmax.start(None if sinks is None else sinks[item.head])
 
     def store(self, item: Item, out: jax.Array, softmax: Softmax) -> None:

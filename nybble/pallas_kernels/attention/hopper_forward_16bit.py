@@ -39,7 +39,7 @@ def forward(
     call: Call, operands: Operands, sinks: jax.Array | None, tiles: ForwardTiles
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp. If the call's mode has a format for P, P is rounded wherever V is."""
-    q, k, v, _, segments = operands
+    q, k, v, _, segments, block_mask = operands
 
     def tile(slots: int, rows: int, x: jax.Array) -> Any:
         return mosaic.swizzled((slots, rows, x.shape[3]), x.dtype)
@@ -51,7 +51,7 @@ def forward(
         v=Ring.allocate([tile(tiles.stages, tiles.step, v)], CONSUMERS),
     )
     inputs = hopper_forward.Inputs(
-        _Tensors(q, k, Values.of(operands)), RoundedBlocks.of(call, operands), segments, sinks
+        _Tensors(q, k, Values.of(operands)), RoundedBlocks.of(call, operands), segments, sinks, block_mask
     )
     return _Warpgroup.launch("attention_forward", call, tiles, inputs, rings, q.shape[2], v)
 
@@ -84,10 +84,10 @@ class _Warpgroup(hopper_forward.Warpgroup):
             self.turns.take()
             mosaic.first_product(accumulator, q.at[self.block.rows], k.transpose((1, 0)))
 
-        def fold_in(scores: jax.Array, step: jax.Array, slots: _Tensors, softmax: Softmax) -> Softmax:
-            scores, first_key = logits.squash(lax.optimization_barrier(scores)), step * self.tiles.step
+        def fold_in(scores: jax.Array, turn: jax.Array, slots: _Tensors, softmax: Softmax) -> Softmax:
+            scores, first_key = logits.squash(lax.optimization_barrier(scores)), item.step(turn) * self.tiles.step
             _, key_ids = rings.k.read(slots.k, wait=False)
-            scores = mask.apply(scores, item.is_clear(step), first_key, key_ids)
+            scores = mask.apply(scores, item.is_clear(turn), item.unless_hidden(turn, first_key), key_ids)
             rings.k.release(slots.k)
             if format is None or blocks.whole is None:
                 return softmax.add(scores, logits.scale).pinned()
@@ -100,7 +100,7 @@ class _Warpgroup(hopper_forward.Warpgroup):
             self.turns.give()
             return fold_in(accumulator[...], item.first, slots, before)
 
-        def next_step(step: jax.Array, carry: tuple[jax.Array, Softmax, _Tensors]) -> Any:
+        def next_step(turn: jax.Array, carry: tuple[jax.Array, Softmax, _Tensors]) -> Any:
             out, softmax, slots = carry
 
             def with_scores(scores: Ref) -> tuple[jax.Array, Softmax]:
@@ -108,7 +108,7 @@ class _Warpgroup(hopper_forward.Warpgroup):
                     accumulator, results = refs
                     plgpu.wgmma(accumulator, softmax.weights, *rings.v.read(slots.v))
                     self.turns.give()
-                    updated = fold_in(plgpu.wgmma_accumulator_load(scores, wait_n=1), step, slots, softmax)
+                    updated = fold_in(plgpu.wgmma_accumulator_load(scores, wait_n=1), turn, slots, softmax)
                     for ref, value in zip(*map(jax.tree.leaves, (results, updated)), strict=True):
                         ref[...] = value
 

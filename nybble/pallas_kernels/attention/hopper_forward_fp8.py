@@ -51,7 +51,7 @@ class _Tensors(NamedTuple):
 class _State(NamedTuple):
     """A consumer half-way through a step's softmax, with no product in flight."""
 
-    step: jax.Array
+    turn: jax.Array
     rounded: Any
     out: jax.Array
     softmax: Softmax
@@ -63,7 +63,14 @@ def _nothing() -> None:
 
 
 def forward(
-    call: Call, q: Codes, k: Codes, v: jax.Array, rounded_v: Codes, segments: Segments | None, sinks: jax.Array | None
+    call: Call,
+    q: Codes,
+    k: Codes,
+    v: jax.Array,
+    rounded_v: Codes,
+    segments: Segments | None,
+    block_mask: jax.Array | None,
+    sinks: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
     """The output and the log-sum-exp."""
     size, dtype = q.data.shape[3], q.data.dtype
@@ -78,7 +85,7 @@ def forward(
     )
     rings = _Tensors(*(Ring.allocate(each, CONSUMERS) for each in buffers))
     inputs = hopper_forward.Inputs(
-        _Tensors(q, k, v, rounded_v), RoundedBlocks.within(call, v.shape[:2], segments), segments, sinks
+        _Tensors(q, k, v, rounded_v), RoundedBlocks.within(call, v.shape[:2], segments), segments, sinks, block_mask
     )
     return _Warpgroup.launch("attention_forward_fp8", call, chosen, inputs, rings, q.data.shape[2], v)
 
@@ -115,11 +122,11 @@ class _Warpgroup(hopper_forward.Warpgroup):
 
         def two_runs(state: _State) -> _State:
             """With a branch inside one loop instead, every step would copy a tile between registers."""
-            state = lax.while_loop(lambda state: (state.step < last) & state.rounded, steps.advance_in_fp8, state)
-            return lax.while_loop(lambda state: (state.step < last) & ~state.rounded, steps.advance_in_bf16, state)
+            state = lax.while_loop(lambda state: (state.turn < last) & state.rounded, steps.advance_in_fp8, state)
+            return lax.while_loop(lambda state: (state.turn < last) & ~state.rounded, steps.advance_in_bf16, state)
 
         state = steps.begin(item.first, mosaic.filled(0, (WARPGROUP_ROWS, v.shape[3])), before, slots)
-        state = lax.while_loop(lambda state: state.step < last, two_runs, state)
+        state = lax.while_loop(lambda state: state.turn < last, two_runs, state)
         rings.q.release(slots.q)
         state = lax.cond(state.rounded, steps.end_in_fp8, steps.end_in_bf16, state)
         self.store(item, state.out, state.softmax)
@@ -140,33 +147,33 @@ class _Steps:
     def rings(self) -> _Tensors:
         return self.warpgroup.block.rings
 
-    def begin(self, step: jax.Array, out: jax.Array, softmax: Softmax, slots: _Tensors) -> _State:
+    def begin(self, turn: jax.Array, out: jax.Array, softmax: Softmax, slots: _Tensors) -> _State:
         scores, _ = self.scores(slots.k, _nothing)
-        return _State(step, self.is_rounded(step), out, self.start_softmax(softmax, scores, step, slots.k), slots)
+        return _State(turn, self.is_rounded(turn), out, self.start_softmax(softmax, scores, turn, slots.k), slots)
 
     def advance_in_fp8(self, state: _State) -> _State:
-        step, keys = state.step + 1, self.rings.k.after(state.slots.k)
-        rounded, scale = self.is_rounded(step), self.value_scale(state.step)  # From global memory, so asked for early.
+        turn, keys = state.turn + 1, self.rings.k.after(state.slots.k)
+        rounded, scale = self.is_rounded(turn), self.value_scale(state.turn)  # From global memory, so asked for early.
 
         def finish() -> Softmax:
             """Put off, the rounding would leave the unrounded weights to spill."""
             self.warpgroup.turns.take()
-            finished = mosaic.without_delay(self.finish_in_fp8, state.softmax, step, never=self.to_fp8)
+            finished = mosaic.without_delay(self.finish_in_fp8, state.softmax, turn, never=self.to_fp8)
             self.warpgroup.turns.give()
             return finished
 
         scores, softmax = self.scores(keys, finish)
         state, following = self.promote(
-            state._replace(softmax=softmax), scale, lambda: self.start_softmax(softmax, scores, step, keys)
+            state._replace(softmax=softmax), scale, lambda: self.start_softmax(softmax, scores, turn, keys)
         )
-        return _State(step, rounded, state.out, following, state.slots._replace(k=keys))
+        return _State(turn, rounded, state.out, following, state.slots._replace(k=keys))
 
     def advance_in_bf16(self, state: _State) -> _State:
-        step, _, out, softmax, slots = self.end_in_bf16(state)
-        return self.begin(step + 1, out, softmax, slots._replace(k=self.rings.k.after(slots.k)))
+        turn, _, out, softmax, slots = self.end_in_bf16(state)
+        return self.begin(turn + 1, out, softmax, slots._replace(k=self.rings.k.after(slots.k)))
 
     def end_in_fp8(self, state: _State) -> _State:
-        scale = self.value_scale(state.step)
+        scale = self.value_scale(state.turn)
         return self.promote(state._replace(softmax=self.finish_in_fp8(state.softmax)), scale, _nothing)[0]
 
     def end_in_bf16(self, state: _State) -> _State:
@@ -188,12 +195,13 @@ class _Steps:
 
         return pl.run_scoped(scope, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32))
 
-    def start_softmax(self, softmax: Softmax, scores: jax.Array, step: jax.Array, slot: jax.Array) -> Softmax:
+    def start_softmax(self, softmax: Softmax, scores: jax.Array, turn: jax.Array, slot: jax.Array) -> Softmax:
         _, _, ids = self.rings.k.read(slot, wait=False)
         start = functools.partial(
             softmax.start_block, scale=self.logits.scale, reach=float(jnp.finfo(self.q.dtype).max)
         )
-        started = self.mask.apply(scores, self.item.is_clear(step), step * BLOCK, ids, then=start)
+        is_clear, first_key = self.item.is_clear(turn), self.item.unless_hidden(turn, self.item.step(turn) * BLOCK)
+        started = self.mask.apply(scores, is_clear, first_key, ids, then=start)
         plgpu.commit_smem()  # Orders the reads of the keys' scales before the slot's refilling.
         self.rings.k.release(slot)
         return started
@@ -219,9 +227,10 @@ class _Steps:
         slots = state.slots._replace(rounded_v=ring.after(slot))
         return state._replace(out=out, softmax=softmax._replace(weights=None), slots=slots), done
 
-    def is_rounded(self, step: jax.Array) -> Any:
-        return self.warpgroup.block.inputs.blocks.are_rounded(self.item.batch, self.item.start, step * BLOCK)
+    def is_rounded(self, turn: jax.Array) -> Any:
+        blocks, item = self.warpgroup.block.inputs.blocks, self.item
+        return blocks.are_rounded(item.batch, item.start, item.step(turn) * BLOCK)
 
-    def value_scale(self, step: jax.Array) -> jax.Array:
+    def value_scale(self, turn: jax.Array) -> jax.Array:
         scales = self.warpgroup.block.inputs.tensors.rounded_v.scales
-        return scales[self.item.batch, self.warpgroup.kv_head(self.item), step]
+        return scales[self.item.batch, self.warpgroup.kv_head(self.item), self.item.step(turn)]

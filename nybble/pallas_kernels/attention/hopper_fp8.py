@@ -22,6 +22,7 @@ class Encoded(NamedTuple):
     k: Codes
     v: jax.Array
     segments: Segments | None
+    block_mask: jax.Array | None
 
 
 def obstacle(call: Call, device: Device) -> str | None:
@@ -30,22 +31,26 @@ def obstacle(call: Call, device: Device) -> str | None:
     return hopper.obstacle(call, device)
 
 
-def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Encoded:
-    q, k, v, _, segments = hopper.widen(call, Operands(q, k, v, None, segments))
-    return Encoded(hopper_codes.encode_heads(q, _FORMAT), hopper_codes.encode_heads(k, _FORMAT), v, segments)
+def prepare(call: Call, given: Operands) -> Encoded:
+    q, k, v, _, segments, block_mask = hopper.widen(call, given)
+    return Encoded(
+        hopper_codes.encode_heads(q, _FORMAT), hopper_codes.encode_heads(k, _FORMAT), v, segments, block_mask
+    )
 
 
 def forward(call: Call, operands: Encoded, sinks: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-    q, k, v, segments = operands
-    out, lse = hopper_forward_fp8.forward(call, q, k, v, hopper_codes.encode_values(v, _FORMAT), segments, sinks)
+    q, k, v, segments, block_mask = operands
+    out, lse = hopper_forward_fp8.forward(
+        call, q, k, v, hopper_codes.encode_values(v, _FORMAT), segments, block_mask, sinks
+    )
     return out[..., : call.value_size], lse
 
 
 def backward(
     call: Call, operands: Encoded, statistics: Statistics, dout: jax.Array
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    q, k, v, segments = operands
-    decoded = Operands(_decode(q), _decode(k), v, attention_modes.round_values(v, _FORMAT), segments)
+    q, k, v, segments, block_mask = operands
+    decoded = Operands(_decode(q), _decode(k), v, attention_modes.round_values(v, _FORMAT), segments, block_mask)
     return hopper.backward(call, decoded, statistics, dout, codes=(q, k))
 
 

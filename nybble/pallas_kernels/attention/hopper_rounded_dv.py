@@ -34,20 +34,21 @@ class _Tensors(NamedTuple):
 
 
 def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) -> jax.Array:
-    q, k, v, _, segments = operands
+    q, k, v, _, segments, block_mask = operands
     length, group, format = q.shape[1], q.shape[2] // k.shape[2], call.mode.values
     assert format is not None
     logits = Logits(call)
     least, greatest = limits = call.band.limits(length)
-    worklist = plan(k.shape[:3], (-greatest, -least), segments and segments[::-1], BLOCK, devices.current().cores)
+    by_keys = segments and segments[::-1], None if block_mask is None else block_mask.mT
+    worklist = plan(k.shape[:3], (-greatest, -least), *by_keys, BLOCK, devices.current().cores)
 
     def produce(block: Block) -> None:
         tensors, ids, _, _, worklist = block.inputs
 
         def load_item(item: Item, _: None) -> None:
-            def load_step(head: jax.Array, step: jax.Array, _: None) -> None:
+            def load_step(head: jax.Array, turn: jax.Array, _: None) -> None:
                 for ring, x in zip(block.rings[1:], tensors[1:], strict=True):
-                    ring.fill(0, x.at[item.batch, pl.ds(step * BLOCK, BLOCK), head])
+                    ring.fill(0, x.at[item.batch, pl.ds(item.step(turn) * BLOCK, BLOCK), head])
 
             keys = pl.ds(item.start, BLOCK)
             of_keys = None if ids is None else ids.keys.at[item.batch, keys]
@@ -56,19 +57,20 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
 
         worklist.fold(load_item, None)
 
-    def weights(block: Block, item: Item, head: jax.Array, step: jax.Array) -> jax.Array:
-        (_, ids, shifts, blocks, _), rings, first_row = block.inputs, block.rings, step * BLOCK + block.rows.start
+    def weights(block: Block, item: Item, head: jax.Array, turn: jax.Array) -> jax.Array:
+        (_, ids, shifts, blocks, _), rings = block.inputs, block.rings
+        first_row = item.step(turn) * BLOCK + block.rows.start
         resident = rings.k.read(0, wait=False)
 
         def multiply(scores: Ref) -> jax.Array:
             plgpu.wgmma(scores, rings.q.read(0)[0].at[block.rows], resident[0].transpose((1, 0)))
             return scores[...]
 
-        mask = RowMask.load(item.batch, first_row, length, limits, ids and ids.queries)
+        mask = RowMask.load(item, first_row, length, limits, ids and ids.queries)
         shift = mosaic.load_rows(shifts.at[item.batch, head, pl.ds(first_row, WARPGROUP_ROWS)])
         scores = logits.squash(pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32)))
         rings.q.release(0)
-        scores = mask.apply(scores, item.is_clear(step), item.start, resident[-1])
+        scores = mask.apply(scores, item.is_clear(turn), item.unless_hidden(turn, item.start), resident[-1])
         unit = jnp.maximum(jnp.max(scores, 1) * logits.scale, NOTHING_SEEN) - math.log2(format.reach)
         p = jnp.exp2(scores * logits.scale - mosaic.along_rows(unit, scores.shape))
         p = round_weights(p, format, blocks.are_rounded(item.batch, first_row, item.start))
@@ -77,8 +79,8 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
     def consume(block: Block) -> None:
         def differentiate(item: Item, slot: jax.Array) -> jax.Array:
             def sweep(total: Ref) -> tuple[jax.Array, jax.Array]:
-                def add_step(head: jax.Array, step: jax.Array, slot: jax.Array) -> jax.Array:
-                    pooled = block.scratch["pool"].share(slot, block.rows, weights(block, item, head, step))
+                def add_step(head: jax.Array, turn: jax.Array, slot: jax.Array) -> jax.Array:
+                    pooled = block.scratch["pool"].share(slot, block.rows, weights(block, item, head, turn))
                     plgpu.wgmma(total, pooled.at[:, block.rows].transpose((1, 0)), *block.rings.dout.read(0))
                     plgpu.wgmma_wait(0)
                     block.rings.dout.release(0)

@@ -16,6 +16,7 @@ from nybble.framework import floats
 from nybble.framework.masks import PADDING
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call
+from nybble.pallas_kernels.attention.worklist import Item
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 
 LOG2_E = math.log2(math.e)
@@ -59,13 +60,14 @@ class RowMask:
     limits: tuple[int, int]
     """Of a row's position minus a column's."""
     ids: jax.Array | None
+    has_hidden_steps: bool
 
     @classmethod
-    def load(cls, batch: jax.Array, first_row: jax.Array, length: int, limits: tuple[int, int], ids: Ref) -> "RowMask":
+    def load(cls, item: Item, first_row: jax.Array, length: int, limits: tuple[int, int], ids: Ref) -> "RowMask":
         if ids is not None:
-            ids = mosaic.load_rows(ids.at[batch, pl.ds(first_row, WARPGROUP_ROWS)])
+            ids = mosaic.load_rows(ids.at[item.batch, pl.ds(first_row, WARPGROUP_ROWS)])
             ids = jnp.where(ids == PADDING, PADDING - 1, ids)  # So that padding does not see padding.
-        return cls(first_row, length, limits, ids)
+        return cls(first_row, length, limits, ids, item.listed is not None)
 
     def apply(
         self,
@@ -80,7 +82,7 @@ class RowMask:
         `then` follows in each branch, where ptxas cannot move a later wait ahead of it.
         """
         (least, greatest), shape = self.limits, scores.shape
-        bounded_below, bounded_above = least > 1 - self.length, greatest < self.length - 1
+        bounded_below, bounded_above = least > 1 - self.length or self.has_hidden_steps, greatest < self.length - 1
         if not (bounded_below or bounded_above or self.ids is not None):
             return then(scores)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +29,14 @@ class AttentionPasses:
     call: Call
     backend: str
 
-    def prepare(self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Prepared:
+    def prepare(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: Any = None
+    ) -> Prepared:
         """The inputs as both passes take them: padded, and rounded as the mode says."""
         multiple = self._multiple(q.shape[1])
         segments = pad_segments(segments, self.call.band, q.shape[:2], multiple)
         q, k, v = (pad_to_multiple(x, multiple, 1, 1) for x in (q, k, v))
-        return self._implementation.prepare(self.call, q, k, v, segments)
+        return self._implementation.prepare(self.call, Operands(q, k, v, None, segments, block_mask))
 
     def forward(self, operands: Prepared, sinks: jax.Array | None, length: int) -> Results:
         out, lse = self._implementation.forward(self.call, operands, sinks)

@@ -13,19 +13,20 @@ from jax import lax
 
 from nybble.framework import attention_modes
 from nybble.framework.attention_modes import BLOCK
-from nybble.framework.masks import Segments, visible
+from nybble.framework.masks import visible
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
 
 _einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
 
 
-def prepare(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None) -> Operands:
+def prepare(call: Call, given: Operands) -> Operands:
     """Rounds the padded inputs as the mode says."""
     if call.mode.scores is not None:
-        q, k = (attention_modes.round_heads(x, call.mode.scores) for x in (q, k))
-    if call.mode.values is None or not call.rounds_values(v.shape[1]):
-        return Operands(q, k, v, None, segments)
-    return Operands(q, k, v, attention_modes.round_values(v, call.mode.values), segments)
+        q, k = (attention_modes.round_heads(x, call.mode.scores) for x in given[:2])
+        given = given._replace(q=q, k=k)
+    if call.mode.values is None or not call.rounds_values(given.v.shape[1]):
+        return given
+    return given._replace(rounded_v=attention_modes.round_values(given.v, call.mode.values))
 
 
 def forward(
@@ -91,14 +92,17 @@ class _Block:
 
     def logits(self) -> tuple[jax.Array, jax.Array | float]:
         """The masked logits, and their derivative by the raw scores."""
-        q, k, _, _, segments = self.operands
+        q, k, _, _, segments, block_mask = self.operands
         slope: jax.Array | float = self.call.scale
         logits = slope * _einsum("bhgqd,bkhd->bhgqk", self.queries_of(q), k.astype(jnp.float32))
         if cap := self.call.soft_cap:
             squashed = jnp.tanh(logits / cap)
             logits, slope = cap * squashed, slope * (1 - squashed**2)
         mask = visible(self.call.band, self.length, segments, self.index * self.size + jnp.arange(self.size))
-        return jnp.where(mask[:, None, None], logits, -jnp.inf), slope
+        mask = mask[:, None, None]
+        if block_mask is not None:
+            mask &= jnp.repeat(block_mask[:, :, self.index], self.size, -1)[:, :, None, None]
+        return jnp.where(mask, logits, -jnp.inf), slope
 
     def values(self) -> list[tuple[jax.Array | bool, jax.Array]]:
         """Each copy of V, with the keys for which it is used."""

@@ -2,7 +2,8 @@
 
 An item is 128 tokens of one head, which stay in shared memory while steps of the other side's tokens stream past:
 keys past queries or, for the gradients of keys and values, queries past keys. It covers only the steps from the first
-to the last that its mask lets through, and names a run of them that needs no mask at all.
+to the last that its mask lets through, and names a run of them that needs no mask at all. Under a mask of blocks it has
+a list of its steps instead, and counts its turns through that.
 
 Items are sorted by cost and dealt out back and forth, which evens out the load with no atomic counter.
 """
@@ -24,6 +25,10 @@ from nybble.pallas_kernels.warpgroups import TILE_ROWS
 _ROUNDS_PER_SECTION = 8
 """Only this many rounds are sorted together, so that the items in flight share few heads, and those stay in L2."""
 
+_FIELDS = 8
+_CLEAR, _PARTIAL, _HIDDEN = range(3)
+_FAR = 1 << 30
+
 
 class Item(NamedTuple):
     batch: jax.Array
@@ -36,24 +41,40 @@ class Item(NamedTuple):
     clear_steps: jax.Array
     descends: jax.Array
     """Whether the worker was dealt this item on the way out, and so starts it together with the others."""
+    listed: Any = None
+    """Under a mask of blocks, a row of `Worklist.lists`. Without one, a turn is its step."""
 
-    def is_clear(self, step: jax.Array) -> jax.Array:
-        return (step >= self.first_clear) & (step < self.first_clear + self.clear_steps)
+    def step(self, turn: jax.Array) -> jax.Array:
+        return turn if self.listed is None else self.listed[turn] >> 2
+
+    def is_clear(self, turn: jax.Array) -> jax.Array:
+        if self.listed is not None:
+            return self.listed[turn] & 3 == _CLEAR
+        return (turn >= self.first_clear) & (turn < self.first_clear + self.clear_steps)
+
+    def unless_hidden(self, turn: jax.Array, column: jax.Array) -> jax.Array:
+        """`column`, or one that no row can see. An item visits its own block even if the mask of blocks hides it."""
+        return column if self.listed is None else jnp.where(self.listed[turn] & 3 == _HIDDEN, _FAR, column)
 
     def fold_queries[T](self, group: int, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
-        """With keys resident, folds `body(head, step, carry)` over the queries of the `group` heads that share them."""
+        """With keys resident, folds `body(head, turn, carry)` over the queries of the `group` heads that share them."""
 
         def visit(index: jax.Array, carry: T) -> T:
             # Causal items all end at the last query. This order brings them to each query together, while it is in L2.
             offset = lax.div(index, group)
-            step = self.first + jnp.where(self.descends == 1, self.steps - 1 - offset, offset)
-            return body(self.head * group + lax.rem(index, group), step, carry)
+            turn = self.first + jnp.where(self.descends == 1, self.steps - 1 - offset, offset)
+            return body(self.head * group + lax.rem(index, group), turn, carry)
 
         return lax.fori_loop(0, self.steps * group, visit, carry)
 
     def fold_around_own_block[T](self, step: int, body: Callable[["Item", T], T], carry: T) -> T:
         """Folds `body(part, carry)` over the steps that hold the resident tokens, and over any before and after."""
-        own, width, end = lax.div(self.start, step), TILE_ROWS // step, self.first + self.steps
+        own = (
+            lax.div(self.start, step)
+            if self.listed is None
+            else mosaic.load_scalar(self.listed, self.listed.shape[0] - 1)
+        )
+        width, end = TILE_ROWS // step, self.first + self.steps
         lowest, highest = jnp.where(self.first < own, 0, 1), jnp.where(own + width < end, 2, 1)
 
         def visit(index: jax.Array, carry: T) -> T:
@@ -70,14 +91,20 @@ class Worklist:
     items: jax.Array
     """int32[workers, rounds, fields]."""
     counts: jax.Array
+    lists: Any = None
+    """int32[batch, masks, block, turns + 1]: 4 * step + kind for each turn, and then the own block's first turn."""
+    heads_per_mask: int = dataclasses.field(default=1, metadata={"static": True})
 
     def fold[T](self, body: Callable[[Item, T], T], carry: T) -> T:
         """Inside a kernel, folds `body` over this cluster's items."""
         worker = lax.axis_index("cluster")
 
         def visit(index: jax.Array, carry: T) -> T:
-            fields = (mosaic.load_scalar(self.items, worker, index, field) for field in range(len(Item._fields)))
-            return body(Item(*fields), carry)
+            item = Item(*(mosaic.load_scalar(self.items, worker, index, field) for field in range(_FIELDS)))
+            if self.lists is not None:
+                place = item.batch, lax.div(item.head, self.heads_per_mask), lax.div(item.start, TILE_ROWS)
+                item = item._replace(listed=self.lists.at[place])
+            return body(item, carry)
 
         return lax.fori_loop(0, self.counts[worker], visit, carry)
 
@@ -86,30 +113,58 @@ type Ids = tuple[jax.Array, ...]
 """The segment ids of the resident tokens, and of the streamed ones."""
 
 
-def plan(shape: tuple[int, ...], limits: tuple[int, int], segment_ids: Ids | None, step: int, workers: int) -> Worklist:
-    """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's."""
-    xp: Any = np if segment_ids is None else jnp  # With no segment ids, the whole list is a constant.
+def plan(
+    shape: tuple[int, ...],
+    limits: tuple[int, int],
+    segment_ids: Ids | None,
+    block_mask: jax.Array | None,
+    step: int,
+    workers: int,
+) -> Worklist:
+    """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's.
+
+    `block_mask` is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask.
+    """
+    xp: Any = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
     batch, length, heads = shape
     needed, clear = classify_tiles(length, limits, segment_ids, step)
-    steps = np.arange(length // step)
-    first, first_clear = xp.argmax(needed, -1), xp.argmax(clear, -1)
-    end = xp.max(xp.where(needed, steps + 1, 0), -1)
-    clear_end = xp.min(xp.where(~clear & (steps >= first_clear[..., None]), steps, len(steps)), -1)
-    spans = xp.stack([first, end - first, first_clear, clear_end - first_clear], -1)
-    spans = xp.broadcast_to(spans, (batch, *spans.shape[1:]))
+    spans, lists = (_spans(xp, needed, clear), None) if block_mask is None else _lists(needed, clear, block_mask, step)
+    spans, heads_per_mask = xp.broadcast_to(spans, (batch, *spans.shape[1:])), heads // spans.shape[1]
 
     row, head, block = np.indices((batch, heads, length // TILE_ROWS)).reshape(3, -1)
-    items, index = xp.column_stack([row, head, block * TILE_ROWS, spans[row, block]]), np.arange(len(row))
+    spans = spans[row, head // heads_per_mask, block]
+    items, index = xp.column_stack([row, head, block * TILE_ROWS, spans]), np.arange(len(row))
     workers = min(workers, len(items))
     per_section = _ROUNDS_PER_SECTION * workers
     section = np.minimum(index // per_section, max(len(items) // per_section - 1, 0))
-    order = xp.argsort(section * (len(steps) + 1) - spans[row, block, 1], stable=True)
+    order = xp.argsort(section * (length // step + 1) - spans[:, 1], stable=True)
 
     rounds = np.arange(pl.cdiv(len(items), workers))
     outward = np.broadcast_to(rounds % 2 == 0, (workers, len(rounds)))
     ranks = rounds * workers + np.where(outward, np.arange(workers)[:, None], np.arange(workers)[::-1, None])
     table = xp.concatenate([items[order[ranks % len(items)]], outward[..., None]], -1)
-    return Worklist(jnp.asarray(table, jnp.int32), jnp.asarray(np.sum(ranks < len(items), 1), jnp.int32))
+    counts = jnp.asarray(np.sum(ranks < len(items), 1), jnp.int32)
+    return Worklist(jnp.asarray(table, jnp.int32), counts, lists, heads_per_mask)
+
+
+def _spans(xp: Any, needed: Any, clear: Any) -> Any:
+    """[batch or 1, 1, block, 4]: each item's first step and their count, and the same of its clear ones."""
+    steps = np.arange(needed.shape[-1])
+    first, first_clear = xp.argmax(needed, -1), xp.argmax(clear, -1)
+    end = xp.max(xp.where(needed, steps + 1, 0), -1)
+    clear_end = xp.min(xp.where(~clear & (steps >= first_clear[..., None]), steps, len(steps)), -1)
+    return xp.stack([first, end - first, first_clear, clear_end - first_clear], -1)[:, None]
+
+
+def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int) -> tuple[jax.Array, jax.Array]:
+    """The same in turns, and the lists. The own block is always in one, so that no item is empty."""
+    steps, allowed = np.arange(needed.shape[-1]), jnp.repeat(block_mask, TILE_ROWS // step, -1)
+    after_own = steps * step // TILE_ROWS - np.arange(needed.shape[-2])[:, None]
+    is_listed = needed[:, None] & (allowed | (after_own == 0))
+    entries = 4 * steps + jnp.where(allowed, jnp.where(clear[:, None], _CLEAR, _PARTIAL), _HIDDEN)
+    own, count = jnp.sum(is_listed & (after_own < 0), -1, keepdims=True), jnp.sum(is_listed, -1)
+    lists = jnp.concatenate([jnp.sort(jnp.where(is_listed, entries, _FAR)), own], -1)
+    return jnp.stack(jnp.broadcast_arrays(0, count, 0, 0), -1), lists.astype(jnp.int32)
 
 
 def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[Any, Any]:

@@ -1,4 +1,4 @@
-"""The scaled GEMM for Hopper, dense or grouped: a @ b.T on FP8 or 16-bit tensor cores.
+"""The scaled GEMM for Hopper, dense, grouped or block-sparse: a @ b.T on FP8 or 16-bit tensor cores.
 
 The kernel is persistent: one block per multiprocessor walks over output tiles of 128 x 256, as a schedule says.
 Warpgroup 2 streams A, B and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of the tile, in
@@ -27,7 +27,7 @@ from jax.typing import DTypeLike
 from nybble.framework import folding
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
-from nybble.pallas_kernels.gemm.schedule import Dense, Tile
+from nybble.pallas_kernels.gemm.schedule import Dense, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.operand import Operand, Storage
@@ -41,6 +41,10 @@ class _Streams(NamedTuple):
     a: Any
     b: Any
     scales: Any
+
+
+type _Sums = tuple[list[jax.Array], _Streams]
+"""Each panel's total so far, and the next slots."""
 
 
 class _Inputs(NamedTuple):
@@ -60,7 +64,7 @@ def obstacle(a: Storage, b: Storage) -> str | None:
 def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
     tiles = choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores)
-    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // mosaic.swizzle_width(a.data.dtype))
+    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // tiles.step)
     return multiply("gemm", a, b, schedule, Epilogue(), jax.ShapeDtypeStruct((a.rows, b.rows), dtype))[0]
 
 
@@ -74,20 +78,21 @@ def multiply(
     tails: tuple[jax.Array, jax.Array] | None = None,
 ) -> list[jax.Array]:
     """The epilogue's outputs. `tails`, [groups, depth, rows] for each operand, continue each group's depth."""
-    tiles, step = schedule.tiles, mosaic.swizzle_width(a.data.dtype)
+    tiles, step = schedule.tiles, schedule.tiles.step
 
     def buffer(x: Operand, rows: int, allocate: Callable[..., Any] = mosaic.swizzled) -> Any:
         if x.depth_first:
-            return mosaic.swizzled((tiles.stages, step, rows), x.data.dtype)
+            return mosaic.swizzled((tiles.stages, step, rows), x.data.dtype, depth=step)
         return allocate((tiles.stages, rows, step), x.data.dtype)
 
-    scale_slots = tiles.stages if a.span == step else 2
+    scale_slots = tiles.stages if a.span == step or schedule.is_sparse else 2
     scales = [plgpu.SMEM((scale_slots, size), jnp.float32) for size in (TILE_ROWS, tiles.panel)]
-    multicast, parts = "block" if tiles.cluster > 1 else None, epilogue.parts // tiles.panels or 1
+    multicast, parts = "block" if tiles.cluster > 1 else None, schedule.parts_of_a
     rings = _Streams(
-        a=Ring.allocate([buffer(a, TILE_ROWS, mosaic.AnyRow.allocate)], CONSUMERS),  # A packed group starts anywhere.
-        b=Ring.allocate([buffer(b, tiles.panel)], CONSUMERS, multicast, parts),
-        scales=Ring.allocate(scales, CONSUMERS) if a.span else None,
+        # A packed group starts anywhere.
+        a=Ring.allocate([buffer(a, TILE_ROWS, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
+        b=Ring.allocate([buffer(b, tiles.panel)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1),
+        scales=Ring.allocate(scales, CONSUMERS, copies=parts + 1) if a.span else None,
     )
     return launch(
         name,
@@ -96,8 +101,8 @@ def multiply(
         inputs=_Inputs(jax.tree.map(jnp.atleast_1d, a), jax.tree.map(jnp.atleast_1d, b), tails, schedule),
         out_types=epilogue.out_types(out),
         rings=rings,
-        scratch={"staging": epilogue.allocate(out.dtype), "turns": Turns.allocate()},
-        clusters=min(devices.current().cores // tiles.cluster, schedule.most_visits),
+        scratch={"staging": epilogue.allocate(out.dtype, tiles.columns), "turns": Turns.allocate()},
+        clusters=tiles.clusters(schedule.most_visits),
         cluster_size=tiles.cluster,
         approx_math=epilogue.swiglu,
     )
@@ -113,27 +118,31 @@ class _Warpgroup:
         return self.block.rings
 
     @property
-    def tiles(self) -> Tiles:
-        return self.block.inputs.schedule.tiles
+    def schedule(self) -> Dense:
+        return self.block.inputs.schedule
 
     @property
-    def step(self) -> int:
-        return mosaic.swizzle_width(self.block.inputs.a.data.dtype)
+    def tiles(self) -> Tiles:
+        return self.schedule.tiles
 
     @property
     def steps_per_span(self) -> int | None:
         """None where nothing is promoted."""
         a = self.block.inputs.a
-        return (a.span or folding.SPAN) // self.step if a.data.dtype.itemsize == 1 else None
+        return (a.span or folding.SPAN) // self.tiles.step if a.data.dtype.itemsize == 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
         # The barrier stops LLVM from seeing when each span starts at the same slots: it would keep their addresses.
-        self.block.inputs.schedule.for_each_tile(body, _Streams(*[lax.optimization_barrier(jnp.int32(0))] * 3))
+        self.schedule.for_each_tile(body, _Streams(*[lax.optimization_barrier(jnp.int32(0))] * 3))
 
 
 def _of_group(ref: Ref, tile: Tile, ndim: int) -> Ref:
     """Spare rows count as a group beyond the last, and any operand will do for them."""
     return ref.at[jnp.minimum(tile.group, ref.shape[0] - 1)] if ref.ndim > ndim else ref
+
+
+def _runs_of_a(tile: Tile) -> list[pl.Slice]:
+    return [pl.ds(row, TILE_ROWS // len(tile.rows)) for row in tile.rows]
 
 
 class _Producer(_Warpgroup):
@@ -150,18 +159,20 @@ class _Producer(_Warpgroup):
             return self.load_panel(tile, 0, [x.at[tile.group] for x in tails], 0, tile.tail_steps, slots)
 
         def load_span(span: jax.Array, slots: _Streams) -> _Streams:
-            first_depth = tile.first_depth + span * per_span * self.step
-            steps = jnp.minimum(tile.steps - span * per_span, per_span)
+            first_depth, steps = self.schedule.span(tile, span, per_span)
             for panel in range(self.tiles.panels):
                 slots = self.load_panel(tile, panel, data, first_depth, steps, slots)
                 # Scales come last, when the slot of an earlier panel is sure to be free.
                 if scales := self.rings.scales:
-                    of_a, of_b = (_of_group(x.span_scales, tile, 2).at[tile.first_span + span] for x in (a, b))
-                    sources = of_a.at[pl.ds(tile.row, TILE_ROWS)], of_b.at[self.columns(tile, panel)[0]]
+                    place = self.schedule.locate_scales(tile, span, first_depth, a.span)
+                    of_a, of_b = (
+                        _of_group(x.span_scales, tile, 2).at[at] for x, at in zip((a, b), place, strict=False)
+                    )
+                    sources = [of_a.at[rows] for rows in _runs_of_a(tile)], of_b.at[self.columns(place, panel)[0]]
                     slots = slots._replace(scales=scales.fill(slots.scales, *sources))
             return slots
 
-        return lax.fori_loop(0, lax.div(tile.steps + per_span - 1, per_span), load_span, slots)
+        return lax.fori_loop(0, self.schedule.count_spans(tile, per_span), load_span, slots)
 
     def load_panel(
         self, tile: Tile, panel: int, data: list[Ref], first_depth: Any, steps: Any, slots: _Streams
@@ -169,23 +180,24 @@ class _Producer(_Warpgroup):
         a, b = self.block.inputs[:2]
 
         def load_step(step: jax.Array, slots: _Streams) -> _Streams:
-            def source(ref: Ref, operand: Operand, rows: pl.Slice) -> Ref:
-                depth = pl.ds(first_depth + step * self.step, self.step)
-                return ref.at[depth, rows] if operand.depth_first else ref.at[rows, depth]
+            def sources(ref: Ref, operand: Operand, runs: list[pl.Slice], start: Any) -> list[Ref]:
+                depth = pl.ds(start, self.tiles.step)
+                return [ref.at[depth, rows] if operand.depth_first else ref.at[rows, depth] for rows in runs]
 
+            place = self.schedule.locate(tile, first_depth + step * self.tiles.step)
             if panel == 0:
-                slots = slots._replace(a=self.rings.a.fill(slots.a, source(data[0], a, pl.ds(tile.row, TILE_ROWS))))
-            parts = [source(data[1], b, columns) for columns in self.columns(tile, panel)]
+                slots = slots._replace(a=self.rings.a.fill(slots.a, sources(data[0], a, _runs_of_a(tile), place.in_a)))
+            parts = sources(data[1], b, self.columns(place, panel), place.in_b)
             return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.shares_b))
 
         return lax.fori_loop(0, steps, load_step, slots)
 
-    def columns(self, tile: Tile, panel: int) -> list[pl.Slice]:
+    def columns(self, place: Place, panel: int) -> list[pl.Slice]:
         """The runs of B's rows that make up a panel."""
         width = min(self.tiles.panel, self.tiles.columns // self.epilogue.parts)
         offsets = range(panel * self.tiles.panel, (panel + 1) * self.tiles.panel, width)
         total = self.block.inputs.b.rows
-        return [pl.ds(self.epilogue.column(tile, offset, self.tiles.columns, total), width) for offset in offsets]
+        return [pl.ds(self.epilogue.column(place.column, at, self.tiles.columns, total), width) for at in offsets]
 
 
 class _Consumer(_Warpgroup):
@@ -205,26 +217,44 @@ class _Consumer(_Warpgroup):
         per_tensor = [x.tensor_scale for x in self.block.inputs[:2] if x.tensor_scale is not None]
         tensor_scales = [x[jnp.minimum(tile.group, x.shape[0] - 1)] for x in per_tensor]
         if self.steps_per_span:
-            total, slots = self.promote_spans(tile.steps, self.steps_per_span, slots)
+            promote = self.promote_short_spans if self.schedule.is_sparse else self.promote_spans
+            totals, slots = promote(
+                tile, self.steps_per_span, ([mosaic.filled(0, self.shape)] * self.tiles.panels, slots)
+            )
+            total = jnp.concatenate(totals, 1)
+        elif self.schedule.is_sparse:
+            total, _, slots = lax.cond(
+                tile.steps > 0,
+                lambda: self.multiply(0, tile.steps, slots),
+                lambda: (mosaic.filled(0, self.shape), None, slots),
+            )
         else:
             total, _, slots = self.multiply(0, tile.steps, slots)
         self.epilogue.store(self.block, tile, total, tensor_scales)
         return slots
 
-    def promote_spans(self, steps: Any, per_span: int, slots: _Streams) -> tuple[jax.Array, _Streams]:
+    def promote_short_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
+        def add(index: jax.Array, carry: _Sums) -> _Sums:
+            return self.add_span(self.schedule.span(tile, index, per_span)[1], *carry)
+
+        return lax.fori_loop(0, self.schedule.count_spans(tile, per_span), add, carry)
+
+    def promote_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
+        """All but the last are whole, and so can be unrolled."""
+
         def repeat(count: Any, steps: Any, carry: Any) -> Any:
             if isinstance(count, int) and count < 2:
                 return self.add_span(steps, *carry) if count else carry
             return lax.fori_loop(0, count, lambda _, carry: self.add_span(steps, *carry), carry)
 
-        is_static = isinstance(steps, int)
+        steps, is_static = tile.steps, isinstance(tile.steps, int)
         whole, rest = divmod(steps, per_span) if is_static else (lax.div(steps, per_span), lax.rem(steps, per_span))
-        carry = repeat(whole, per_span, ([mosaic.filled(0, self.shape)] * self.tiles.panels, slots))
+        carry = repeat(whole, per_span, carry)
         if per_span > 1:
             carry = repeat(min(rest, 1) if is_static else jnp.minimum(rest, 1), rest, carry)
-        return jnp.concatenate(carry[0], 1), carry[1]
+        return carry
 
-    def add_span(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> tuple[list[jax.Array], _Streams]:
+    def add_span(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> _Sums:
         totals = list(totals)
         for panel in range(len(totals)):
             partial, scales, slots = self.multiply(panel, steps, slots)

@@ -23,27 +23,30 @@ _BUFFERS = 2
 class Epilogue:
     swiglu: bool = False
     """Whether the output is gates and then values. A tile then takes half from each, and also gives their SwiGLU."""
+    interleaved: bool = False
+    """Whether each tile's gates are followed by its own values instead."""
     packed_groups: int | None = None
     """How many groups the output holds, if it is packed. A tile then stores only its own rows, and spare ones zeros."""
 
     @property
     def parts(self) -> int:
         """How many separate runs of the output's columns a tile has."""
-        return 2 if self.swiglu else 1
+        return 2 if self.swiglu and not self.interleaved else 1
 
-    def column(self, tile: Tile, offset: int, width: int, total: int) -> Any:
-        """Which of `total` columns lies at `offset` in a tile of `width`."""
+    def column(self, first: Any, offset: int, width: int, total: int) -> Any:
+        """Which of `total` columns lies at `offset` in the tile of `width` that has `first` columns before it."""
         part, within = divmod(offset, width // self.parts)
-        return (tile.column >> (self.parts - 1)) + part * (total // self.parts) + within
+        return (first >> (self.parts - 1)) + part * (total // self.parts) + within
 
     def out_types(self, out: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
         if self.swiglu:
             return [out, jax.ShapeDtypeStruct((out.shape[0], out.shape[1] // 2), out.dtype)]
         return [out]
 
-    def allocate(self, dtype: DTypeLike) -> Any:
-        """Each consumer's buffers for results on their way out."""
-        return mosaic.AnyRow.allocate((CONSUMERS, _BUFFERS, WARPGROUP_ROWS, mosaic.swizzle_width(dtype)), dtype)
+    def allocate(self, dtype: DTypeLike, columns: int) -> Any:
+        """Each consumer's buffers for results on their way out of a tile of `columns`."""
+        width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
+        return mosaic.AnyRow.allocate((CONSUMERS, _BUFFERS, WARPGROUP_ROWS, width), dtype)
 
     def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
         if self.packed_groups is None:
@@ -62,12 +65,11 @@ class Epilogue:
             for scale in tensor_scales:
                 piece *= scale
             pieces.append(piece.astype(out.dtype))
-        columns = [
-            self.column(tile, offset, total.shape[1], out.shape[-1]) for offset in range(0, total.shape[1], width)
-        ]
+        offsets = range(0, total.shape[1], width)
+        columns = [self.column(tile.out_column, offset, total.shape[1], out.shape[-1]) for offset in offsets]
         self._send(block, tile, pieces, out.at[tile.group] if out.ndim == 3 else out, columns)
         if self.swiglu:  # From the rounded values, which are what the backward pass will see.
-            half = len(pieces) // 2
+            half, columns = len(pieces) // 2, [(tile.out_column >> 1) + offset for offset in offsets]
             self._send(block, tile, list(map(gated, pieces[:half], pieces[half:])), block.outputs[1], columns)
 
     def _send(self, block: Block, tile: Tile, pieces: list[jax.Array], out: Ref, columns: list[Any]) -> None:
@@ -76,7 +78,7 @@ class Epilogue:
 
         def copy(first_piece: int, first_row: Any, count: int) -> None:
             rows = pl.ds(tile.out_row + block.rows.start + first_row, count)
-            for buffer in range(_BUFFERS):
+            for buffer in range(min(_BUFFERS, len(pieces))):
                 destination = out.at[rows, pl.ds(columns[first_piece + buffer], staging.shape[-1])]
                 plgpu.copy_smem_to_gmem(any_row.at[buffer, pl.ds(first_row, count)], destination)
 

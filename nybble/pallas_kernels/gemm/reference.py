@@ -9,26 +9,29 @@ from nybble.pallas_kernels.operand import Operand
 
 
 def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
-    # Formats with different blocks pad to different depths, with zeros.
-    depth = min(a.depth, b.depth)
-    left, right = (_values(operand)[:, :depth] for operand in (a, b))
-    product = jnp.dot(left, right.T, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
-    return with_tensor_scales(product, a.tensor_scale, b.tensor_scale).astype(dtype)
+    return with_tensor_scales(product(values(a), values(b)), a.tensor_scale, b.tensor_scale).astype(dtype)
 
 
-def with_tensor_scales(product: jax.Array, *scales: jax.Array | None) -> jax.Array:
+def product(left: jax.Array, right: jax.Array) -> jax.Array:
+    """left @ right.T in float32. Formats with different blocks pad to different depths, with zeros."""
+    depth, highest = min(left.shape[1], right.shape[1]), lax.Precision.HIGHEST
+    return jnp.dot(left[:, :depth], right[:, :depth].T, precision=highest, preferred_element_type=jnp.float32)
+
+
+def with_tensor_scales(total: jax.Array, *scales: jax.Array | None) -> jax.Array:
     for scale in scales:
         if scale is not None:
             # One at a time, and kept apart: the product of two small scales can underflow where the result does not.
-            product = lax.optimization_barrier(product * scale)
-    return product
+            total = lax.optimization_barrier(total * scale)
+    return total
 
 
-def _values(operand: Operand) -> jax.Array:
+def values(operand: Operand) -> jax.Array:
+    """[rows, depth], before any tensor scale."""
     if operand.data.dtype.itemsize > 1:
         return operand.data.T if operand.depth_first else operand.data
-    values = operand.data.astype(jnp.float32)
+    codes = operand.data.astype(jnp.float32)
     if operand.span_scales is None or operand.span is None:
         # The barrier keeps XLA from handing FP8 to cuBLAS, whose accumulator is narrower than float32.
-        return lax.optimization_barrier(values)
-    return values * jnp.repeat(operand.span_scales.T, operand.span, 1)[:, : values.shape[1]]
+        return lax.optimization_barrier(codes)
+    return codes * jnp.repeat(operand.span_scales.T, operand.span, 1)[:, : codes.shape[1]]

@@ -18,10 +18,12 @@ from nybble.pallas_kernels.warpgroups import TILE_ROWS
 class Tile(NamedTuple):
     """One block's share of the output, and where its operands lie."""
 
-    row: Any
-    """The first of A."""
+    rows: list[Any]
+    """The first of each equal run of A's rows."""
     column: Any
+    """The first of B's rows, if that is the same in every step."""
     out_row: Any
+    out_column: Any
     steps: Any
     group: Any = 0
     """Indexes whatever has an axis of groups."""
@@ -33,6 +35,17 @@ class Tile(NamedTuple):
     """How many of its rows belong to the group."""
     tail_steps: Any = 0
     """How many of its steps, the last, are from the operands' tails."""
+    spans: Any = None
+    """How many it has, if that does not follow from its steps."""
+
+
+class Place(NamedTuple):
+    """Where a step, or a span's scales, lie in the operands."""
+
+    in_a: Any
+    in_b: Any
+    """Along the depth."""
+    column: Any
 
 
 @jax.tree_util.register_dataclass
@@ -45,6 +58,13 @@ class Dense:
     """The output, in the tiles that one cluster computes at a time."""
     steps: int = dataclasses.field(metadata={"static": True})
 
+    is_sparse = False
+    """Whether any span may be short, and a tile may have no steps at all."""
+
+    @property
+    def parts_of_a(self) -> int:
+        return 1
+
     @property
     def most_visits(self) -> int:
         return self.grid[0] * self.grid[1]
@@ -54,8 +74,23 @@ class Dense:
 
     def tile(self, visit: jax.Array) -> Tile:
         row, column = plgpu.planar_snake(visit, self.grid, 1, self.tiles.band)
-        row = self._own(row) * TILE_ROWS
-        return Tile(row, column * self.tiles.columns, row, self.steps)
+        row, column = self._own(row) * TILE_ROWS, column * self.tiles.columns
+        return Tile([row], column, row, column, self.steps)
+
+    def count_spans(self, tile: Tile, per_span: int) -> Any:
+        return lax.div(tile.steps + per_span - 1, per_span)
+
+    def span(self, tile: Tile, index: jax.Array, per_span: int) -> tuple[Any, Any]:
+        """Its first depth, and its steps."""
+        first_depth = tile.first_depth + index * per_span * self.tiles.step
+        return first_depth, jnp.minimum(tile.steps - index * per_span, per_span)
+
+    def locate(self, tile: Tile, depth: Any) -> Place:
+        return Place(depth, depth, tile.column)
+
+    def locate_scales(self, tile: Tile, index: jax.Array, depth: Any, span: int) -> Place:
+        """Of the tile's span `index`, which starts at `depth`."""
+        return self.locate(tile, tile.first_span + index)
 
     def for_each_tile[T](self, body: Callable[[Tile, T], T], carry: T) -> T:
         cluster, clusters = lax.axis_index("cluster"), lax.axis_size("cluster")
@@ -101,7 +136,8 @@ class GroupedRows(Dense):
         own = self._own(pair)
         group, row, out_row, height = (mosaic.load_scalar(self.table, field, own) for field in range(4))
         shares_b = self.tiles.cluster == 1 or group == self.table[0, own ^ 1]
-        return Tile(row, column * self.tiles.columns, out_row, self.steps, group, shares_b=shares_b, height=height)
+        column *= self.tiles.columns
+        return Tile([row], column, out_row, column, self.steps, group, shares_b=shares_b, height=height)
 
 
 @jax.tree_util.register_dataclass
@@ -127,5 +163,5 @@ class GroupedDepth(Dense):
     def tile(self, visit: jax.Array) -> Tile:
         rank, visit = mosaic.unravel(visit, (self.table.shape[1], self.grid[0] * self.grid[1]))
         names = "group", "first_depth", "steps", "first_span", "tail_steps"
-        fields = {name: mosaic.load_scalar(self.table, index, rank) for index, name in enumerate(names)}
+        fields: Any = {name: mosaic.load_scalar(self.table, index, rank) for index, name in enumerate(names)}
         return Dense.tile(self, visit)._replace(**fields)

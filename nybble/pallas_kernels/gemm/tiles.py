@@ -5,7 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 
@@ -16,6 +16,8 @@ class Tiles:
     panels: int
     """Per output tile."""
     stages: int
+    step: int
+    """The depth of one stage, in elements."""
     cluster: int = 2
     """Blocks with neighbouring rows that share each load of B."""
     band: int = 8
@@ -27,6 +29,10 @@ class Tiles:
     def columns(self) -> int:
         return self.panel * self.panels
 
+    def clusters(self, visits: int) -> int:
+        """How many are launched."""
+        return min(devices.current().cores // self.cluster, visits)
+
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """An output, in the tiles that one cluster computes at a time."""
         return rows // (TILE_ROWS * self.cluster), columns // self.columns
@@ -34,16 +40,15 @@ class Tiles:
 
 WIDE_COLUMNS = 256
 # By the operands' width in bytes.
-_WIDE = {1: Tiles(panel=128, panels=2, stages=6, lead=2), 2: Tiles(panel=256, panels=1, stages=4)}
-_NARROW = Tiles(panel=128, panels=1, stages=6, lead=2)
+_WIDE = {1: Tiles(panel=128, panels=2, stages=6, step=128, lead=2), 2: Tiles(panel=256, panels=1, stages=4, step=64)}
 
 
 def choose_tiles(rows: int, columns: int, dtype: DTypeLike, span: int | None, cores: int) -> Tiles:
     tiles = _WIDE[jnp.dtype(dtype).itemsize]
     if columns % tiles.columns or 2 * (rows // TILE_ROWS) * (columns // tiles.columns) <= cores:
-        tiles = _NARROW
+        tiles = Tiles(panel=128, panels=1, stages=6, step=tiles.step, lead=2)
     if rows % (TILE_ROWS * tiles.cluster):
         tiles = dataclasses.replace(tiles, cluster=1)
-    if span == mosaic.swizzle_width(dtype):  # Every stage has scales of its own, which need the room.
+    if span == tiles.step:  # Every stage has scales of its own, which need the room.
         tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
     return tiles

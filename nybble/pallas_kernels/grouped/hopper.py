@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework.padding import pad_to_multiple
-from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.gemm.hopper import multiply
 from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import GroupedDepth, GroupedRows
@@ -41,7 +41,7 @@ def with_swiglu(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> tup
 def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
     a, b = _padded(a), _padded(b)
     tiles = _tiles(a.rows, b.rows, a, devices.current().cores // len(groups))
-    step, tails = mosaic.swizzle_width(a.data.dtype), None
+    step, tails = tiles.step, None
     if packed:
         *table, tail_rows = _with_tails(groups, step)
         tails = take_rows(a.data, tail_rows), take_rows(b.data, tail_rows)
@@ -58,7 +58,7 @@ def _by_rows(
     a, b = _padded(a), _padded(b)
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
     tiles = _tiles(WIDE_COLUMNS, b.rows, a, cores=0)
-    schedule = GroupedRows.plan(tiles, b.rows, a.depth // mosaic.swizzle_width(a.data.dtype), groups, packed)
+    schedule = GroupedRows.plan(tiles, b.rows, a.depth // tiles.step, groups, packed)
     rows = max(groups.rows, WARPGROUP_ROWS) if packed[1] else groups.aligned_rows
     return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype))
 

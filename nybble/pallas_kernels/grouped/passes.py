@@ -8,7 +8,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework import noise
 from nybble.framework.recipes import Recipe
-from nybble.pallas_kernels import backends, linear
+from nybble.pallas_kernels import linear
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped import GroupedGemm
@@ -19,24 +19,11 @@ from nybble.pallas_kernels.quantize.job import Grouping
 
 
 def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: str = "auto") -> Backend:
-    """As for a dense product, but with nothing to quantise there is no cuBLAS to turn to."""
     if recipe.products:
-        _check(recipe)
-        return linear.choose_backend(recipe, device, requested)
-    obstacle = None if jnp.dtype(dtype).itemsize == 2 else "needs bfloat16 or float16"
-    obstacle = obstacle if device.is_hopper else "needs a Hopper GPU"
-    candidates = [Backend(name, "native", obstacle) for name in ("hopper", "hopper_exact")]
-    candidates += [Backend(name, "reference") for name in ("reference", "reference_folded")]
-    operation = f"a grouped {jnp.dtype(dtype)} product on {device.kind}"
-    return backends.choose(operation, requested, candidates, automatic=["hopper", "reference"])
-
-
-def _check(recipe: Recipe) -> None:
-    (x, w), (dy, w_again), along_tokens = recipe.products
-    if any(each.format.square for each in (x, dy, *along_tokens)):
-        raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
-    if any(each.format.per_row for each in (w, w_again, *along_tokens)):
-        raise ValueError(f"A grouped product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
+        (x, _), (dy, _), along_tokens = recipe.products
+        if any(each.format.square for each in (x, dy, *along_tokens)):
+            raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
+    return linear.choose_own_backend("grouped", recipe, dtype, device, requested)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,31 @@
+"""Between a whole mask of blocks and a device's piece of the kernel, which need not hold whole blocks.
+
+A kernel is [K, N] or, with parts that share the mask, [K, parts, N]. `sides` has what splits each of its axes.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from nybble.parallel.axis import Axis
+
+
+def spread(mask: jax.Array, block: int, sides: tuple[Axis, ...]) -> jax.Array:
+    """The mask of each element of the piece."""
+    for side in (0, -1):
+        mask = sides[side].own_part(jnp.repeat(mask, block, side), side)
+    return mask[:, None] if len(sides) == 3 else mask
+
+
+def block_norms(piece: jax.Array, block: int, sides: tuple[Axis, ...]) -> jax.Array:
+    """The Frobenius norm of every block, on every device. Only sums of squares travel."""
+    runs = [math.gcd(piece.shape[side], block) for side in (0, -1)]
+    sums = _sum_cells(jnp.square(piece.astype(jnp.float32)), *runs)
+    sums = sides[-1].gather(sides[0].gather(sums, 0), 1)
+    sums = _sum_cells(sums, *(block // run for run in runs))
+    return jnp.sqrt(sides[1].sum(sums) if len(sides) == 3 else sums)
+
+
+def _sum_cells(x: jax.Array, height: int, width: int) -> jax.Array:
+    return x.reshape(len(x) // height, -1, x.shape[-1] // width, width).sum((1, 3))

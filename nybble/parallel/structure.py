@@ -1,0 +1,147 @@
+"""What a weight's sparsity changes in a linear layer's passes. `matmul.py` states the rest, and the collectives."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nybble.framework import noise, two_four
+from nybble.framework.block_sparse import join_blocks
+from nybble.framework.recipes import Recipe
+from nybble.pallas_kernels import linear, sparse
+from nybble.pallas_kernels.backends import Backend
+from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.operand import Operand
+from nybble.pallas_kernels.sparse import SparseGemm
+from nybble.pallas_kernels.sparse.compact import quantize_blocks
+from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
+from nybble.parallel.shares import Share, Shares
+from nybble.parallel.weights import Split
+
+type Shape = tuple[int, int]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """A dense weight. Each product takes its operands, and the shape and dtype of its result."""
+
+    def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
+        return linear.choose_backend(recipe, device, requested)
+
+    def shape(self, w: jax.Array, split: Split) -> Shape:
+        return split.shape(w) if w.ndim == 2 else w.shape  # type: ignore[return-value]
+
+    def quantize_weight(
+        self, passes: LinearPasses, w: jax.Array, split: Split, seed: Any, for_backward: bool
+    ) -> Shares:
+        return split.quantize_weight(passes, w, seed, for_backward)
+
+    def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
+        return dy
+
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
+        """Also gives any activation that was computed on the way out."""
+        return passes.multiply(x, w, shape, dtype), None
+
+    def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        return passes.multiply(dy, w, shape, dtype)
+
+    def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        return passes.multiply(x, dy, shape, dtype)
+
+
+DENSE = Structure()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Compact(Structure):
+    """The weight is the `blocks` of a BlockSparse."""
+
+    pattern: Pattern
+
+    def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
+        return sparse.choose_backend(recipe, self.pattern.block, dtype, device, requested)
+
+    def shape(self, w: jax.Array, split: Split) -> Shape:
+        return self.pattern.grid[0] * self.pattern.block, self.pattern.grid[1] * self.pattern.block
+
+    def quantize_weight(
+        self, passes: LinearPasses, w: jax.Array, split: Split, seed: Any, for_backward: bool
+    ) -> Shares:
+        backward, forward = quantize_blocks(passes, w, self.pattern, seed, for_backward)
+        return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
+
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
+        return SparseGemm(passes.on_hopper).by_weight(x, w, shape[0], dtype), None
+
+    def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        return SparseGemm(passes.on_hopper).by_weight(dy, w, shape[0], dtype)
+
+    def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        return SparseGemm(passes.on_hopper).kept_blocks(x, dy, self.pattern, dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Masked(Structure):
+    """The weight is a whole matrix, which is quantised and gathered as a dense one. Only its kept blocks are read."""
+
+    mask: jax.Array
+    """Of this device's product."""
+    dense_gradient: jax.Array
+    """Whether wgrad computes the other blocks too."""
+    block: int = dataclasses.field(metadata={"static": True})
+    swiglu: bool = dataclasses.field(metadata={"static": True})
+    """Whether each block is a square of gates and then one of values."""
+
+    def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
+        return sparse.choose_backend(recipe, self.block, dtype, device, requested)
+
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
+        gemm, weight = SparseGemm(passes.on_hopper), Weight.in_place(self._pattern(self.mask), w)
+        if self.swiglu:
+            return gemm.with_swiglu(x, weight, shape[0], dtype)
+        return gemm.by_weight(x, weight, shape[0], dtype), None
+
+    def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
+        return SparseGemm(passes.on_hopper).by_weight(dy, weight, shape[0], dtype)
+
+    def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
+        blocks = SparseGemm(passes.on_hopper).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)
+        return join_blocks(blocks.reshape(*self.mask.shape, *blocks.shape[1:]))
+
+    def _pattern(self, mask: jax.Array) -> Pattern:
+        return Pattern.of(mask, self.block, 2 if self.swiglu else 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TwoFour(Structure):
+    """The products are dense, and wgrad takes a 2:4 sample of dy along the tokens."""
+
+    is_sparse: jax.Array
+    parts: int = dataclasses.field(metadata={"static": True})
+    """Of the outputs. A device has its share of each."""
+
+    def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
+        by_feature = jnp.moveaxis(dy.reshape(-1, dy.shape[-1]), 1, 0)
+        seed = noise.seed_from_contents(dy) if seed is None else noise.substream(seed, len(Role))
+        # Positions in the whole of dy, so that the sample does not depend on how it is split.
+        part, feature = jnp.divmod(jnp.arange(len(by_feature)), len(by_feature) // self.parts)
+        features = (split.outputs.index() * (len(by_feature) // self.parts) + feature) * self.parts + part
+        length, fours = (
+            dy.shape[-2] if split.inputs else math.prod(dy.shape[:-1]),
+            -(-by_feature.shape[1] // two_four.GROUP),
+        )
+        row, token = jnp.divmod(jnp.arange(fours) * two_four.GROUP, length)
+        row += split.tokens.index() * (by_feature.shape[1] // length)
+        tokens = (row * split.inputs.size + split.inputs.index()) * length + token
+        uniform = noise.uniform(noise.row_seeds(seed, features[:, None]), tokens) + 0.5
+        return jnp.where(self.is_sparse, two_four.sample(by_feature, uniform).T.reshape(dy.shape), dy)
