@@ -6,6 +6,17 @@ from nybble.layers.linear import Linear
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
+from nybble.layers.sparse import BlockSparseLinear
 from nybble.layers.transformer import Block, Transformer
 
-__all__ = ["MLP", "Attention", "Block", "LatentAttention", "Linear", "MoE", "RMSNorm", "Transformer"]
+__all__ = [
+    "MLP",
+    "Attention",
+    "Block",
+    "BlockSparseLinear",
+    "LatentAttention",
+    "Linear",
+    "MoE",
+    "RMSNorm",
+    "Transformer",
+]

@@ -2,6 +2,7 @@
 
 import abc
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +12,12 @@ from jax.typing import DTypeLike
 
 from nybble.framework.overrides import match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.pallas_kernels import linear
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.parallel.axis import LONE, Axis
 from nybble.parallel.matmul import OUTPUT_NAME, quantize_weight, split_matmul
 from nybble.parallel.shares import Shares
+from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
 DEFAULT_INIT = nnx.initializers.lecun_normal()
@@ -33,6 +34,12 @@ class Float32Param(nnx.Param):
 class Projection(nnx.Module):
     """A kernel under a recipe: what overrides apply to, what a mesh splits, and what can be quantised ahead."""
 
+    kind = "linear"
+    """What the run's report calls it."""
+    block = 1
+    """Each device's product takes whole blocks of this side."""
+    piece = 1
+    """And it stores a multiple of this."""
     is_stacked = False
     """Whether the kernel has a matrix for each expert."""
 
@@ -89,12 +96,20 @@ class Linear(Projection):
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """`key` seeds stochastic rounding, as in `nybble.matmul`."""
-        x = jnp.asarray(x, self.dtype)
-        y = split_matmul(x, self.matrix(x.dtype), self.recipe, key, self.backend, self.split, self.ahead)
+        y, _ = self.multiply(x, key)
         return checkpoint_name(y if self.bias is None else y + self.bias[...].astype(y.dtype), OUTPUT_NAME)
 
+    @property
+    def structure(self) -> Structure:
+        return DENSE
+
+    def multiply(self, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
+        x = jnp.asarray(x, self.dtype)
+        w = self.matrix(x.dtype)
+        return split_matmul(x, w, self.recipe, key, self.backend, self.split, self.ahead, self.structure)
+
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
-        return linear.choose_backend(self.recipe, device, self.backend)
+        return DENSE.choose_backend(self.recipe, dtype, device, self.backend)
 
     def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
         return quantize_weight(self.matrix(dtype), self.recipe, key, self.backend, self.split)

@@ -1,6 +1,6 @@
 """The feed-forward half of a block."""
 
-import functools
+from typing import Any
 
 import jax
 from flax import nnx
@@ -8,27 +8,40 @@ from flax import nnx
 from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
+from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 
 
 class MLP(nnx.Module):
-    """SwiGLU: down(silu(gate) * value). `up` gives the gate and then the value, in one product."""
+    """SwiGLU: down(silu(gate) * value). `up` gives the gate and then the value, in one product.
+
+    Given 32, 64 or 128 as its `sparsity`, both are a `BlockSparseLinear` with such blocks, and `up` applies the
+    activation itself. Given "2:4", they have the numerics of that.
+    """
 
     def __init__(
         self,
         width: int,
         ffn: int,
         *,
+        sparsity: int | str | None = None,
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
         kernel_init: nnx.Initializer = DEFAULT_INIT,
         rngs: nnx.Rngs,
     ) -> None:
-        linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
-        self.up = linear(width, 2 * ffn, parts=2)
-        self.down = linear(ffn, width)
+        common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
+        if isinstance(sparsity, int):
+            self.up: Linear = BlockSparseLinear(width, ffn, block=sparsity, swiglu=True, **common)
+            self.down: Linear = BlockSparseLinear(ffn, width, block=sparsity, **common)
+        elif sparsity in (None, "2:4"):
+            kind = Linear if sparsity is None else TwoFourLinear
+            self.up, self.down = kind(width, 2 * ffn, parts=2, **common), kind(ffn, width, **common)
+        else:
+            raise ValueError(f"An MLP's sparsity is None, '2:4' or the side of a block, not {sparsity!r}.")
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        return self.down(_swiglu(self.up(x, subkey(key, 0))), subkey(key, 1))
+        hidden = self.up(x, subkey(key, 0))
+        return self.down(hidden if isinstance(self.up, BlockSparseLinear) else _swiglu(hidden), subkey(key, 1))
 
 
 _swiglu = jax.checkpoint(swiglu)  # Only the input is kept for the backward pass.

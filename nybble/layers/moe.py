@@ -30,6 +30,7 @@ class RouterBias(nnx.Variable):
 class ExpertProjection(Projection):
     """One projection of every expert, as a kernel of [experts, in, out]. Each expert is initialised as a Linear."""
 
+    kind = "experts"
     is_stacked = True
 
     def __init__(

@@ -7,9 +7,10 @@ import jax
 from flax import nnx
 
 from nybble.layers.latent_attention import LatentAttention
-from nybble.layers.linear import Projection, linear_layers
+from nybble.layers.linear import Projection, layers_of, linear_layers
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
+from nybble.layers.sparse import TwoFourLinear
 from nybble.layers.transformer import Block, Transformer
 from nybble.parallel.axis import LONE, Axis
 from nybble.parallel.context import options_for
@@ -61,6 +62,7 @@ def block_splits(block: Block, axes: Axes) -> Iterator[tuple[Projection, Split]]
 def placements(model: Transformer) -> tuple[Any, Any]:
     """For a model that `shard` has seen, nested dicts of a Placement for each parameter, and for each other array."""
     sides = {f"{path}/kernel": layer.sides(layer.split) for path, layer in linear_layers(model).items()}
+    sides |= {f"{path}/mask": sides[f"{path}/kernel"] for path in layers_of(model, TwoFourLinear)}
     sides["embedding"] = model.axes.tensor, model.axes.fsdp
 
     def place(path: Any, array: jax.Array) -> Placement:
@@ -97,9 +99,9 @@ def divisions(model: Transformer, axes: Axes, seq_len: int) -> Iterator[Division
         along_tokens.append(wgrad)
         if layer.is_stacked:
             yield Division("the experts", layer.kernel.shape[0], split.experts)
-        yield Division(f"the inputs of {path}", k, split.inputs, fprop)
+        yield Division(f"the inputs of {path}", k, split.inputs, max(fprop, layer.block))
         if layer is not model.head or dgrad > 1:
-            yield Division(f"the outputs of {path}", n, split.outputs, dgrad)
+            yield Division(f"the outputs of {path}", n, split.outputs, max(dgrad, layer.block))
         side, size = [("inputs", k), ("outputs", n)][split.storage_side]
-        yield Division(f"the {side} of {path}", size, split.storage, layer.recipe.weight_tile)
+        yield Division(f"the {side} of {path}", size, split.storage, max(layer.recipe.weight_tile, layer.piece))
     yield Division("a row", seq_len, axes.context, axes.pieces // axes.context.size * max(along_tokens))

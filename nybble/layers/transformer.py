@@ -30,7 +30,7 @@ class Block(nnx.Module):
     """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`.
 
     Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`. Given `latent`,
-    keywords for `LatentAttention`, attention is that.
+    keywords for `LatentAttention`, attention is that. `sparsity` goes to a dense `MLP`.
     """
 
     def __init__(
@@ -41,6 +41,7 @@ class Block(nnx.Module):
         *,
         moe: Mapping[str, Any] | None = None,
         latent: Mapping[str, Any] | None = None,
+        sparsity: int | str | None = None,
         norm_epsilon: float = 1e-6,
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
@@ -53,7 +54,9 @@ class Block(nnx.Module):
         kind = Attention if latent is None else LatentAttention
         self.attention = kind(width, heads, norm_epsilon=norm_epsilon, **shared, **attention, **latent or {})
         self.mlp_norm = RMSNorm(width, epsilon=norm_epsilon)
-        self.mlp = MLP(width, ffn, **shared) if moe is None else MoE(width, **{"ffn": ffn, **moe}, **shared)
+        self.mlp = (
+            MLP(width, ffn, sparsity=sparsity, **shared) if moe is None else MoE(width, **{"ffn": ffn, **moe}, **shared)
+        )
 
     def __call__(
         self,
@@ -168,7 +171,7 @@ class Transformer(nnx.Module):
         if self.head is not None:
             return self.head(self.norm(x), key)
         table = self.embedding[...].astype(self.dtype).T
-        return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))
+        return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))[0]
 
     def _run_blocks(self, run_block: Callable[..., tuple[jax.Array, Any]], x: jax.Array) -> tuple[jax.Array, list[Any]]:
         """Neighbours of one kind, with the same recipes, share one traced function and, with `scan`, one loop."""

@@ -99,9 +99,9 @@ class Loop:
             values["tokens_per_s"] = throughput.read()
             if self._validates(step):
                 values["valid_loss"] = self._validate()
-            mixtures = {name: value.tolist() for name, value in metrics.items() if name.startswith("moe_")}
+            others = {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
             if self.records:
-                self.records.log.write(step, values | mixtures)
+                self.records.log.write(step, values | others)
             self.progress.report(step, values)
             self.checkpoints.check()
         if diverged:

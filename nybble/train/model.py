@@ -4,7 +4,7 @@ import collections
 
 from flax import nnx
 
-from nybble.layers import Linear, MoE, Transformer
+from nybble.layers import MoE, Transformer
 from nybble.layers.linear import layers_of, linear_layers
 from nybble.pallas_kernels import attention, devices
 from nybble.train.config import Config
@@ -24,6 +24,7 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
         moe=moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True) if moe.experts else None,
         dense_layers=moe.dense_layers,
         moe_every=moe.every,
+        sparsity=config.sparsity.pattern,
         deterministic=precision.deterministic_attention,
         recipe=precision.recipe,
         overrides=precision.overrides,
@@ -46,11 +47,7 @@ def describe_backends(model: Transformer) -> dict[str, str]:
     """What will run each operation. These are the choices that the layers make when traced, so a bad one raises."""
     device, layer = devices.current(), model.blocks[0].attention
     counts = collections.Counter(
-        (
-            "linear" if isinstance(each, Linear) else "experts",
-            each.recipe.name,
-            each.choose_backend(model.dtype, device),
-        )
+        (each.kind, each.recipe.name, each.choose_backend(model.dtype, device))
         for each in linear_layers(model).values()
     )
     choices = {f"{kind} {recipe} x{count}": backend for (kind, recipe, backend), count in counts.items()}
@@ -60,7 +57,10 @@ def describe_backends(model: Transformer) -> dict[str, str]:
 
 
 def flops_per_token(model: Transformer, seq_len: int) -> int:
-    """Forward and backward. Scores outside the causal window, idle experts and recomputation do not count."""
+    """Forward and backward. Scores outside the causal window, idle experts and recomputation do not count.
+
+    Removed blocks do, so that a sparse run's rate compares with a dense one's.
+    """
     weights = sum(layer.kernel.size for layer in linear_layers(model).values())
     for moe in layers_of(model, MoE).values():
         idle = (moe.up.kernel.size + moe.down.kernel.size) // moe.rules.experts * (moe.rules.experts - moe.rules.top_k)

@@ -1,7 +1,5 @@
 """The learning rate's schedule and the update rule."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -28,30 +26,19 @@ def build_schedule(config: Config) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, max(warmup, 1)), decay], [warmup])
 
 
-def build_optimizer(config: Config) -> optax.GradientTransformationExtraArgs:
-    """Clipped AdamW. Its state has one structure whatever the settings, so a resumed run may change them.
-
-    To update only some of the parameters, pass the `norm` of all the gradients.
-    """
+def build_optimizer(config: Config) -> optax.GradientTransformation:
+    """AdamW. Its state has one structure whatever the settings, so a resumed run may change them."""
     settings = config.optimizer
-    return optax.chain(
-        optax.identity() if settings.clip_norm is None else _clip_by_global_norm(settings.clip_norm),
-        optax.adamw(
-            build_schedule(config),
-            b1=settings.beta1,
-            b2=settings.beta2,
-            eps=settings.epsilon,
-            weight_decay=settings.weight_decay,
-            mask=lambda weights: jax.tree.map(lambda weight: weight.ndim > 1, weights),
-        ),
+    return optax.adamw(
+        build_schedule(config),
+        b1=settings.beta1,
+        b2=settings.beta2,
+        eps=settings.epsilon,
+        weight_decay=settings.weight_decay,
+        mask=lambda weights: jax.tree.map(lambda weight: weight.ndim > 1, weights),
     )
 
 
-def _clip_by_global_norm(limit: float) -> optax.GradientTransformationExtraArgs:
-    """Clipping as one scalar factor, which XLA fuses into AdamW's pass; Optax's selects and divides per element."""
-
-    def clip(gradients: optax.Updates, state: optax.OptState, params: Any = None, **given: Any) -> Any:
-        factor = limit / jnp.maximum(given["norm"] if given else optax.tree.norm(gradients), limit)
-        return jax.tree.map(lambda gradient: gradient * factor.astype(gradient.dtype), gradients), state
-
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, clip)
+def clipped[T](gradients: T, norm: jax.Array, limit: float | None) -> T:
+    """By one scalar factor, which XLA fuses into AdamW's pass; Optax's clipping selects and divides per element."""
+    return gradients if limit is None else optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)

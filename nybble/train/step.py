@@ -20,7 +20,8 @@ from nybble.train.errors import UserError
 from nybble.train.gradients import Objective, Parameters, Statistics
 from nybble.train.layout import choose_axes, choose_stages, notes_on
 from nybble.train.model import abstract_model, build_model, describe_backends, flops_per_token
-from nybble.train.optimizer import build_optimizer, build_schedule
+from nybble.train.optimizer import build_optimizer, build_schedule, clipped
+from nybble.train.sparsity import build_sparsifier
 
 
 class TrainState(NamedTuple):
@@ -29,7 +30,7 @@ class TrainState(NamedTuple):
     parameters: Parameters
     optimizer: optax.OptState
     buffers: Parameters
-    """The model's state that no gradient moves: the routers' biases."""
+    """The model's state that no gradient moves: the routers' biases, and the sparse layers' masks."""
 
 
 class Program:
@@ -54,6 +55,7 @@ class Program:
                 "processes with none. Start fewer, or set mesh.data=null."
             )
         self._objective = Objective(model, placements(model), choose_stages(config, model))
+        self._sparsifier = build_sparsifier(config, model, self._objective.placements[0], self.mesh.abstract_mesh)
         self.notes = notes_on(config, axes, self._objective.placements[0], self._objective.stages)
         self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
@@ -141,25 +143,35 @@ class Program:
         return jax.tree.map(place, batch)
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        def apply(gradients: Any, parameters: Any, optimizer: optax.OptState) -> Any:
-            updates, updated = self._optimizer.update(gradients, optimizer, parameters, norm=norm)
-            return optax.tree.where(
-                finite, (optax.apply_updates(parameters, updates), updated), (parameters, optimizer)
-            )
+        def apply(gradients: Any, survivors: Any, parameters: Any, optimizer: optax.OptState) -> Any:
+            def clear(tree: Any) -> Any:
+                return jax.tree.map(lambda x, mask: x if mask is None else jnp.where(mask, x, 0), tree, survivors)
 
-        loss, statistics, gradients = self._differentiate(state, batch, seed)
+            updates, updated = self._optimizer.update(gradients, optimizer, parameters)
+            updated = optax.tree.set(updated, **{name: clear(optax.tree.get(updated, name)) for name in ("mu", "nu")})
+            after = clear(optax.apply_updates(parameters, updates)), updated
+            return optax.tree.where(finite, after, (parameters, optimizer))
+
+        step, sparsifier = state.step + 1, self._sparsifier
+        buffers = sparsifier.before_passes(step, state.parameters, state.buffers)
+        loss, statistics, gradients = self._differentiate(state._replace(buffers=buffers), batch, seed)
+        gradients, buffers, survivors = sparsifier.before_clipping(step, state.parameters, gradients, buffers)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        run = functools.partial(offload.in_turns, apply) if self._config.mesh.offload_optimizer else apply
-        parameters, optimizer = run(gradients, state.parameters, state.optimizer)
-        buffers = optax.tree.where(finite, self._moved_biases(state, statistics), state.buffers)
+        gradients = clipped(gradients, norm, self._config.optimizer.clip_norm)
+        gradients = sparsifier.after_clipping(state.parameters, gradients, buffers)
+        run = functools.partial(offload.in_turns, apply, norm) if self._config.mesh.offload_optimizer else apply
+        parameters, optimizer = run(gradients, survivors, state.parameters, state.optimizer)
+        buffers = self._moved_biases(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
+        buffers = optax.tree.where(finite, buffers, state.buffers)
         # The optimizer's own count, which leaves skipped steps out.
         count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
         metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
-        return TrainState(state.step + 1, parameters, optimizer, buffers), metrics | mixtures.metrics(statistics)
+        metrics |= mixtures.metrics(statistics) | sparsifier.metrics(buffers)
+        return TrainState(step, parameters, optimizer, buffers), metrics
 
-    def _moved_biases(self, state: TrainState, statistics: Statistics) -> Parameters:
-        model = nnx.merge(nnx.graphdef(self._objective.model), state.parameters, state.buffers)
+    def _moved_biases(self, parameters: Parameters, buffers: Parameters, statistics: Statistics) -> Parameters:
+        model = nnx.merge(nnx.graphdef(self._objective.model), parameters, buffers)
         for index, of_block in statistics.items():
             model.blocks[index].mlp.update_bias(of_block.load)
         return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))

@@ -114,7 +114,7 @@ def test_no_token_is_dropped_when_all_choose_one_expert(layout):
         state, metrics = jax.device_get(built.train_step(state, batch))
         np.testing.assert_array_equal(metrics["moe_load"], [[0, 0, batch.is_token.sum(), 0]])
         assert metrics["moe_dropped"] == 0
-        return metrics["loss"], state.optimizer[1][0].mu
+        return metrics["loss"], state.optimizer[0].mu
 
     assert_trees_close(first_step(layout), first_step(""), 1e-5)
 

@@ -32,7 +32,7 @@ def first_step(*overrides):
     """Adam's first moment is then a multiple of the raw gradient."""
     built = program("optimizer.clip_norm=null", *overrides)
     state, metrics = jax.device_get(built.train_step(built.initial_state(), BATCH))
-    return state.optimizer[1][0].mu, state.buffers, {name: metrics[name] for name in metrics if name != "skipped"}
+    return state.optimizer[0].mu, state.buffers, {name: metrics[name] for name in metrics if name != "skipped"}
 
 
 @pytest.mark.parametrize(

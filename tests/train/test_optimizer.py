@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from nybble.train.config import load_config
-from nybble.train.optimizer import build_optimizer, build_schedule
+from nybble.train.optimizer import build_optimizer, build_schedule, clipped
 
 
 def configure(steps=100, **settings):
@@ -47,14 +47,14 @@ def test_updates_equal_optax_s_clipped_adamw_with_decay_on_matrices():
     )
     weights = {"matrix": jnp.ones((3, 4)), "gain": jnp.ones(4)}
 
-    def updates_of(optimizer):
+    def updates_of(optimizer, limit=None):
         random, state = np.random.default_rng(0), optimizer.init(weights)
         for size in (0, 100, 0.01, 3):
             gradients = {name: size * random.normal(size=w.shape).astype(np.float32) for name, w in weights.items()}
-            updates, state = optimizer.update(gradients, state, weights)
+            updates, state = optimizer.update(clipped(gradients, optax.tree.norm(gradients), limit), state, weights)
             yield from jax.tree.leaves(updates)
 
-    for actual, expected in zip(updates_of(ours), updates_of(theirs), strict=True):
+    for actual, expected in zip(updates_of(ours, 1.0), updates_of(theirs), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-8)
 
 

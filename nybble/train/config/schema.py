@@ -14,6 +14,7 @@ from pydantic import (
 from nybble.framework.recipes import RECIPES
 from nybble.train.config.mesh import MeshConfig
 from nybble.train.config.model import ModelConfig
+from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.data import DataConfig
 from nybble.train.locations import Folder, Location
@@ -132,6 +133,7 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig
     precision: PrecisionConfig = PrecisionConfig()
+    sparsity: SparsityConfig = SparsityConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     mesh: MeshConfig = MeshConfig()
     validation: ValidationConfig = ValidationConfig()
