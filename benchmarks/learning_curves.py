@@ -1,4 +1,4 @@
-"""Trains a config under several recipes and seeds, and reports each recipe's loss gap to BF16.
+"""Trains a config under several recipes and seeds, and reports each recipe's loss gap to the first.
 
 Usage: python benchmarks/learning_curves.py train [--vary precision.attention] OUT.json CONFIG [key=value ...]
        python benchmarks/learning_curves.py report OUT.json [FIGURE.svg]
@@ -16,7 +16,6 @@ from typing import Annotated, Any
 import typer
 
 app = typer.Typer(add_completion=False)
-RECIPES = ("bf16", "mxfp8", "nvfp4")
 
 
 @app.command()
@@ -25,7 +24,7 @@ def train(
     config: Annotated[list[str], typer.Argument(help="As for nybble train.")],
     runs: Path = Path("runs/learning_curves"),
     vary: Annotated[str, typer.Option(help="The key that takes each recipe's name.")] = "precision.recipe",
-    recipes: str = ",".join(RECIPES),
+    recipes: str = "bf16,mxfp8,nvfp4",
     seeds: int = 3,
     jobs: Annotated[int, typer.Option(help="Runs that share the GPU at a time.")] = 1,
 ) -> None:
@@ -52,10 +51,11 @@ def report(results: Path, figure: Annotated[Path | None, typer.Argument()] = Non
     import matplotlib.pyplot as plt
 
     runs = json.loads(results.read_text())
-    baseline = {run["seed"]: run["valid_loss"] for run in runs if run["recipe"] == "bf16"}
+    names = list(dict.fromkeys(run["recipe"] for run in runs))
+    baseline = {run["seed"]: run["valid_loss"] for run in runs if run["recipe"] == names[0]}
     plt.rcParams["svg.fonttype"] = "none"
     _, (losses, gaps) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
-    for recipe in RECIPES:
+    for recipe in names:
         mine = [run for run in runs if run["recipe"] == recipe]
         steps = list(mine[0]["loss"])
         mean_loss = [statistics.mean(run["loss"][step] for run in mine) for step in steps]
@@ -73,7 +73,7 @@ def report(results: Path, figure: Annotated[Path | None, typer.Argument()] = Non
         )
     losses.set(xlabel="step", ylabel="training loss, mean of seeds", ylim=(None, 7))
     losses.legend()
-    gaps.set(xlabel="step", ylabel="validation loss above BF16, %")
+    gaps.set(xlabel="step", ylabel=f"validation loss above {names[0]}, %")
     if figure is not None:
         plt.savefig(figure)
 

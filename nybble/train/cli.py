@@ -84,13 +84,15 @@ def bench(
     kernels: Annotated[bool, typer.Option(help="Measure the linear layer's kernels.")] = True,
     attention: Annotated[bool, typer.Option(help="Measure the attention kernels.")] = True,
     moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and bench_moe beside bench_dense.")] = True,
+    sparse: Annotated[bool, typer.Option(help="Measure the block-sparse kernels, and bench_sparse.")] = True,
     steps: Annotated[str, typer.Option(help="Recipes for the training steps, between commas; '' for none.")] = "mxfp8",
     rounds: Annotated[int, typer.Option(min=1, help="How often the step and its peer alternate.")] = 2,
 ) -> None:
     """Check the Hopper kernels and the training step, then time them in turns with their peers."""
     from nybble.train import bench
 
-    bench.bench(out, kernels, attention, moe, [recipe.strip() for recipe in steps.split(",") if recipe.strip()], rounds)
+    recipes = [recipe.strip() for recipe in steps.split(",") if recipe.strip()]
+    bench.bench(out, kernels, attention, moe, sparse, recipes, rounds)
 
 
 def main() -> None:

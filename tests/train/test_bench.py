@@ -64,6 +64,15 @@ def test_without_pytorch_the_moe_step_is_timed_alone(monkeypatch):
     assert (result.target, result.ratio, result.peak_gib) == (1.0, None, {"ours": 40.0})
 
 
+def test_a_sparse_step_is_compared_with_itself_dense(monkeypatch):
+    def turn(_, config, as_peer):
+        return steps._Turn(200.0 if config.sparsity.target else 300.0, loss=10.8, peak_gib=40.0)
+
+    monkeypatch.setattr(steps, "in_new_process", turn)
+    (result,) = measure_steps([load_config("bench_sparse", [])], rounds=1)
+    assert (result.name, result.target, result.ratio) == ("Training step, 75% sparse, mxfp8", 1.3, 1.5)
+
+
 @pytest.mark.slow
 def test_a_step_alternates_with_its_peer():
     sizes = ["width=64", "layers=1", "heads=2", "kv_heads=1", "head_dim=32", "ffn=64", "vocab_size=256"]

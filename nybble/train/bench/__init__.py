@@ -16,26 +16,31 @@ from nybble.train.bench.grouped import measure_grouped
 from nybble.train.bench.isolation import in_new_process
 from nybble.train.bench.kernels import measure_kernels
 from nybble.train.bench.result import Result
+from nybble.train.bench.sparse import measure_sparse
 from nybble.train.bench.steps import measure_steps
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
 
-def bench(out: Path, kernels: bool, attention: bool, moe: bool, step_recipes: list[str], rounds: int) -> None:
+def bench(
+    out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str], rounds: int
+) -> None:
     """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
-    steps = {
-        "bench_dense": step_recipes,
-        "bench_moe": dict.fromkeys(["bf16", *step_recipes]) if moe and step_recipes else [],
-    }
+    steps = [
+        ("bench_dense", step_recipes),
+        ("bench_moe", list(dict.fromkeys(["bf16", *step_recipes])) if moe and step_recipes else []),
+        *(("bench_sparse", [recipe]) for recipe in step_recipes if sparse),
+    ]
     configs = [
         [load_config(preset, [f"precision.recipe={recipe}", "mesh.data=1"]) for recipe in recipes]
-        for preset, recipes in steps.items()
+        for preset, recipes in steps
     ]
     device = in_new_process(devices.current)
     if not device.is_hopper:
         raise UserError(f"nybble bench measures the Hopper kernels, but JAX's default device is {device.kind}.")
     results: list[Result] = []
-    for wanted, measure in ((kernels, measure_kernels), (attention, measure_attention), (moe, measure_grouped)):
+    parts = {measure_kernels: kernels, measure_attention: attention, measure_grouped: moe, measure_sparse: sparse}
+    for measure, wanted in parts.items():
         if wanted:
             results = in_new_process(add_measures, measure, results, out, device.kind)
     for of_one_model in filter(None, configs):

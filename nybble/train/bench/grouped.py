@@ -1,16 +1,15 @@
 """The grouped GEMM against PyTorch's, over both passes: checked first, then timed in turns."""
 
+import functools
 from collections.abc import Iterator
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.train.bench import torch_peers
-from nybble.train.bench.measuring import compare, compiled, normal, worst_error
-from nybble.train.bench.result import Contender, Result, require
+from nybble.train.bench.measuring import both_passes, compare, normal, worst_error
+from nybble.train.bench.result import Result, require
 
 ROWS, K, N, EXPERTS = 131072, 2048, 1536, 128
 """A batch of tokens through the up projection of Qwen3-30B-A3B's experts."""
@@ -31,16 +30,9 @@ def measure_grouped() -> Iterator[Result]:
 
 def _measure(case: str, recipe: str, sizes: np.ndarray, k: int, n: int, target: float | None = None) -> Result:
     name, rows = f"Grouped GEMM, both passes, {case}", int(sizes.sum())
-    arguments = normal(0, rows, n), normal(1, rows, k), normal(2, len(sizes), k, n), jnp.asarray(sizes)
-
-    def both_passes(backend: str) -> Contender:
-        def run(dy: jax.Array, x: jax.Array, w: jax.Array, sizes: jax.Array) -> Any:
-            y, pull_back = jax.vjp(lambda x, w: grouped_matmul(x, w, sizes, recipe, backend=backend), x, w)
-            return y, pull_back(dy)
-
-        return compiled(run, *arguments)
-
-    ours = both_passes("hopper")
-    error = require(name, worst_error(ours.run(), both_passes("reference").run()), 3e-3)
+    arguments = normal(0, rows, n), (normal(1, rows, k), normal(2, len(sizes), k, n)), jnp.asarray(sizes)
+    products = (functools.partial(grouped_matmul, recipe=recipe, backend=each) for each in ("hopper", "reference"))
+    ours, reference = (both_passes(product, *arguments) for product in products)
+    error = require(name, worst_error(ours.run(), reference.run()), 3e-3)
     peers, bits = torch_peers.grouped(sizes, k, n), 16 if recipe == "bf16" else 8
     return compare(name, ours, peers, target, error, flops=6 * rows * k * n, bits=bits)

@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +13,7 @@ from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import quantize
 from nybble.parallel.matmul import matmul
 from nybble.train.bench import torch_peers
-from nybble.train.bench.measuring import compare, compiled, normal, worst_error
+from nybble.train.bench.measuring import both_passes, compare, compiled, normal, worst_error
 from nybble.train.bench.result import Contender, Result, require
 
 M, K, N = 16384, 4096, 14336
@@ -67,19 +66,16 @@ def _long_gemm() -> Result:
 
 def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
     name = f"Linear, both passes, {recipe}" + (" exact" if backend == "hopper_exact" else "")
-    arguments = normal(0, M, N), normal(1, M, K), normal(2, K, N), jax.random.key(3)
+    dy, arrays, key = normal(0, M, N), (normal(1, M, K), normal(2, K, N)), jax.random.key(3)
 
-    def both_passes(product: Callable[..., jax.Array]) -> Contender:
-        def run(dy: jax.Array, x: jax.Array, w: jax.Array, key: jax.Array) -> Any:
-            y, pull_back = jax.vjp(lambda x, w: product(x, w, key), x, w)
-            return y, pull_back(dy)
+    def product(backend: str, x: jax.Array, w: jax.Array, key: jax.Array) -> jax.Array:
+        return matmul(x, w, recipe, key, backend=backend)
 
-        return compiled(run, *arguments)
-
-    ours = both_passes(lambda x, w, key: matmul(x, w, recipe, key, backend=backend))
-    reference = both_passes(lambda x, w, key: matmul(x, w, recipe, key, backend="reference"))
+    ours, reference = (
+        both_passes(functools.partial(product, each), dy, arrays, key) for each in (backend, "reference")
+    )
     error = require(name, worst_error(ours.run(), reference.run()), 3e-3)
-    peers = {"XLA BF16": both_passes(lambda x, w, _: x @ w), **torch_peers.linear(M, K, N)}
+    peers = {"XLA BF16": both_passes(jnp.dot, dy, arrays), **torch_peers.linear(M, K, N)}
     on_bf16_cores = Storage(RECIPES[recipe].products[0][0], fold=backend == "hopper").is_premultiplied
     return compare(name, ours, peers, target, error, flops=6 * M * K * N, bits=16 if on_bf16_cores else 8)
 

@@ -1,7 +1,7 @@
 """What every kernel's measurement does: make inputs, check the result, and time it beside its peers."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -35,6 +35,18 @@ def compare(
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Contender:
     return Contender(functools.partial(jax.jit(function), *arguments))
+
+
+def both_passes(
+    function: Callable[..., jax.Array], cotangent: jax.Array, arrays: Sequence[Any], *rest: Any
+) -> Contender:
+    """Gives `function(*arrays, *rest)` and its gradient by each of `arrays`."""
+
+    def run(cotangent: jax.Array, arrays: Sequence[Any], rest: Any) -> Any:
+        output, pull_back = jax.vjp(lambda *arrays: function(*arrays, *rest), *arrays)
+        return output, *pull_back(cotangent)
+
+    return compiled(run, cotangent, arrays, rest)
 
 
 def normal(seed: int, *shape: int) -> jax.Array:

@@ -14,10 +14,11 @@ from nybble.train.bench.isolation import in_new_process
 from nybble.train.bench.result import Contender, Result, interleave, require
 from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
+from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.step import Program
 
-JAX_PEER, TORCH_PEER = "plain JAX BF16", "compiled PyTorch BF16"
-_TARGETS = {(JAX_PEER, "mxfp8"): 1.15, (TORCH_PEER, "bf16"): 1.0}
+JAX_PEER, TORCH_PEER, DENSE_PEER = "plain JAX BF16", "compiled PyTorch BF16", "our dense step"
+_TARGETS = {(JAX_PEER, "mxfp8"): 1.15, (TORCH_PEER, "bf16"): 1.0, (DENSE_PEER, "mxfp8"): 1.3}
 
 
 class _Turn(NamedTuple):
@@ -29,12 +30,19 @@ class _Turn(NamedTuple):
 
 
 def measure_steps(configs: list[Config], rounds: int) -> list[Result]:
-    """`configs` differ in precision only, so that one peer serves them all: the fastest there is for such a model."""
+    """`configs` differ in precision only, so that one peer serves them all: the fastest there is for such a model.
+
+    A sparse config comes alone, and its peer is itself with no block removed.
+    """
     kind, peer_name = ("MoE", TORCH_PEER) if configs[0].model.moe.experts else ("dense", JAX_PEER)
+    if removed := configs[0].sparsity.target:
+        kind, peer_name = f"{removed:.0%} sparse", DENSE_PEER
     peer, ours = [], []
     for _ in range(rounds):
         if peer_name == JAX_PEER:
             peer.append(in_new_process(_take_turn, configs[0], True))
+        elif peer_name == DENSE_PEER:
+            peer.append(in_new_process(_take_turn, configs[0].model_copy(update={"sparsity": SparsityConfig()}), False))
         elif importlib.util.find_spec("torch"):
             peer.append(in_new_process(_take_torch_turn, configs[0]))
         ours.append([in_new_process(_take_turn, config, False) for config in configs])

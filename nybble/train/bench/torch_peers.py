@@ -56,6 +56,14 @@ def grouped(torch: Any, sizes: Any, k: int, n: int) -> dict[str, Callable[[], ob
 
 
 @_optional
+def block_sparse(torch: Any, m: int, mask: Any, block: int) -> dict[str, Callable[[], object]]:
+    """The forward pass, which is all that it has."""
+    kept = torch.tensor(mask.T, device="cuda").repeat_interleave(block, 0).repeat_interleave(block, 1)
+    x, w = _normal(torch, m, kept.shape[1]), (_normal(torch, *kept.shape) * kept).contiguous().to_sparse_bsr(block)
+    return {"PyTorch BSR": lambda: torch.nn.functional.linear(x, w)}
+
+
+@_optional
 def attention(
     torch: Any, shape: tuple[int, ...], documents: tuple[int, ...] | None, both_passes: bool
 ) -> dict[str, Callable[[], object]]:
