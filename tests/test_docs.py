@@ -14,7 +14,9 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/library.md", "docs/attention.md", "docs/moe.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/library.md", "docs/attention.md", "docs/moe.md", "docs/sparsity.md"]
+)
 def test_python_snippets_run_in_order(page):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
