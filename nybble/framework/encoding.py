@@ -1,14 +1,18 @@
 """Quantising along the last axis: the definition of every format's codes and scales."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from nybble.framework import floats, scales
-from nybble.framework.formats import Format
-from nybble.framework.padding import join_last_axes, pad_to_multiple, split_last_axis
+from nybble.framework.elements import E4M3
+from nybble.framework.formats import Format, Scaling
+from nybble.framework.padding import join_last_axes, split_last_axis
 
 
 class Encoded(NamedTuple):
@@ -35,17 +39,49 @@ def encode(x: jax.Array, format: Format, noise: jax.Array | None = None, largest
 
     tensor = None
     if format.has_tensor_scale:
-        tensor = scales.tensor_scale(format, floats.largest_magnitude(x) if largest is None else largest)
+        if format.bound is not None:
+            largest = jnp.float32(format.bound)
+        largest = floats.largest_magnitude(x) if largest is None else largest
+        tensor = scales.tensor_scale(format, largest)
         if format.block is None:
             return Encoded(format.element.round(x * tensor.encode, noise), None, tensor.decode)
 
     assert format.block is not None
-    scale = scales.block_scale(format, block_maxima(x, format), tensor)
-    blocks = split_last_axis(x, format.block)
-    multiply = _multiply_keeping_subnormals if format.is_microscaled else jnp.multiply
-    scaled = join_last_axes(multiply(blocks, scale.encode[..., None]))
-    codes = format.element.round(scaled, None if noise is None else pad_to_multiple(noise, format.block))
-    return Encoded(codes, scale.decode, None if tensor is None else tensor.decode)
+    blocks, magnitudes = split_last_axis(x, format.block), block_magnitudes(x, format)
+    noise = None if noise is None else split_last_axis(noise, format.block)
+    if format.scaling is Scaling.FOUR_OVER_SIX:
+        assert tensor is not None and largest is not None
+        scale = _four_or_six(blocks, magnitudes, format, tensor, largest)
+    else:
+        scale = scales.block_scale(format, magnitudes, tensor)
+    scaled = _scaled(blocks, scale, format)
+    codes, block_scales = format.element.round(scaled, None if format.correction else noise), scale.decode
+    if format.correction:
+        corrected = _corrected(block_scales, scaled, codes, format)
+        block_scales = E4M3.round(corrected, None if noise is None else noise[..., 0])
+    return Encoded(join_last_axes(codes), block_scales, constant_scale(format) if tensor is None else tensor.decode)
+
+
+def decode(encoded: Encoded, block: int | None) -> jax.Array:
+    """The values, padding included."""
+    values, block_scales, scale = encoded
+    if block_scales is not None and block is not None:
+        values = join_last_axes(split_last_axis(values, block) * block_scales[..., None])
+    return values if scale is None else values * scale[..., None]
+
+
+def constant_scale(format: Format) -> jax.Array | None:
+    """The tensor scale of a format that measures none."""
+    return None if format.gain == 1 else jnp.float32(1 / format.gain)
+
+
+def is_inside(x: jax.Array, format: Format) -> jax.Array:
+    """Which elements a microscaled format rounds without reaching its largest code's magnitude first."""
+    assert format.is_microscaled and format.block is not None
+    x = x.astype(jnp.float32)
+    scale = scales.block_scale(format, block_magnitudes(x, format), None)
+    scaled = join_last_axes(_scaled(split_last_axis(x, format.block), scale, format))
+    return jnp.abs(scaled[..., : x.shape[-1]]) < format.element.largest
 
 
 def without_row_scales(format: Format) -> Format:
@@ -55,21 +91,58 @@ def without_row_scales(format: Format) -> Format:
 
 def round_trip(x: jax.Array, format: Format) -> jax.Array:
     """The float32 values that `x` is rounded to, in a format with a scale per row."""
-    codes, block_scales, row_scales = encode(x, format)
-    assert format.per_row and row_scales is not None
-    if block_scales is not None and format.block is not None:
-        codes = join_last_axes(split_last_axis(codes, format.block) * block_scales[..., None])
-    return codes[..., : x.shape[-1]] * row_scales[..., None]
+    assert format.per_row
+    return decode(encode(x, format), format.block)[..., : x.shape[-1]]
 
 
-def block_maxima(x: jax.Array, format: Format) -> jax.Array:
-    """The largest magnitude of each block, as [..., n / block]."""
+def block_magnitudes(x: jax.Array, format: Format) -> jax.Array:
+    """What each block's scale follows, as [..., n / block]: in most formats, its largest magnitude."""
     assert format.block is not None
-    maxima = floats.largest_magnitude(split_last_axis(x, format.block), -1)
+    blocks = split_last_axis(x, format.block)
+    maxima = floats.largest_magnitude(blocks, -1)
+    if format.scaling is Scaling.E8M0_DEVIATION:
+        return scales.deviation_magnitude(format, maxima, jnp.var(blocks * scales.normalizer(maxima)[..., None], -1))
     if not format.square:
         return maxima
     tiles = floats.largest_magnitude(split_last_axis(maxima.mT, format.block), -1).mT
     return jnp.repeat(tiles, format.block, -2)[..., : x.shape[-2], :]
+
+
+def _scaled(blocks: jax.Array, scale: scales.Scale, format: Format) -> jax.Array:
+    multiply = _multiply_keeping_subnormals if format.is_microscaled else jnp.multiply
+    scaled = multiply(blocks, scale.encode[..., None])
+    return scaled if format.gain == 1 else lax.optimization_barrier(scaled) * np.float32(format.gain)
+
+
+def _four_or_six(
+    blocks: jax.Array, maxima: jax.Array, format: Format, tensor: scales.TensorScale, largest: jax.Array
+) -> scales.Scale:
+    """The errors are Transformer Engine's, operation by operation, since they tie often."""
+    unit = scales.normalizer(largest)
+    # XLA has no subnormals, so the squares are taken in this unit, and rounded here as those would be.
+    smallest_normal = floats.from_exponent_field(jnp.maximum(2 * (floats.exponent_field(unit) - floats.BIAS) + 1, 0))
+
+    def error(scale: scales.Scale) -> jax.Array:
+        values = format.element.round(_scaled(blocks, scale, format)) * scale.decode[..., None]
+        values = jnp.copysign(floats.divide(jnp.abs(values) * (largest * unit), format.reach), values)
+        # The barrier keeps a product and a sum from fusing into one rounding.
+        squares = lax.optimization_barrier(jnp.square(values - blocks * unit))
+        squares = jnp.where(squares < smallest_normal, (squares + smallest_normal) - smallest_normal, squares)
+        return functools.reduce(jnp.add, jnp.unstack(squares, axis=-1))
+
+    four, six = (scales.e4m3_scale(format, each, tensor) for each in scales.four_and_six(maxima, tensor))
+    return jax.tree.map(functools.partial(jnp.where, error(four) < error(six)), four, six)
+
+
+def _corrected(scale: jax.Array, scaled: jax.Array, codes: jax.Array, format: Format) -> jax.Array:
+    assert format.correction and format.block
+    count = format.correction // format.block
+
+    def sum_runs(terms: jax.Array) -> jax.Array:
+        sums = jnp.sum(split_last_axis(jnp.sum(terms, -1), count), -1)
+        return jnp.repeat(sums, count, -1)[..., : scale.shape[-1]]
+
+    return scales.corrected(scale, sum_runs(scaled * scaled), sum_runs(scaled * codes))
 
 
 def _multiply_keeping_subnormals(x: jax.Array, power_of_two: jax.Array) -> jax.Array:

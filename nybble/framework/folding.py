@@ -36,7 +36,7 @@ def can_round_once(format: Format) -> bool:
     When FP8 blocks never saturate, the base's grid is a subset of each block's. One rounding then gives the shifted
     code wherever the shift loses nothing, and elsewhere a value at least as near the original.
     """
-    return format.element.bits == 8 and format.scaling is Scaling.E8M0_UP
+    return format.element.bits == 8 and format.scaling is Scaling.E8M0_UP and format.gain == 1
 
 
 def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None) -> Encoded:
@@ -55,4 +55,4 @@ def fold(encoded: Encoded, format: Format) -> Encoded:
     shifts = join_last_axes(scales * base.encode[..., None])
     blocks = split_last_axis(encoded.codes, format.block)
     codes = folded_element(format).round(join_last_axes(blocks * shifts[..., : blocks.shape[-2], None]))
-    return Encoded(codes, base.decode, None)
+    return Encoded(codes, base.decode, encoded.tensor_scale)

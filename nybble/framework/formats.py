@@ -12,8 +12,12 @@ class Scaling(enum.Enum):
     """NVIDIA's MX rule: the smallest power of two under which nothing saturates."""
     E8M0_FLOOR = enum.auto()
     """The Open Compute Project's MX rule, under which a block's largest values can saturate."""
+    E8M0_DEVIATION = enum.auto()
+    """Quartet's rule: a power of two that follows the block's standard deviation, and so clips its outliers."""
     TWO_LEVEL = enum.auto()
     """NVFP4's rule: an E4M3 scale per block, relative to a float32 scale per tensor."""
+    FOUR_OVER_SIX = enum.auto()
+    """As TWO_LEVEL, but a block's largest magnitude maps to 4 rather than 6 where that leaves less squared error."""
     FLOAT32 = enum.auto()
     """The largest magnitude maps to the element's largest value."""
     POWER_OF_TWO = enum.auto()
@@ -30,6 +34,13 @@ class Format:
     """Whether a scale covers block x block elements, so that a matrix and its transpose quantise alike."""
     per_row: bool = False
     """Whether each row has a power-of-two scale of its own, in place of the tensor's."""
+    gain: float = 1.0
+    """Multiplies the scaled elements, and divides the tensor's scale. Enough below 1, nothing is clipped."""
+    correction: int | None = None
+    """EDEN: the scales of each run of so many elements are corrected, to keep its inner product with the original.
+    Stochastic rounding then applies to those scales, and the elements round to nearest."""
+    bound: float | None = None
+    """Stands in for the tensor's largest magnitude, which is then not measured. Larger ones saturate."""
 
     def __post_init__(self) -> None:
         if self.block is None and (self.square or self.scaling not in (Scaling.FLOAT32, Scaling.POWER_OF_TWO)):
@@ -38,14 +49,26 @@ class Format:
             raise ValueError(f"A block holds a positive, even number of elements, not {self.block}.")
         if self.per_row and (self.square or not self.has_tensor_scale):
             raise ValueError("A scale per row replaces a tensor scale, in a format without tiles.")
+        if self.square and (self.scaling in (Scaling.E8M0_DEVIATION, Scaling.FOUR_OVER_SIX) or self.correction):
+            raise ValueError("A square tile's scale depends on its largest magnitude alone.")
+        if self.correction and (self.scaling is not Scaling.TWO_LEVEL or self.correction % (self.block or 1)):
+            raise ValueError("A correction covers whole blocks, under TWO_LEVEL scaling.")
+        if self.gain != 1 and (self.per_row or not (self.is_microscaled or self.scaling is Scaling.TWO_LEVEL)):
+            raise ValueError("A gain needs E8M0 or TWO_LEVEL scaling, and no scale per row.")
+        if self.bound is not None and (self.per_row or not self.is_two_level):
+            raise ValueError("A bound needs two levels of scales, the upper one for the whole tensor.")
 
     @property
     def is_microscaled(self) -> bool:
-        return self.scaling in (Scaling.E8M0_UP, Scaling.E8M0_FLOOR)
+        return self.scaling in (Scaling.E8M0_UP, Scaling.E8M0_FLOOR, Scaling.E8M0_DEVIATION)
+
+    @property
+    def is_two_level(self) -> bool:
+        return self.scaling in (Scaling.TWO_LEVEL, Scaling.FOUR_OVER_SIX)
 
     @property
     def has_tensor_scale(self) -> bool:
-        return self.block is None or self.scaling is Scaling.TWO_LEVEL
+        return self.block is None or self.is_two_level
 
     @property
     def tile_rows(self) -> int:
@@ -55,9 +78,12 @@ class Format:
     @property
     def reach(self) -> float:
         """The largest magnitude that fits under a tensor scale of one."""
-        return self.element.largest * (E4M3.largest if self.scaling is Scaling.TWO_LEVEL else 1)
+        if self.scaling is Scaling.FOUR_OVER_SIX or self.correction:
+            return self.element.largest * 256  # Block scales need room to grow.
+        return self.element.largest * (E4M3.largest if self.is_two_level else 1)
 
 
+_ROUNDED_SCALE = 16 / 17  # The most that rounding to E4M3 shrinks a scale.
 FORMATS = {
     "mxfp8": Format(E4M3, 32, Scaling.E8M0_UP),
     "mxfp8_floor": Format(E4M3, 32, Scaling.E8M0_FLOOR),
@@ -65,9 +91,16 @@ FORMATS = {
     "mxfp8_e5m2_floor": Format(E5M2, 32, Scaling.E8M0_FLOOR),
     "mxfp4": Format(E2M1, 32, Scaling.E8M0_UP),
     "mxfp4_floor": Format(E2M1, 32, Scaling.E8M0_FLOOR),
+    "mxfp4_deviation": Format(E2M1, 32, Scaling.E8M0_DEVIATION),
+    "mxfp4_unclipped": Format(E2M1, 32, Scaling.E8M0_FLOOR, gain=3 / 4),
     "nvfp4": Format(E2M1, 16, Scaling.TWO_LEVEL),
     "nvfp4_16x16": Format(E2M1, 16, Scaling.TWO_LEVEL, square=True),
     "nvfp4_per_token": Format(E2M1, 16, Scaling.TWO_LEVEL, per_row=True),
+    "nvfp4_4over6": Format(E2M1, 16, Scaling.FOUR_OVER_SIX),
+    "nvfp4_unclipped": Format(E2M1, 16, Scaling.TWO_LEVEL, gain=_ROUNDED_SCALE),
+    "nvfp4_eden": Format(E2M1, 16, Scaling.TWO_LEVEL, gain=_ROUNDED_SCALE / 0.93, correction=16),
+    "nvfp4_unit": Format(E2M1, 16, Scaling.TWO_LEVEL, bound=1.0),
+    "nvfp4_unit_16x16": Format(E2M1, 16, Scaling.TWO_LEVEL, square=True, bound=1.0),
     "fp8": Format(E4M3, None, Scaling.FLOAT32),
     "fp8_per_token": Format(E4M3, None, Scaling.POWER_OF_TWO, per_row=True),
     "fp8_e5m2": Format(E5M2, None, Scaling.FLOAT32),

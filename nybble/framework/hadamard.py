@@ -1,27 +1,59 @@
-"""The random Hadamard transform, which spreads an outlier over its block before rounding."""
+"""Hadamard transforms, which spread an outlier over its run before rounding."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nybble.framework import noise
 from nybble.framework.padding import pad_to_multiple
 
-SIZE = 16
-_SIGNS = "+++-+------+-+--"  # NVIDIA's, fixed for all layers and steps.
+SIZES = (16, 32, 64, 128)
+_NVIDIA_SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--"], np.float32)
 
 
-def matrix() -> np.ndarray:
-    """The orthonormal [16, 16] rotation. Applied to both operands of a product, it cancels."""
-    index = np.arange(SIZE)
-    hadamard = (-1.0) ** np.bitwise_count(index[:, None] & index)
-    signs = np.array([1 if sign == "+" else -1 for sign in _SIGNS])
-    return (signs[:, None] * hadamard / np.sqrt(SIZE)).astype(np.float32)
+def matrix(size: int, seed: jax.Array | None = None) -> jax.Array:
+    """Sign flips and then the transform, in entries that bfloat16 holds. Times `remainder(size)` it is orthonormal.
+
+    Without a `seed` the signs are fixed for all layers and steps.
+    """
+    if seed is None and size == len(_NVIDIA_SIGNS):
+        return jnp.asarray(_NVIDIA_SIGNS[:, None] * _unsigned(size))
+    bits = noise.substream(jnp.uint32(0) if seed is None else seed, jnp.arange(size))
+    return jnp.where(bits[:, None] & 1 == 0, _unsigned(size), -_unsigned(size))
 
 
-def rotate(x: jax.Array) -> jax.Array:
-    """Rotates each run of 16 along the last axis, padded with zeros. Gives bfloat16 values, held in float32."""
-    x = pad_to_multiple(x.astype(jnp.float32), SIZE)
-    rotated = jnp.dot(x.reshape(-1, SIZE), matrix(), precision=lax.Precision.HIGHEST)
+def remainder(size: int) -> float:
+    """What is left of 1 / sqrt(size) beside a power of two."""
+    return 1.0 if size.bit_length() % 2 else 0.5**0.5
+
+
+def rotate(x: jax.Array, size: int, seed: jax.Array | None = None) -> jax.Array:
+    """Rotates each run along the last axis, padded with zeros. Done to both operands of a product, it cancels.
+
+    Gives bfloat16 values, held in float32.
+    """
+    x = pad_to_multiple(x.astype(jnp.float32), size)
+    rotated = jnp.dot(x.reshape(-1, size), matrix(size, seed), precision=lax.Precision.HIGHEST) * remainder(size)
     # XLA may skip a round trip through astype, but not this.
     return lax.reduce_precision(rotated, exponent_bits=8, mantissa_bits=7).reshape(x.shape)
+
+
+def change_basis(x: jax.Array, size: int, axis: int) -> jax.Array:
+    """The same with no sign flips, along a negative `axis`, in the dtype of `x`, and differentiable."""
+    x = pad_to_multiple(x, size, *[1] * (-1 - axis))
+    runs = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis:][1:])
+    rotated = jnp.tensordot(
+        runs,
+        _unsigned(size).astype(x.dtype),
+        (runs.ndim + axis, 0),
+        precision=lax.Precision.HIGHEST,
+        preferred_element_type=jnp.float32,
+    )
+    return jnp.moveaxis(rotated * remainder(size), -1, axis).astype(x.dtype).reshape(x.shape)
+
+
+def _unsigned(size: int) -> np.ndarray:
+    index = np.arange(size)
+    signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
+    return (signs / 2 ** ((size.bit_length() - 1) // 2)).astype(np.float32)

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from nybble.framework import floats, noise, scales
 from nybble.framework.encoding import Encoded, encode
-from nybble.framework.formats import Format, Scaling, get_format
+from nybble.framework.formats import Format, get_format
 from nybble.framework.padding import join_last_axes, split_last_axis
 
 _FP4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
@@ -57,7 +57,7 @@ class QTensor:
         else:
             blocks = split_last_axis(values, self.format.block)
             if self.format.is_microscaled:
-                blocks = _apply_e8m0(blocks, self.scales[..., None])
+                blocks = _apply_e8m0(blocks * scale[..., None], self.scales[..., None])
             else:
                 blocks *= (self.scales.astype(jnp.float32) * scale)[..., None]
             values = join_last_axes(blocks)
@@ -96,7 +96,7 @@ def pack(encoded: Encoded, format: Format) -> tuple[jax.Array, jax.Array | None]
     codes = _pack_fp4(codes) if format.element.bits == 4 else codes.astype(format.element.dtype)
     if block_scales is not None and format.is_microscaled:
         block_scales = floats.exponent_field(block_scales).astype(jnp.uint8).view(jnp.float8_e8m0fnu)
-    elif block_scales is not None and format.scaling is Scaling.TWO_LEVEL:
+    elif block_scales is not None and format.is_two_level:
         block_scales = block_scales.astype(jnp.float8_e4m3fn)
     return codes, block_scales
 

@@ -1,24 +1,38 @@
 """Recipes: how each operand of a linear layer's three products is quantised."""
 
 import dataclasses
+from collections.abc import Iterator
 
 from nybble.framework import hadamard
-from nybble.framework.formats import FORMATS, Format
+from nybble.framework.formats import Format, Scaling, get_format
 from nybble.framework.names import look_up
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, init=False)
 class Quantizer:
     """How one operand is quantised, along the axis that its product contracts."""
 
     format: Format
-    stochastic: bool = False
-    rotate: bool = False
-    """Whether the random Hadamard transform comes first."""
+    stochastic: bool
+    rotation: int
+    """The size of a random Hadamard transform that comes first, or 0."""
+    fresh_signs: bool
+    """Whether that transform's signs are drawn anew in every call."""
 
-    def __post_init__(self) -> None:
-        if self.rotate and self.format.per_row:
+    def __init__(
+        self, format: str | Format, *, stochastic: bool = False, rotation: int = 0, fresh_signs: bool = False
+    ) -> None:
+        vars(self).update(format=get_format(format), stochastic=stochastic, rotation=rotation, fresh_signs=fresh_signs)
+        _check_size("rotation", rotation)
+        if rotation and self.format.per_row:
             raise ValueError("A format with a scale per row cannot be rotated.")
+        if fresh_signs and not rotation:
+            raise ValueError("fresh_signs are those of a rotation, and this quantiser has none.")
+
+    @property
+    def run(self) -> int:
+        """The most elements that share a block's scale or a rotation."""
+        return max(self.format.block or 1, self.format.correction or 1, self.rotation)
 
 
 type Product = tuple[Quantizer, Quantizer]
@@ -35,12 +49,34 @@ class Recipe:
     """(dy, w) in dx = dy @ w.T."""
     wgrad: Product | None = None
     """(x, dy) in dw = x.T @ dy."""
+    _: dataclasses.KW_ONLY
+    requantize: bool = False
+    """Whether the gradients' products quantise x and w as fprop rounded them, rather than the originals."""
+    basis: int = 0
+    """The size of a fixed Hadamard transform that x and w undergo along K ahead of all three products, or 0."""
 
     def __post_init__(self) -> None:
-        if len(self.products) not in (0, 3):
-            raise ValueError(f"Recipe {self.name!r} must give all of fprop, dgrad and wgrad, or none.")
-        if any(left.rotate != right.rotate for left, right in self.products):
-            raise ValueError(f"Recipe {self.name!r} rotates only one operand of a product, which changes its value.")
+        _check_size("basis", self.basis)
+        if fault := next(self._faults(), None):
+            raise ValueError(f"Recipe {self.name!r} {fault}.")
+
+    def _faults(self) -> Iterator[str]:
+        if len(self.products) not in (0, 3) or (not self.products and (self.requantize or self.basis)):
+            yield "must give all of fprop, dgrad and wgrad, or nothing but its name"
+        if any(len(product) != 2 or not all(isinstance(x, Quantizer) for x in product) for product in self.products):
+            yield "must give a pair of Quantizers for each product"
+        if any((a.rotation, a.fresh_signs) != (b.rotation, b.fresh_signs) for a, b in self.products):
+            yield "does not rotate both operands of a product alike, which changes its value"
+        for each in self.fprop or ():
+            if each.fresh_signs:
+                yield "has fresh signs in fprop, which must also run without a key"
+            if each.rotation and (self.requantize or each.format.scaling is Scaling.E8M0_DEVIATION):
+                yield "needs its gradients in the rotated basis: give it a basis in place of fprop's rotation"
+            is_exact_in_16_bits = each.format.is_microscaled or (each.format.is_two_level and not each.format.per_row)
+            if self.requantize and (each.stochastic or not is_exact_in_16_bits):
+                yield "can requantize only after nearest rounding to an MX or NVFP4 format with no scale per row"
+        if self.requantize and any(x.format.bound or x.format.per_row for pair in self.products[1:] for x in pair):
+            yield "cannot requantize to a format with a fixed bound, or with a scale per row"
 
     @property
     def products(self) -> tuple[Product, ...]:
@@ -49,37 +85,63 @@ class Recipe:
     @property
     def blocks(self) -> list[int]:
         """For each of the three products, the longest run of its depth that shares a scale or a rotation."""
-        runs = [[max(each.format.block or 1, hadamard.SIZE if each.rotate else 1) for each in p] for p in self.products]
-        return [max(each) for each in runs] or [1, 1, 1]
+        blocks = [max(each.run for each in product) for product in self.products] or [1, 1, 1]
+        return [max(blocks[0], self.basis), *blocks[1:]]
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [each for product in self.products for each in product]
+
+    @property
+    def has_fresh_signs(self) -> bool:
+        return any(each.fresh_signs for each in self.quantizers)
+
+    @property
+    def forward_run(self) -> int:
+        """Runs of so many along K must stay together even to make the gradients' operands."""
+        formats = [each.format for each in self.fprop or ()]
+        follows_fprop = self.requantize or any(format.scaling is Scaling.E8M0_DEVIATION for format in formats)
+        return self.blocks[0] if follows_fprop else self.basis or 1
 
     @property
     def weight_tile(self) -> int:
-        """The side of the square tiles that the weight is scaled in, or 1."""
-        return max((w.format.tile_rows for _, w in self.products[:2]), default=1)
+        """A weight can be quantised in pieces whose sides are multiples of this."""
+        return max([self.forward_run, *(w.format.tile_rows for _, w in self.products[:2])])
+
+
+def _check_size(name: str, size: int) -> None:
+    if size not in (0, *hadamard.SIZES):
+        raise ValueError(f"A {name} is 0 or one of {hadamard.SIZES}, not {size!r}.")
 
 
 def _nearest(name: str, activations: str, weights: str, gradients: str) -> Recipe:
-    x, w, dy = (Quantizer(FORMATS[format]) for format in (activations, weights, gradients))
+    x, w, dy = (Quantizer(format) for format in (activations, weights, gradients))
     return Recipe(name, fprop=(x, w), dgrad=(dy, w), wgrad=(x, dy))
 
 
-def _nvfp4() -> Recipe:
-    blocks, w = FORMATS["nvfp4"], Quantizer(FORMATS["nvfp4_16x16"])
+def _nvfp4(name: str, activations: str, weights: str, rotation: int) -> Recipe:
     return Recipe(
-        "nvfp4",
-        fprop=(Quantizer(blocks), w),
-        dgrad=(Quantizer(blocks, stochastic=True), w),
-        wgrad=(Quantizer(blocks, rotate=True), Quantizer(blocks, stochastic=True, rotate=True)),
+        name,
+        fprop=(Quantizer(activations), Quantizer(weights)),
+        dgrad=(Quantizer("nvfp4", stochastic=True), Quantizer(weights)),
+        wgrad=(Quantizer(activations, rotation=rotation), Quantizer("nvfp4", stochastic=True, rotation=rotation)),
     )
+
+
+def _unbiased(name: str, forward: str, backward: str, rotation: int, basis: int = 0) -> Recipe:
+    """The gradients' means are those of the rounded forward pass."""
+    nearest, random = Quantizer(forward), Quantizer(backward, stochastic=True, rotation=rotation, fresh_signs=True)
+    return Recipe(name, (nearest, nearest), (random, random), (random, random), requantize=True, basis=basis)
 
 
 def _per_token(recipe: Recipe) -> Recipe:
     """The forward pass scales each token by itself, so that no output depends on a later token."""
     name, (_, w) = f"{recipe.name}_per_token", recipe.products[0]
-    return dataclasses.replace(recipe, name=name, fprop=(Quantizer(FORMATS[name]), w))
+    return dataclasses.replace(recipe, name=name, fprop=(Quantizer(name), w))
 
 
 _FP8 = _nearest("fp8", activations="fp8", weights="fp8", gradients="fp8_e5m2")
+_NVFP4 = _nvfp4("nvfp4", activations="nvfp4", weights="nvfp4_16x16", rotation=16)
 RECIPES = {
     recipe.name: recipe
     for recipe in (
@@ -88,8 +150,11 @@ RECIPES = {
         _per_token(_FP8),
         _nearest("fp8_blockwise", activations="fp8_blockwise", weights="fp8_128x128", gradients="fp8_blockwise"),
         _nearest("mxfp8", activations="mxfp8", weights="mxfp8", gradients="mxfp8"),
-        _nvfp4(),
-        _per_token(_nvfp4()),
+        _NVFP4,
+        _per_token(_NVFP4),
+        _nvfp4("nvfp4_ngpt", activations="nvfp4_unit", weights="nvfp4_unit_16x16", rotation=0),
+        _unbiased("quartet", forward="mxfp4_deviation", backward="mxfp4_unclipped", rotation=32, basis=32),
+        _unbiased("quartet2", forward="nvfp4_4over6", backward="nvfp4_eden", rotation=128),
     )
 }
 

@@ -4,6 +4,7 @@ The order of operations is part of each format's definition: a different one mov
 A magnitude that is not finite always gives a NaN scale, so that the fault reaches the loss.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -18,6 +19,8 @@ from nybble.framework.formats import Format, Scaling
 E8M0_NAN = 255
 LARGEST_INVERTIBLE = 2.0**126
 """The inverse of a larger multiplier is subnormal, and would be flushed to zero."""
+_CLIP = 2.92247856
+"""In standard deviations: where clipping a Gaussian gives FP4 its least squared error."""
 
 
 class Scale(NamedTuple):
@@ -39,15 +42,20 @@ class TensorScale(NamedTuple):
 
 
 def tensor_scale(format: Format, largest: jax.Array) -> TensorScale:
-    if format.scaling is Scaling.TWO_LEVEL:
+    if format.is_two_level:
         encode = jnp.minimum(floats.divide(format.reach, largest), floats.LARGEST)
         encode = jnp.where(encode > 0, encode, 1)
         decode = _nan_unless_finite(largest, floats.divide(largest, format.reach))
     else:
         encode, decode = float_scale(format, largest)
+    decode = undo_gain(format, decode)
     per_block = encode * np.float32(1 / format.element.largest)
     # The barrier stops XLA from merging the constant above into later products.
     return lax.optimization_barrier(TensorScale(encode, decode, floats.divide(1, encode), per_block))
+
+
+def undo_gain(format: Format, scale: jax.Array) -> jax.Array:
+    return scale if format.gain == 1 else lax.optimization_barrier(scale) * np.float32(1 / format.gain)
 
 
 def block_scale(format: Format, largest: jax.Array, tensor: TensorScale | None) -> Scale:
@@ -56,8 +64,47 @@ def block_scale(format: Format, largest: jax.Array, tensor: TensorScale | None) 
         return e8m0_scale(e8m0_field(format, largest), largest)
     if tensor is None:
         return float_scale(format, largest)
-    decode = E4M3.round(largest * tensor.per_block)
-    return Scale(jnp.minimum(floats.divide(1, decode * tensor.inverse), floats.LARGEST), decode)
+    return e4m3_scale(format, largest * tensor.per_block, tensor)
+
+
+def e4m3_scale(
+    format: Format,
+    unrounded: jax.Array,
+    tensor: TensorScale,
+    round: Callable[[jax.Array], jax.Array] = E4M3.round,
+    invert: Callable[[jax.Array], jax.Array] = lambda x: floats.divide(1, x),
+) -> Scale:
+    """A kernel may have faster ways to `round` and to `invert`."""
+    decode = round(unrounded)
+    if format.correction:
+        decode = jnp.where(decode == 0, 1.0, decode)
+    if format.bound is not None:  # No tensor scale has seen this block.
+        decode = _nan_unless_finite(unrounded, decode)
+    return Scale(jnp.minimum(invert(decode * tensor.inverse), floats.LARGEST), decode)
+
+
+def four_and_six(largest: jax.Array, tensor: TensorScale) -> tuple[jax.Array, jax.Array]:
+    """The unrounded scales that take a block's largest magnitude to 4, and to 6."""
+    six = lax.optimization_barrier(floats.divide(largest, 6) * tensor.encode)
+    return six * 1.5, six
+
+
+def corrected(scale: jax.Array, squares: jax.Array, products: jax.Array) -> jax.Array:
+    """EDEN's scale before rounding, given a run's sums of x * x and of x * its rounded value."""
+    return jnp.where(products > 0, scale * (squares / products), scale)
+
+
+def normalizer(largest: jax.Array) -> jax.Array:
+    """The power of two that brings a block's largest magnitude near 1, so that its squares stay in range."""
+    return floats.from_exponent_field(2 * floats.BIAS - _normal_field(largest))
+
+
+def deviation_magnitude(format: Format, largest: jax.Array, variance: jax.Array) -> jax.Array:
+    """The magnitude for which the floor rule gives Quartet's scale. `variance` is that of the normalised block."""
+    element = format.element
+    square = variance * np.float32((_CLIP / element.largest * 2**element.max_exponent) ** 2)
+    field = _normal_field(largest) + ((floats.exponent_field(square) - floats.BIAS) >> 1)  # A root halves an exponent.
+    return _nan_unless_finite(largest, floats.from_exponent_field(jnp.minimum(jnp.maximum(field, 0), 2 * floats.BIAS)))
 
 
 def e8m0_field(format: Format, largest: jax.Array) -> jax.Array:
@@ -81,6 +128,11 @@ def float_scale(format: Format, largest: jax.Array) -> Scale:
     if format.scaling is Scaling.POWER_OF_TWO or format.per_row:
         encode = floats.from_exponent_field(floats.exponent_field(encode))
     return Scale(encode, _nan_unless_finite(largest, floats.divide(1, encode)))
+
+
+def _normal_field(x: jax.Array) -> jax.Array:
+    """Kept where both the power of two and its inverse are normal numbers."""
+    return jnp.minimum(jnp.maximum(floats.exponent_field(x), 1), 2 * floats.BIAS - 1)
 
 
 def _nan_unless_finite(largest: jax.Array, scale: jax.Array) -> jax.Array:

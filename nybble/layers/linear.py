@@ -12,8 +12,10 @@ from jax.typing import DTypeLike
 
 from nybble.framework.overrides import match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.linear import LinearPasses, Quantization
 from nybble.parallel.axis import LONE, Axis
 from nybble.parallel.matmul import OUTPUT_NAME, quantize_weight, split_matmul
 from nybble.parallel.shares import Shares
@@ -25,6 +27,10 @@ DEFAULT_INIT = nnx.initializers.lecun_normal()
 
 class QuantizedWeight(nnx.Variable):
     """A kernel's operands, valid until the kernel changes."""
+
+
+class Probe(nnx.Variable):
+    """The number under which a layer reports its operands' errors."""
 
 
 class Float32Param(nnx.Param):
@@ -49,6 +55,11 @@ class Projection(nnx.Module):
         self.recipe, self.backend, self.split = get_recipe(recipe), backend, UNSPLIT
         self.kernel = nnx.Param(kernel if parts == 1 else kernel.reshape(*kernel.shape[:-1], parts, -1))
         self.quantized: QuantizedWeight | None = nnx.data(None)
+        self.probe: Probe | None = nnx.data(None)
+
+    @property
+    def probe_number(self) -> jax.Array | None:
+        return None if self.probe is None else self.probe[...]
 
     @property
     def ahead(self) -> Shares | None:
@@ -67,7 +78,10 @@ class Projection(nnx.Module):
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend: ...
 
     @abc.abstractmethod
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares: ...
+    def passes(self, dtype: DTypeLike) -> Quantization: ...
+
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
+        return quantize_weight(self.passes(dtype), self.matrix(dtype), key, self.split, self.probe_number)
 
 
 class Linear(Projection):
@@ -106,13 +120,15 @@ class Linear(Projection):
     def multiply(self, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
         x = jnp.asarray(x, self.dtype)
         w = self.matrix(x.dtype)
-        return split_matmul(x, w, self.recipe, key, self.backend, self.split, self.ahead, self.structure)
+        return split_matmul(
+            x, w, self.recipe, key, self.backend, self.split, self.ahead, self.structure, self.probe_number
+        )
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return DENSE.choose_backend(self.recipe, dtype, device, self.backend)
 
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
-        return quantize_weight(self.matrix(dtype), self.recipe, key, self.backend, self.split)
+    def passes(self, dtype: DTypeLike) -> Quantization:
+        return LinearPasses(self.recipe, self.choose_backend(dtype, devices.current()).name)
 
 
 def layers_of[T](model: nnx.Module, kind: type[T]) -> dict[str, T]:
@@ -138,7 +154,7 @@ def quantize_weights(model: nnx.Module, dtype: DTypeLike, key: jax.Array) -> Non
         return layer.quantize(dtype, jax.random.fold_in(key, index))
 
     for index, layer in enumerate(linear_layers(model).values()):
-        if layer.recipe.products:
+        if layer.recipe.products and not layer.recipe.has_fresh_signs:  # Each call draws its own.
             layer.quantized = QuantizedWeight(quantize(layer, index))
 
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from nybble.framework import noise
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
 from nybble.layers.linear import DEFAULT_INIT, Float32Param, Projection, subkey
@@ -17,10 +16,10 @@ from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped.passes import choose_backend
+from nybble.pallas_kernels.linear import Quantization
 from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
 from nybble.parallel.matmul import matmul
 from nybble.parallel.mesh import ONE_DEVICE
-from nybble.parallel.shares import Shares
 
 
 class RouterBias(nnx.Variable):
@@ -49,16 +48,15 @@ class ExpertProjection(Projection):
         self.swiglu = swiglu
 
     def kernels(self, dtype: DTypeLike) -> Kernels:
-        return Kernels(self.matrix(dtype), self.recipe, self.backend, self.swiglu, self.split, self.ahead)
+        return Kernels(
+            self.matrix(dtype), self.recipe, self.backend, self.swiglu, self.split, self.ahead, self.probe_number
+        )
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return choose_backend(self.recipe, dtype, device, self.backend)
 
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
-        kernels, seed = self.kernels(dtype), noise.seed_from_key(key)
-        return self.split.quantize_weight(
-            kernels.passes, jax.lax.stop_gradient(kernels.values), seed, for_backward=True
-        )
+    def passes(self, dtype: DTypeLike) -> Quantization:
+        return self.kernels(dtype).passes
 
 
 class MoE(nnx.Module):

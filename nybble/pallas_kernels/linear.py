@@ -2,7 +2,8 @@
 
 import dataclasses
 import enum
-from typing import Self
+import functools
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,15 +16,17 @@ from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import gemm
 from nybble.pallas_kernels.gemm import hopper as hopper_gemm
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
+from nybble.pallas_kernels.quantize import Request, probes, quantize
 from nybble.pallas_kernels.quantize import hopper as hopper_quantizer
-from nybble.pallas_kernels.quantize import quantize
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
 
 type Operands = tuple[Operand | None, Operand | None]
 """A matrix and its transpose, as far as they are wanted."""
 
-_FOLDING_BACKENDS = ("hopper", "reference_folded")
+_EXACT = {"hopper": "hopper_exact", "reference_folded": "reference"}
+"""The backends that fold, and their counterparts that do not."""
 
 
 def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> Backend:
@@ -80,6 +83,14 @@ class Role(enum.IntEnum):
     GRADIENT = 2
 
 
+_PRODUCTS = "fprop", "dgrad", "wgrad"
+_USES = {Role.INPUT: ((0, 0), (2, 0)), Role.WEIGHT: ((1, 1), (0, 1)), Role.GRADIENT: ((1, 0), (2, 1))}
+"""For a tensor and for its transpose: which product takes it, and as which operand."""
+_TENSORS = "x", "w", "dy"
+OPERANDS = "fprop_x", "fprop_w", "dgrad_dy", "dgrad_w", "wgrad_x", "wgrad_dy"
+"""As probes name them."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Quantization:
     """How a layer's tensors become operands. Each is read once for both of its products."""
@@ -99,34 +110,90 @@ class Quantization:
 
     def quantizers(self, role: Role) -> tuple[Quantizer, Quantizer]:
         """Of the tensor and of its transpose."""
-        fprop, dgrad, wgrad = self.recipe.products
-        return [(fprop[0], wgrad[0]), (dgrad[1], fprop[1]), (dgrad[0], wgrad[1])][role]
+        plain, transposed = (self.recipe.products[product][operand] for product, operand in _USES[role])
+        return plain, transposed
 
     def storage(self, quantizer: Quantizer) -> Storage:
-        return Storage(quantizer, self.backend in _FOLDING_BACKENDS, self.travels)
+        return Storage(quantizer, self.backend in _EXACT, self.travels)
 
     def quantize(
         self,
         x: jax.Array,
         role: Role,
-        seed: jax.Array | None,
+        occasion: Occasion,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
         if not self.recipe.products:
             return Operand(x) if wanted[0] else None, Operand(x, depth_first=True) if wanted[1] else None
-        quantizers = [
-            each if is_wanted else None for each, is_wanted in zip(self.quantizers(role), wanted, strict=True)
-        ]
-        if not any(quantizer and quantizer.stochastic for quantizer in quantizers):
+        forward = _forward_side(role)
+        if not self.recipe.requantize or role is Role.GRADIENT or not wanted[1 - forward]:
+            return self._quantize(x, role, occasion, [side if wanted[side] else None for side in range(2)], grouping)
+        storage = self.storage(self.quantizers(role)[forward])
+        serves_fprop = wanted[forward] and not (storage.is_folded or storage.is_packed)
+        rounded = self.rounded(x, role, occasion if serves_fprop else occasion._replace(probe=None), grouping)
+        backward = self.requantize(rounded, x.shape, role, occasion, grouping)
+        if serves_fprop or not wanted[forward]:
+            first = rounded if serves_fprop else None
+        else:
+            first = self._quantize(x, role, occasion, _only(forward), grouping)[forward]
+        return (backward, first) if forward else (first, backward)
+
+    def rounded(self, x: jax.Array, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
+        """fprop's operand, as 16-bit values under its tensor scale."""
+        exact, side = dataclasses.replace(self, backend=_EXACT.get(self.backend, self.backend)), _forward_side(role)
+        operand: Any = exact.of(self.shard)._quantize(x, role, occasion, _only(side), grouping)[side]
+        return operand
+
+    def requantize(
+        self, rounded: Operand, shape: tuple[int, ...], role: Role, occasion: Occasion, grouping: Grouping | None
+    ) -> Operand:
+        """The gradient's operand, which is the transpose of that one. `shape` is the original's."""
+        side, passes = _forward_side(role), self
+        if side:
+            shape, passes = shape[::-1], self.of(Shard(*self.shard[::-1]), self.travels)
+        values, aligned = rounded.data[: None if grouping else shape[0], : shape[1]], grouping and Grouping(grouping[0])
+        operand: Any = passes._quantize(values, role, occasion, [None, 1 - side], aligned, rounded.tensor_scale)[1]
+        return operand
+
+    def _quantize(
+        self,
+        x: jax.Array,
+        role: Role,
+        occasion: Occasion,
+        sides: list[int | None],
+        grouping: Grouping | None,
+        unit: jax.Array | None = None,
+    ) -> Operands:
+        """`sides` says which of the role's two quantisers, if any, applies to `x` and to its transpose."""
+        plain, transposed = (None if side is None else self._request(role, side, occasion) for side in sides)
+        if not any(each and each.storage.quantizer.stochastic for each in (plain, transposed)):
             seed = None
-        elif seed is None:
+        elif occasion.seed is None:
             seed = noise.seed_from_contents(x if grouping is None else grouping.in_use(x))
             seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
-            seed = noise.substream(seed, int(role))
-        first, second = (self.storage(quantizer) if quantizer else None for quantizer in quantizers)
-        return quantize(x, first, second, on_hopper=self.on_hopper, seed=seed, shard=self.shard, grouping=grouping)
+            seed = occasion.part(int(role)).seed
+        where: dict[str, Any] = {"on_hopper": self.on_hopper, "shard": self.shard, "grouping": grouping}
+        return quantize(x, plain, transposed, seed=seed, unit=unit, **where)
+
+    def _request(self, role: Role, side: int, occasion: Occasion) -> Request:
+        quantizer, (product, _), signs, report = self.quantizers(role)[side], _USES[role][side], None, None
+        if quantizer.fresh_signs:
+            assert occasion.signs is not None
+            signs = noise.substream(~occasion.signs, product)
+        if occasion.probe is not None:
+            report = functools.partial(probes.report, occasion.probe, f"{_PRODUCTS[product]}_{_TENSORS[role]}")
+        return Request(self.storage(quantizer), signs, report)
+
+
+def _forward_side(role: Role) -> int:
+    """fprop takes x as it is, and the transpose of w."""
+    return int(role is Role.WEIGHT)
+
+
+def _only(side: int) -> list[int | None]:
+    return [None, 1] if side else [0, None]
 
 
 class LinearPasses(Quantization):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import folding
-from nybble.framework.formats import Format, Scaling
+from nybble.framework.formats import Format
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.qtensor import QTensor
 from nybble.framework.recipes import Quantizer
@@ -83,7 +83,7 @@ class Storage:
 
     @property
     def is_premultiplied(self) -> bool:
-        return not self.is_folded and (self.format.is_microscaled or self.format.scaling is Scaling.TWO_LEVEL)
+        return not self.is_folded and (self.format.is_microscaled or self.format.is_two_level)
 
     @property
     def is_packed(self) -> bool:

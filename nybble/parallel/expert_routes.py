@@ -11,9 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from nybble.framework import noise
 from nybble.framework.qtensor import QTensor, quantize
-from nybble.pallas_kernels.grouped.experts import ExpertPasses
+from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.groups import take_rows
 from nybble.pallas_kernels.linear import Quantization, Role
 from nybble.pallas_kernels.operand import Operand
@@ -30,7 +29,7 @@ class Journey(NamedTuple):
     grouping: Grouping
     forward_kernels: tuple[Share, ...]
     backward_kernels: tuple[Share, ...]
-    seed: jax.Array | None
+    occasions: Occasions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +38,15 @@ class Resident:
 
     def forward(self, journey: Journey) -> tuple[jax.Array, jax.Array]:
         """The rows' unweighted outputs, and the pre-activation."""
-        x, grouping, kernels, _, seed = journey
-        rows = self.passes.inputs(x, grouping, seed)
-        return self.passes.forward(rows, grouping.groups, [each.gather() for each in kernels], seed)
+        x, grouping, kernels, _, occasions = journey
+        rows = self.passes.inputs(x, grouping, occasions)
+        return self.passes.forward(rows, grouping.groups, [each.gather() for each in kernels], occasions)
 
     def backward(self, journey: Journey, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike) -> Any:
         """As `ExpertPasses.backward`."""
         dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, journey.x))
         kernels = [each.gather_again() for each in journey.backward_kernels]
-        return self.passes.backward(dy, x, journey.grouping, gates, hidden, kernels, journey.seed, dtype)
+        return self.passes.backward(dy, x, journey.grouping, gates, hidden, kernels, journey.occasions, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,11 +66,13 @@ class Travelling:
 
         def serve(index: jax.Array, carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             round = exchange.round(index)
-            out, hidden = self.passes.forward(self._receive(round, sent), round.groups, kernels, _seed(journey, index))
+            out, hidden = self.passes.forward(
+                self._receive(round, sent), round.groups, kernels, _occasions(journey, index)
+            )
             return round.reply(out, carry[0]), hidden
 
-        hidden = jnp.zeros((exchange.aligned_rows, 2 * self.passes.ffn), self.passes.dtype)
-        return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey), hidden))
+        hidden = jnp.zeros((exchange.aligned_rows, self.passes.up_shape[1]), self.passes.dtype)
+        return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey, self.passes.down_shape[1]), hidden))
 
     def backward(self, journey: Journey, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike) -> Any:
         exchange, passes = self._exchange(journey), self.passes
@@ -79,7 +80,7 @@ class Travelling:
         kernels = [each.gather_again() for each in journey.backward_kernels]
 
         def serve(index: jax.Array, carry: Any) -> Any:
-            round, seed = exchange.round(index), _seed(journey, index)
+            round, occasions = exchange.round(index), _occasions(journey, index)
 
             def recompute() -> jax.Array:
                 rows = self._receive(round, self._inputs(journey))
@@ -88,24 +89,24 @@ class Travelling:
             own_hidden = lax.cond(index == exchange.rounds - 1, lambda: hidden, recompute)
             own_dy, x = (_decode(jax.tree.map(round.send, copy), dy.dtype) for copy in copies)
             *of_rows, of_kernels = passes.backward(
-                own_dy, x, Grouping(round.groups), round.send(gates), own_hidden, kernels, seed, dtype
+                own_dy, x, Grouping(round.groups), round.send(gates), own_hidden, kernels, occasions, dtype
             )
             return *map(round.reply, of_rows, carry[:2]), jax.tree.map(jnp.add, carry[2], of_kernels)
 
         experts = exchange.counts.shape[2]
-        sums = [jnp.zeros((experts, *shape), dtype) for shape in passes.kernel_shapes]
-        return lax.fori_loop(0, exchange.rounds, serve, (self._blank_rows(journey), jnp.zeros_like(gates), sums))
+        sums = [jnp.zeros((experts, *shape), dtype) for shape in (passes.up_shape, passes.down_shape)]
+        drows = self._blank_rows(journey, passes.up_shape[0])
+        return lax.fori_loop(0, exchange.rounds, serve, (drows, jnp.zeros_like(gates), sums))
 
     def _exchange(self, journey: Journey) -> Exchange:
         """Devices that talk within a round must take as many: to gather a kernel again, or to agree on scales."""
-        recipes = self.passes.up.recipe, self.passes.down.recipe
-        quantizers = [each for recipe in recipes for product in recipe.products for each in product]
+        quantizers = self.passes.up.recipe.quantizers + self.passes.down.recipe.quantizers
         must_agree = any(each.format.has_tensor_scale or each.stochastic for each in quantizers)
         return Exchange.of(journey.grouping.groups, self.axis, self.replicas if must_agree else self.storage)
 
     def _inputs(self, journey: Journey) -> Operand:
         up = self.passes.up.of(Shard((self.replicas + self.axis).names), travels=True)
-        return dataclasses.replace(self.passes, up=up).inputs(journey.x, journey.grouping, journey.seed)
+        return dataclasses.replace(self.passes, up=up).inputs(journey.x, journey.grouping, journey.occasions)
 
     def _receive(self, round: Round, sent: Operand) -> Operand:
         up, rows = self.passes.up, sent.map_rows(round.send)
@@ -115,8 +116,8 @@ class Travelling:
             return rows
         return up.of(up.shard, travels=True).storage(up.quantizers(Role.INPUT)[0]).unpack(rows)
 
-    def _blank_rows(self, journey: Journey) -> jax.Array:
-        return jnp.zeros((journey.grouping.groups.aligned_rows, self.passes.width), self.passes.dtype)
+    def _blank_rows(self, journey: Journey, width: int) -> jax.Array:
+        return jnp.zeros((journey.grouping.groups.aligned_rows, width), self.passes.dtype)
 
 
 def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array) -> list[jax.Array | QTensor]:
@@ -131,7 +132,12 @@ def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array) -> list[jax.Array
         if not quantization.recipe.products or x.dtype == jnp.float16:  # Rounding up could leave float16's range.
             return x
         quantizer = quantization.quantizers(role)[0]
-        if quantizer.format.has_tensor_scale or quantizer.stochastic or quantizer.rotate:
+        if (
+            quantizer.format.has_tensor_scale
+            or quantizer.stochastic
+            or quantizer.rotation
+            or quantization.recipe.requantize
+        ):
             return x
         return quantize(x, quantizer.format)
 
@@ -142,5 +148,6 @@ def _decode(copy: jax.Array | QTensor, dtype: DTypeLike) -> jax.Array:
     return copy.dequantize().astype(dtype) if isinstance(copy, QTensor) else copy
 
 
-def _seed(journey: Journey, round: jax.Array) -> jax.Array | None:
-    return None if journey.seed is None else noise.substream(journey.seed, round)
+def _occasions(journey: Journey, round: jax.Array) -> Occasions:
+    up, down = journey.occasions
+    return up.part(round), down.part(round)

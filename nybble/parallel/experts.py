@@ -11,14 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from nybble.framework import noise
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
+from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.grouped.dispatch import Dispatch
-from nybble.pallas_kernels.grouped.experts import ExpertPasses, seeds
+from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import TILE
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
 from nybble.parallel.expert_routes import Journey, Resident, Travelling
 from nybble.parallel.matmul import OUTPUT_NAME
@@ -37,6 +38,7 @@ class Kernels(NamedTuple):
     swiglu: bool
     split: Split = UNSPLIT
     ahead: Shares | None = None
+    probe: jax.Array | int | None = None
 
     @property
     def passes(self) -> GroupedPasses:
@@ -65,11 +67,13 @@ def mix_experts(
         by_device = numbers.reshape(-1, up.split.experts.size, 1, len(up.values))
         return jnp.repeat(by_device, up.split.outputs.size, 2).reshape(len(by_device), -1)
 
-    def local(x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: list[jax.Array], seed: Any) -> jax.Array:
-        call = _Call(up.passes, down.passes, (up.split, down.split), down.split.shape(kernels[1]), x.dtype, router)
-        arrays = as_matrix(x), for_each_part(chosen), for_each_part(weights), kernels
+    def local(x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: Any, occasions: Occasions) -> jax.Array:
+        kernels = [prepare_weight(w, each.recipe) for w, each in zip(kernels, (up, down), strict=True)]
+        shapes = up.split.shape(kernels[0]), down.split.shape(kernels[1])
+        call = _Call(up.passes, down.passes, (up.split, down.split), shapes, x.dtype, router)
+        arrays = prepare_input(as_matrix(x), up.recipe), for_each_part(chosen), for_each_part(weights), kernels
         arrays = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays)
-        return _mix(call, *arrays, [up.ahead, down.ahead], seed).reshape(x.shape)
+        return _mix(call, *arrays, [up.ahead, down.ahead], occasions).reshape(x.shape)
 
     if (mesh := mesh_of(x, up.values)).explicit_axes:
         splits = (Split.from_types(mesh, x, each.values, each.recipe) for each in (up, down))
@@ -79,7 +83,8 @@ def mix_experts(
         )
     in_specs = tokens, tokens, tokens, [up.split.spec(3), down.split.spec(3)], jax.P()
     region = per_device(local, mesh, in_specs, tokens, is_typed=True)
-    return region(x, chosen, weights, [up.values, down.values], noise.seed_from_key(key))
+    first, second = (Occasion.of(key, each.recipe, x, each.probe).part(index) for index, each in enumerate((up, down)))
+    return region(x, chosen, weights, [up.values, down.values], (first, second))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,16 +92,16 @@ class _Call:
     up: GroupedPasses
     down: GroupedPasses
     splits: tuple[Split, Split]
-    down_shape: tuple[int, int]
+    shapes: tuple[tuple[int, int], tuple[int, int]]
     dtype: Any
     router: Router
 
     @property
     def route(self) -> Resident | Travelling:
-        split, (ffn, width) = self.splits[0], self.down_shape
+        split = self.splits[0]
         axis = split.experts + split.outputs
         shard = Shard((split.tokens - axis).names, split.outputs.names)
-        passes = ExpertPasses(self.up.of(shard), self.down.of(shard), width, ffn, self.dtype)
+        passes = ExpertPasses(self.up.of(shard), self.down.of(shard), *self.shapes, self.dtype)
         return Travelling(passes, axis, split.tokens - axis, split.storage) if axis else Resident(passes)
 
 
@@ -106,15 +111,15 @@ def _mix(call: _Call, *arguments: Any) -> jax.Array:
 
 
 def _forward(call: _Call, *arguments: Any, for_backward: bool = True) -> tuple[jax.Array, Any]:
-    x, chosen, weights, kernels, ahead, seed = arguments
-    of_each = zip((call.up, call.down), call.splits, kernels, ahead, seeds(seed), strict=True)
+    x, chosen, weights, kernels, ahead, occasions = arguments
+    of_each = zip((call.up, call.down), call.splits, kernels, ahead, occasions, strict=True)
     backward_kernels, forward_kernels = zip(
         *(shares or split.quantize_weight(passes, w, own, for_backward) for passes, split, w, shares, own in of_each),
         strict=True,
     )
     choices = call.router.top_k * call.splits[0].outputs.size
     dispatch = Dispatch.of(chosen, choices, may_exceed=call.router.token_rounding)
-    journey = Journey(x, Grouping(dispatch.groups, dispatch.sources()), forward_kernels, backward_kernels, seed)
+    journey = Journey(x, Grouping(dispatch.groups, dispatch.sources()), forward_kernels, backward_kernels, occasions)
     rows, hidden = call.route.forward(journey)
     saved = jax.tree.map(lambda leaf: checkpoint_name(leaf, OUTPUT_NAME), (dispatch, journey.grouping, hidden))
     return vary_like(dispatch.combine(rows, weights), x), (journey._replace(grouping=saved[1]), weights, *saved[::2])

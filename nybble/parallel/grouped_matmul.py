@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from nybble.framework import noise
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.parallel.matmul import check_dtypes
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of, vary_like
 
@@ -40,7 +41,9 @@ def grouped_matmul(
     if not (x.size and w.size):
         return jnp.zeros((len(x), w.shape[2]), x.dtype)
     x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
-    return _product(passes, w.shape[1], x, w, sizes, noise.seed_from_key(key))
+    occasion = Occasion.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
+    x, w = prepare_input(x, recipe), prepare_weight(w, recipe)
+    return _product(passes, w.shape[1], x, w, sizes, occasion)
 
 
 def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
@@ -63,23 +66,31 @@ def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(passes: GroupedPasses, width: int, x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any) -> jax.Array:
-    return _forward(passes, width, x, w, sizes, seed, for_backward=False)[0]
+def _product(
+    passes: GroupedPasses, width: int, x: jax.Array, w: jax.Array, sizes: jax.Array, occasion: Occasion
+) -> jax.Array:
+    return _forward(passes, width, x, w, sizes, occasion, for_backward=False)[0]
 
 
 def _forward(
-    passes: GroupedPasses, _: int, x: jax.Array, w: jax.Array, sizes: jax.Array, seed: Any, for_backward: bool = True
+    passes: GroupedPasses,
+    _: int,
+    x: jax.Array,
+    w: jax.Array,
+    sizes: jax.Array,
+    occasion: Occasion,
+    for_backward: bool = True,
 ) -> tuple[jax.Array, Any]:
-    def local(x: jax.Array, w: jax.Array, groups: Groups, seed: Any) -> Any:
-        w_backward, w_forward = passes.quantize(w, Role.WEIGHT, seed, (for_backward, True))
+    def local(x: jax.Array, w: jax.Array, groups: Groups, occasion: Occasion) -> Any:
+        w_backward, w_forward = passes.quantize(w, Role.WEIGHT, occasion, (for_backward, True))
         assert w_forward is not None
-        return *passes.forward(x, w_forward, groups, seed, w.shape[2], for_backward), w_backward
+        return *passes.forward(x, w_forward, groups, occasion, w.shape[2], for_backward), w_backward
 
     are_valid = jnp.all((sizes >= 0) & (sizes <= len(x)) & (jnp.cumsum(sizes) <= len(x)))
     groups = Groups(jnp.where(are_valid, sizes, 0), len(x))
-    y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, seed)
+    y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, occasion)
     y = vary_like(y, x).at[jnp.where(are_valid, len(y), 0)[None]].set(jnp.nan, mode="drop")
-    return y, (*operands, groups, seed)
+    return y, (*operands, groups, occasion)
 
 
 def _backward(passes: GroupedPasses, width: int, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
-from nybble.framework import noise
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices
-from nybble.pallas_kernels.linear import LinearPasses, Role, choose_backend, unquantized_product
+from nybble.pallas_kernels.linear import LinearPasses, Quantization, Role, unquantized_product
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.parallel.axis import Axis
 from nybble.parallel.regions import gather, mesh_of, per_device, reshard, spec_of, vary_like
@@ -43,10 +44,10 @@ def matmul(
     return split_matmul(jnp.asarray(x), jnp.asarray(w), get_recipe(recipe), key, backend)[0]
 
 
-def quantize_weight(w: jax.Array, recipe: Recipe, key: jax.Array | None, backend: str, split: Split) -> Shares:
-    """Ahead of several products."""
-    passes = LinearPasses(recipe, choose_backend(recipe, devices.current(), backend).name)
-    return split.quantize_weight(passes, jax.lax.stop_gradient(w), noise.seed_from_key(key), for_backward=True)
+def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> Shares:
+    """Ahead of several products, whose recipe has no fresh signs."""
+    w = prepare_weight(jax.lax.stop_gradient(w), passes.recipe)
+    return split.quantize_weight(passes, w, Occasion.of(key, passes.recipe, w, probe), for_backward=True)
 
 
 def split_matmul(
@@ -58,6 +59,7 @@ def split_matmul(
     split: Split = UNSPLIT,
     ahead: Shares | None = None,
     structure: Structure = DENSE,
+    probe: jax.Array | int | None = None,
 ) -> tuple[jax.Array, Any]:
     """As `matmul`, or inside `shard_map` one device's part of it. With weights quantised `ahead`, `w` is not read.
 
@@ -70,17 +72,18 @@ def split_matmul(
     if not (x.size and w.size) or (structure is DENSE and not (recipe.products or any(split.sides))):
         return unquantized_product(x, gather(w)), None
 
-    def local(x: jax.Array, w: jax.Array, structure: Structure, seed: jax.Array | None) -> Any:
+    def local(x: jax.Array, w: jax.Array, structure: Structure, occasion: Occasion) -> Any:
+        x, w = prepare_input(x, recipe), prepare_weight(w, recipe)
         call, arrays = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), (x, w, structure)
         return _product(
-            call, *jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays), ahead, seed
+            call, *jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays), ahead, occasion
         )
 
     if (mesh := mesh_of(x, w)).explicit_axes:
         split = Split.from_types(mesh, x, w, recipe)
         w = reshard(w, split.spec(w.ndim), mesh)
     region = per_device(local, mesh, (spec_of(x), split.spec(w.ndim), jax.P(), jax.P()), spec_of(x), is_typed=True)
-    return region(x, w, structure, noise.seed_from_key(key))
+    return region(x, w, structure, Occasion.of(key, recipe, x, probe))
 
 
 def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:
@@ -108,37 +111,43 @@ class _Call:
     w_dtype: DTypeLike
 
     def quantize(
-        self, x: jax.Array, role: Role, seed: Any, wanted: tuple[bool, bool], features: Axis, pooled: Axis
+        self, x: jax.Array, role: Role, occasion: Occasion, wanted: tuple[bool, bool], features: Axis, pooled: Axis
     ) -> Shares:
         passes = self.passes.of(Shard(self.split.tokens.names, features.names))
-        return quantize_shares(passes, x, role, seed, wanted, pooled)
+        return quantize_shares(passes, x, role, occasion, wanted, pooled)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, seed: Any) -> Any:
-    return _forward(call, x, w, structure, ahead, seed, for_backward=False)[0]
+def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, occasion: Occasion) -> Any:
+    return _forward(call, x, w, structure, ahead, occasion, for_backward=False)[0]
 
 
 def _forward(
-    call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, seed: Any, for_backward: bool = True
+    call: _Call,
+    x: jax.Array,
+    w: jax.Array,
+    structure: Structure,
+    ahead: Any,
+    occasion: Occasion,
+    for_backward: bool = True,
 ) -> tuple[Any, Any]:
     split, dtype, tokens = call.split, jnp.result_type(call.x_dtype, call.w_dtype), _pooled(x, call.split.outputs)
-    w_backward, w_forward = ahead or structure.quantize_weight(call.passes, w, split, seed, for_backward)
-    by_token, by_feature = call.quantize(x, Role.INPUT, seed, (True, for_backward), split.inputs, split.outputs)
+    w_backward, w_forward = ahead or structure.quantize_weight(call.passes, w, split, occasion, for_backward)
+    by_token, by_feature = call.quantize(x, Role.INPUT, occasion, (True, for_backward), split.inputs, split.outputs)
     found = structure.fprop(
         call.passes, by_token.gather(), w_forward.gather(), (math.prod(tokens), call.shape[1]), dtype
     )
     y, activation = jax.tree.map(lambda each: vary_like(each.reshape(*tokens, each.shape[1]), x), found)
-    return (split.inputs.scatter_sum(y, -2), activation), (by_feature, w_backward, structure, seed)
+    return (split.inputs.scatter_sum(y, -2), activation), (by_feature, w_backward, structure, occasion)
 
 
 def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None, None]:
-    (x, w, structure, seed), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
+    (x, w, structure, occasion), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
 
     def quantize(dy: jax.Array, wanted: tuple[bool, bool]) -> Shares:
-        return call.quantize(dy, Role.GRADIENT, seed, wanted, split.outputs, split.inputs)
+        return call.quantize(dy, Role.GRADIENT, occasion, wanted, split.outputs, split.inputs)
 
-    if (for_wgrad := structure.gradient_for_wgrad(dy, split, seed)) is dy:
+    if (for_wgrad := structure.gradient_for_wgrad(dy, split, occasion.seed)) is dy:
         by_token, by_feature = quantize(dy, (True, True))
     else:
         by_token, by_feature = quantize(dy, (True, False))[0], quantize(for_wgrad, (False, True))[1]

@@ -14,6 +14,7 @@ from jax import lax
 
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.parallel.axis import LONE, Axis
@@ -66,7 +67,7 @@ def quantize_shares(
     passes: Quantization,
     x: jax.Array,
     role: Role,
-    seed: jax.Array | None,
+    occasion: Occasion,
     wanted: tuple[bool, bool],
     axis: Axis = LONE,
     along: int = 0,
@@ -77,7 +78,7 @@ def quantize_shares(
     """
 
     def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> Any:
-        return passes.quantize(x if role == Role.WEIGHT else as_matrix(x), role, seed, wanted)
+        return passes.quantize(x if role == Role.WEIGHT else as_matrix(x), role, occasion, wanted)
 
     runs = 1 if role == Role.WEIGHT else math.prod(x.shape[:-2])
     if not axis or not passes.recipe.products:
@@ -93,7 +94,7 @@ def quantize_shares(
         quantizer, part, own_runs = passes.quantizers(role)[side], x, runs if side == 0 else 1
         rows = own_runs * x.shape[side - 2] * (axis.size if side == along else 1)
         if side != along:
-            multiple = axis.size * quantizer.format.tile_rows
+            multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run)
             part = axis.swap(pad_to_multiple(x, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
         shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
         travelling = passes.of(shard, travels=True)

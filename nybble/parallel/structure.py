@@ -15,6 +15,7 @@ from nybble.pallas_kernels import linear, sparse
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.sparse import SparseGemm
 from nybble.pallas_kernels.sparse.compact import quantize_blocks
@@ -37,9 +38,9 @@ class Structure:
         return split.shape(w) if w.ndim == 2 else w.shape  # type: ignore[return-value]
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, seed: Any, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
     ) -> Shares:
-        return split.quantize_weight(passes, w, seed, for_backward)
+        return split.quantize_weight(passes, w, occasion, for_backward)
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
         return dy
@@ -72,9 +73,9 @@ class Compact(Structure):
         return self.pattern.grid[0] * self.pattern.block, self.pattern.grid[1] * self.pattern.block
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, seed: Any, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
     ) -> Shares:
-        backward, forward = quantize_blocks(passes, w, self.pattern, seed, for_backward)
+        backward, forward = quantize_blocks(passes, w, self.pattern, occasion, for_backward)
         return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
@@ -131,17 +132,21 @@ class TwoFour(Structure):
     """Of the outputs. A device has its share of each."""
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
-        by_feature = jnp.moveaxis(dy.reshape(-1, dy.shape[-1]), 1, 0)
+        by_feature = dy.reshape(-1, dy.shape[-1]).T
         seed = noise.seed_from_contents(dy) if seed is None else noise.substream(seed, len(Role))
-        # Positions in the whole of dy, so that the sample does not depend on how it is split.
-        part, feature = jnp.divmod(jnp.arange(len(by_feature)), len(by_feature) // self.parts)
-        features = (split.outputs.index() * (len(by_feature) // self.parts) + feature) * self.parts + part
-        length, fours = (
-            dy.shape[-2] if split.inputs else math.prod(dy.shape[:-1]),
-            -(-by_feature.shape[1] // two_four.GROUP),
-        )
-        row, token = jnp.divmod(jnp.arange(fours) * two_four.GROUP, length)
-        row += split.tokens.index() * (by_feature.shape[1] // length)
-        tokens = (row * split.inputs.size + split.inputs.index()) * length + token
-        uniform = noise.uniform(noise.row_seeds(seed, features[:, None]), tokens) + 0.5
+        row_seeds = noise.row_seeds(seed, self._features(dy, split)[:, None])
+        uniform = noise.uniform(row_seeds, self._tokens(dy, split)[:: two_four.GROUP]) + 0.5
         return jnp.where(self.is_sparse, two_four.sample(by_feature, uniform).T.reshape(dy.shape), dy)
+
+    # Positions in the whole of dy, so that the sample does not depend on how that is split.
+    def _features(self, dy: jax.Array, split: Split) -> jax.Array:
+        per_part = dy.shape[-1] // self.parts
+        part, feature = jnp.divmod(jnp.arange(dy.shape[-1]), per_part)
+        return (split.outputs.index() * per_part + feature) * self.parts + part
+
+    def _tokens(self, dy: jax.Array, split: Split) -> jax.Array:
+        count = math.prod(dy.shape[:-1])
+        length = dy.shape[-2] if split.inputs else count  # Tensor parallelism shares out each row.
+        row, token = jnp.divmod(jnp.arange(count), length)
+        row += split.tokens.index() * (count // length)
+        return (row * split.inputs.size + split.inputs.index()) * length + token

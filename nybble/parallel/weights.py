@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.parallel.axis import LONE, Axis
 from nybble.parallel.mesh import Axes
@@ -66,10 +67,10 @@ class Split:
         k, n = w.shape[-2:]
         return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
 
-    def quantize_weight(self, passes: Quantization, w: jax.Array, seed: jax.Array | None, for_backward: bool) -> Shares:
+    def quantize_weight(self, passes: Quantization, w: jax.Array, occasion: Occasion, for_backward: bool) -> Shares:
         """For the backward pass, and for the forward pass."""
         passes = passes.of(Shard(self.inputs.names, self.outputs.names))
-        return quantize_shares(passes, w, Role.WEIGHT, seed, (for_backward, True), self.storage, self.storage_side)
+        return quantize_shares(passes, w, Role.WEIGHT, occasion, (for_backward, True), self.storage, self.storage_side)
 
     def partial_dtype(self, dtype: DTypeLike) -> DTypeLike:
         """Partial sums travel in float32; a lone device writes the final dtype directly."""

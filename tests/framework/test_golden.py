@@ -25,6 +25,7 @@ FILES = {
     "nvfp4_1x16": "nvfp4",
     "nvfp4_16x16": "nvfp4_16x16",
     "nvfp4_rht": "nvfp4",
+    "nvfp4_4over6": "nvfp4_4over6",
     "fp8_1x128_pow2": "fp8_blockwise",
     "fp8_1x128_fp32": with_float32_scales("fp8_blockwise"),
     "fp8_128x128_pow2": "fp8_128x128",
@@ -62,8 +63,8 @@ def test_codes_scales_and_values(reference_data, file):
 
 def test_rotation(reference_data):
     inputs, vectors = (np.load(reference_data / "golden" / f"{name}.npz") for name in ("inputs", "nvfp4_rht"))
-    np.testing.assert_array_equal(np.sign(hadamard.matrix()[:, 0]), vectors["signs"])
+    np.testing.assert_array_equal(np.sign(hadamard.matrix(16)[:, 0]), vectors["signs"])
     for case in cases(vectors):
-        rotated, expected = jax.jit(hadamard.rotate)(inputs[case].T), vectors[f"{case}__rotated"]
+        rotated, expected = hadamard.rotate(inputs[case].T, 16), vectors[f"{case}__rotated"]
         assert np.mean(rotated != expected) < 1e-3, case
         np.testing.assert_allclose(rotated, expected, rtol=2**-7, atol=2**-20 * np.abs(expected).max())

@@ -1,14 +1,16 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import normal, relative_error
+from helpers import hostile, normal, relative_error
 
 import nybble
 from nybble.framework.formats import FORMATS
 
 MAIN_FORMATS = ["mxfp8", "mxfp8_e5m2", "mxfp4", "nvfp4", "nvfp4_16x16", "fp8", "fp8_blockwise"]
-MAIN_FORMATS += ["nvfp4_per_token", "fp8_per_token"]
+MAIN_FORMATS += ["nvfp4_per_token", "fp8_per_token", "nvfp4_4over6", "nvfp4_eden"]
 
 
 def round_trip(x, format, axis=-1, key=None):
@@ -30,7 +32,7 @@ def test_zeros_stay_zero(format):
     assert not round_trip(0 * x, format).any()
 
 
-@pytest.mark.parametrize("format", MAIN_FORMATS)
+@pytest.mark.parametrize("format", [*MAIN_FORMATS, "mxfp4_deviation", "nvfp4_unit"])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_non_finite_values_are_never_laundered(format, axis):
     x = np.array(normal(32, 128))
@@ -40,6 +42,37 @@ def test_non_finite_values_are_never_laundered(format, axis):
             poisoned[position, position] = bad
             block = np.moveaxis(round_trip(poisoned, format, axis), axis, 1)[position, position // 16 * 16 :][:16]
             assert np.isnan(block).all()
+
+
+@pytest.mark.parametrize(
+    ("format", "key", "published"),
+    [
+        ("nvfp4", None, 9.0),
+        ("nvfp4_4over6", None, 7.6),
+        ("nvfp4_16x16", None, 12.4),
+        ("nvfp4_unclipped", 0, 23.5),
+        pytest.param(dataclasses.replace(FORMATS["nvfp4_eden"], correction=128), 0, 9.8, id="eden per 128"),
+        ("nvfp4_eden", 0, 9.3),  # The paper gives no figure for its kernels' runs of 16.
+    ],
+)
+def test_the_squared_errors_of_quartet_ii(format, key, published):
+    x = normal(256, 1024)
+    error = np.mean((round_trip(x, format, key=None if key is None else jax.random.key(key)) - x) ** 2)
+    assert 1e3 * error == pytest.approx(published, rel=0.03)
+
+
+@pytest.mark.parametrize("magnitude", [1e-30, 1, 1e30])
+def test_quartets_scale_follows_the_standard_deviation(magnitude):
+    x = hostile(64, 128)[1::5] * np.float32(magnitude / 1e3) + np.float32(magnitude) * normal(13, 128)
+    deviations = np.float64(x).reshape(-1, 4, 32).std(-1)
+    scales = nybble.quantize(x, "mxfp4_deviation").scales.astype(jnp.float32)
+    np.testing.assert_array_equal(scales, 2 ** np.floor(np.log2(deviations * 2.92247856 / 6)))
+
+
+def test_a_bounded_format_looks_at_no_other_block():
+    x = normal(4, 64) / 8
+    np.testing.assert_array_equal(round_trip(x, "nvfp4_unit")[1:], round_trip(x.at[0, 0].set(1), "nvfp4")[1:])
+    assert round_trip(x.at[0, 0].set(7), "nvfp4_unit")[0, 0] == pytest.approx(1)
 
 
 @pytest.mark.parametrize(("largest", "scale", "value"), [(500, 2, 512), (448, 1, 448), (449, 2, 448)])

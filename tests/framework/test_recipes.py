@@ -1,7 +1,6 @@
 import pytest
 
 from nybble import Quantizer, Recipe
-from nybble.framework.formats import FORMATS
 from nybble.framework.overrides import match_overrides
 
 PATHS = [f"blocks/{block}/{name}" for block in range(12) for name in ("attention/qkv", "mlp/up")] + ["head"]
@@ -33,9 +32,24 @@ def test_a_pattern_must_match(pattern):
         matched({pattern: "bf16"})
 
 
-def test_inconsistent_recipes_are_refused():
-    plain, rotated = Quantizer(FORMATS["nvfp4"]), Quantizer(FORMATS["nvfp4"], rotate=True)
-    with pytest.raises(ValueError, match="rotates only one operand"):
-        Recipe("mine", (plain, plain), (plain, plain), (plain, rotated))
-    with pytest.raises(ValueError, match="all of fprop, dgrad and wgrad"):
-        Recipe("mine", fprop=(plain, plain))
+PLAIN, ROTATED = Quantizer("nvfp4"), Quantizer("nvfp4", rotation=16)
+FRESH = Quantizer("nvfp4", rotation=16, fresh_signs=True)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"wgrad": (PLAIN, ROTATED)}, "rotate both operands of a product alike"),
+        ({"wgrad": (FRESH, ROTATED)}, "rotate both operands of a product alike"),
+        ({"dgrad": None}, "all of fprop, dgrad and wgrad"),
+        ({"dgrad": ("nvfp4", "nvfp4")}, "a pair of Quantizers"),
+        ({"fprop": (FRESH, FRESH)}, "fresh signs in fprop"),
+        ({"fprop": (ROTATED, ROTATED), "requantize": True}, "give it a basis"),
+        ({"fprop": (Quantizer("fp8"), PLAIN), "requantize": True}, "MX or NVFP4 format"),
+        ({"dgrad": (PLAIN, Quantizer("nvfp4_unit")), "requantize": True}, "fixed bound"),
+        ({"basis": 24}, "A basis is 0 or one of"),
+    ],
+)
+def test_inconsistent_recipes_are_refused(changes, message):
+    with pytest.raises(ValueError, match=message):
+        Recipe("mine", **dict.fromkeys(("fprop", "dgrad", "wgrad"), (PLAIN, PLAIN)) | changes)

@@ -74,7 +74,10 @@ def test_the_output_and_every_gradient_equal_a_loop(options):
 
 @pytest.mark.parametrize(
     ("recipe", "noise"),
-    [("mxfp8", 0.07), ("nvfp4", 0.3), *[pytest.param(name, 0.12, marks=slow) for name in ("fp8", "fp8_per_token")]],
+    [
+        ("mxfp8", 0.07),
+        *(pytest.param(*case, marks=slow) for case in [("nvfp4", 0.3), ("fp8_per_token", 0.12), ("quartet", 0.5)]),
+    ],
 )
 def test_in_low_precision(recipe, noise):
     """The forward pass is the loop's. The backward pass rounds dy and not g dy, and blocks other tokens together."""

@@ -62,6 +62,8 @@ def linear_shapes(m, k, n):
         ("nvfp4", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n256k16.f32.bf16.bf16"),
         pytest.param("nvfp4", "auto", (100, 100, 300), jnp.float32, "m64n128k16.f32.bf16.bf16", marks=slow),
         pytest.param("fp8", "auto", (2048, 1024, 640), jnp.float16, "m64n128k32.f32.e5m2.e4m3", marks=slow),
+        pytest.param("quartet", "auto", (8192, 2048, 7168), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=slow),
+        pytest.param("quartet2", "auto", (8192, 2048, 5120), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=slow),
         ("fp8_blockwise", "auto", (2048, 1024, 1536), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3"),
     ],
 )

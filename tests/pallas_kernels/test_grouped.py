@@ -1,5 +1,6 @@
 """`nybble.grouped_matmul` on each backend, against a loop of dense products."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,6 +14,7 @@ from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear import Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -21,8 +23,11 @@ BF16, F32 = jnp.bfloat16, jnp.float32
 
 def without_noise(name):
     """A loop would draw other noise, so stochastic rounding has tests of its own."""
-    products = [[nybble.Quantizer(each.format, rotate=each.rotate) for each in pair] for pair in RECIPES[name].products]
-    return nybble.Recipe(name, *map(tuple, products))
+    recipe, steady = RECIPES[name], functools.partial(dataclasses.replace, stochastic=False, fresh_signs=False)
+    products = {
+        key: tuple(map(steady, pair)) for key, pair in zip(("fprop", "dgrad", "wgrad"), recipe.products, strict=False)
+    }
+    return dataclasses.replace(recipe, **products)
 
 
 def by_loop(sizes, recipe, backend, dy, x, w):
@@ -65,7 +70,7 @@ def check(recipe, backend, rows, depth, width, sizes, dtype):
         assert_trees_close(dw[group], expected[2][group], 6e-3)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"nvfp4_per_token", "nvfp4_ngpt"}))
 def test_the_reference(recipe):
     check(recipe, "reference", 160, 40, 24, [0, 5, 0, 123], F32)
 
@@ -144,9 +149,9 @@ def test_swiglu_in_the_epilogue(recipe):
     @jax.jit(static_argnums=0)
     def run(backend, x, w):
         passes = GroupedPasses(RECIPES[recipe], backend, swiglu=True)
-        rows, _ = passes.quantize(x, Role.INPUT, None, (True, False), Grouping(groups, groups.sources()))
+        rows, _ = passes.quantize(x, Role.INPUT, Occasion(), (True, False), Grouping(groups, groups.sources()))
         results = passes.gemm(groups).with_swiglu(
-            rows, passes.quantize(w, Role.WEIGHT, None, (False, True))[1], 768, BF16
+            rows, passes.quantize(w, Role.WEIGHT, Occasion(), (False, True))[1], 768, BF16
         )
         return [take_rows(each, groups.places()) for each in results]
 

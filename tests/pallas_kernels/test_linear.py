@@ -33,6 +33,8 @@ def matmul(recipe, backend):
         pytest.param("fp8_blockwise", "hopper", ["reference"], marks=slow),
         pytest.param("fp8_per_token", "hopper", ["reference"], marks=slow),
         pytest.param("nvfp4_per_token", "hopper", ["reference"], marks=gpu),
+        pytest.param("quartet", "hopper", ["reference"], marks=slow),
+        pytest.param("quartet2", "hopper", ["reference"], marks=slow),
     ],
 )
 def test_all_three_products(recipe, backend, references, shape):
@@ -40,7 +42,9 @@ def test_all_three_products(recipe, backend, references, shape):
     arguments = normal(m, n, seed=1), hostile(m, k, dtype=jnp.bfloat16).astype(jnp.float32), normal(k, n, seed=2)
     actual = both_passes(matmul(recipe, backend))(*arguments)
     tolerance = 5e-4
-    if "nvfp4" in recipe:  # One rotated value that rounds the other way moves an FP4 code by a whole step.
+    if recipe.startswith(
+        ("nvfp4", "quartet")
+    ):  # One rotated value that rounds the other way moves an FP4 code by a whole step.
         tolerance = 3e-3
     elif backend == "hopper" and jax.default_backend() == "gpu":  # Within a span, FP8 cores drop a sum's small terms.
         tolerance = 2e-3
@@ -74,6 +78,8 @@ def test_transformations(recipe, transform):
         ("mxfp8", H100, "auto", "hopper (folded)"),
         ("mxfp8", H100, "hopper_exact", "hopper_exact (exact emulation)"),
         ("nvfp4", H100, "auto", "hopper (exact emulation)"),
+        ("quartet", H100, "auto", "hopper (folded)"),
+        ("quartet2", H100, "auto", "hopper (exact emulation)"),
         ("fp8", H100, "auto", "hopper (native)"),
         ("fp8_blockwise", H100, "auto", "hopper (native)"),
         ("bf16", H100, "hopper", "xla (cuBLAS)"),

@@ -13,7 +13,7 @@ from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import NO_ROW, Groups
 from nybble.pallas_kernels.operand import Storage
-from nybble.pallas_kernels.quantize import hopper_rounding, quantize
+from nybble.pallas_kernels.quantize import Request, hopper_rounding, quantize
 from nybble.pallas_kernels.quantize.job import Grouping
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -30,7 +30,11 @@ def case(format, *marks, **options):
 
 @jax.jit(static_argnums=(1, 2, 3))
 def run(x, plain, transposed, on_hopper):
-    return quantize(x, plain, transposed, on_hopper=on_hopper, seed=jnp.uint32(0xDEADBEEF))
+    requests = (
+        Request(each, jnp.uint32(side) if each.quantizer.fresh_signs else None)
+        for side, each in enumerate((plain, transposed))
+    )
+    return quantize(x, *requests, on_hopper=on_hopper, seed=jnp.uint32(0xDEADBEEF))
 
 
 def assert_same_bits(actual, expected):
@@ -78,6 +82,8 @@ STORAGES = [
     case("mxfp8_e5m2", slow, fold=True),
     case("mxfp4", slow, fold=True),
     case("mxfp4_floor", slow),
+    case("mxfp4_deviation", slow, fold=True),
+    case("nvfp4_unit", slow),
 ]
 
 
@@ -119,7 +125,7 @@ def test_non_finite_values_stay_non_finite(storage):
 def test_rotation_is_exact_where_its_sums_are():
     """Small integers sum without rounding in any order, so the rotated tensor is known and the codes must match."""
     x = jnp.asarray(np.random.default_rng(0).integers(-100, 100, (150, 128)), jnp.bfloat16)
-    plain, rotated = storage("nvfp4"), storage("nvfp4", rotate=True, stochastic=True)
+    plain, rotated = storage("nvfp4"), storage("nvfp4", rotation=16, stochastic=True)
     for actual, expected in zip(run(x, plain, rotated, True), run(x, plain, rotated, False), strict=True):
         np.testing.assert_array_equal(
             values(actual)[:, : expected.data.shape[1]][: len(expected.data)], values(expected)
@@ -129,10 +135,28 @@ def test_rotation_is_exact_where_its_sums_are():
 @slow
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
 def test_rotation_of_any_values(dtype):
-    x, rotated = hostile(256, 128, dtype=dtype), storage("mxfp8", rotate=True)
+    x, rotated = hostile(256, 128, dtype=dtype), storage("mxfp8", rotation=16)
     for actual, expected in zip(run(x, rotated, rotated, True), run(x, rotated, rotated, False), strict=True):
         assert np.mean(values(actual) != values(expected)) < 1e-3
-    assert relative_error(values(actual), hadamard.rotate(x.T)) < 0.04
+    assert relative_error(values(actual), hadamard.rotate(x.T, 16)) < 0.04
+
+
+@pytest.mark.parametrize(
+    "storage",
+    [
+        case("nvfp4_4over6"),
+        case("nvfp4_eden", stochastic=True, rotation=128, fresh_signs=True),
+        case("mxfp4_unclipped", slow, fold=True, stochastic=True, rotation=32, fresh_signs=True),
+    ],
+)
+@pytest.mark.parametrize("shape", [(77, 200), pytest.param((2304, 3200), marks=gpu)], ids=str)
+def test_formats_that_sum_in_another_order(storage, shape):
+    """A near tie may then go the other way, and take its block along."""
+    x = hostile(*shape, dtype=jnp.bfloat16)
+    for actual, expected in zip(run(x, storage, storage, True), run(x, storage, storage, False), strict=True):
+        ours, theirs = values(actual), values(expected)
+        assert np.mean(ours[: len(theirs), : theirs.shape[1]] != theirs) < 3e-3
+        assert np.count_nonzero(ours) == pytest.approx(np.count_nonzero(theirs), rel=1e-3)
 
 
 @gpu
@@ -166,8 +190,8 @@ def test_rows_are_gathered_and_each_group_is_scaled_alone(storage, dtype):
 
     @jax.jit(static_argnums=1)
     def in_use(x, on_hopper):
-        grouping = Grouping(groups, sources)
-        by_row, by_column = quantize(x, storage, storage, on_hopper=on_hopper, seed=jnp.uint32(7), grouping=grouping)
+        grouping, both = Grouping(groups, sources), Request(storage)
+        by_row, by_column = quantize(x, both, both, on_hopper=on_hopper, seed=jnp.uint32(7), grouping=grouping)
         results = [by_row.data[:used], by_column.data[:, :used], by_row.tensor_scale, by_column.tensor_scale]
         if storage.span:
             spans = sum(-(-max(size, 1) // storage.span) for size in sizes)

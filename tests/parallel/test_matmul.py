@@ -61,7 +61,10 @@ def test_nvfp4_gradients_average_to_those_of_an_unrounded_dy():
     y, dx, dw = jax.jit(jax.vmap(run))(jax.random.split(KEY, 256))
     w = rounded(W, "nvfp4_16x16", 0)
     assert relative_error(y[0], rounded(X, "nvfp4", 1) @ w) < 1e-6
-    for draws, mean in ((dx, DY @ w.T), (dw, rounded(hadamard.rotate(X.T), "nvfp4", 1) @ hadamard.rotate(DY.T).T)):
+    for draws, mean in (
+        (dx, DY @ w.T),
+        (dw, rounded(hadamard.rotate(X.T, 16), "nvfp4", 1) @ hadamard.rotate(DY.T, 16).T),
+    ):
         assert relative_error(draws[0], mean) > 0.1
         # What is left is the noise over 16, and the clipping under scales that round down.
         assert relative_error(draws.mean(0), mean) < 0.02

@@ -8,10 +8,12 @@ from helpers import hostile
 
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.parallel.mesh import Axes
 from nybble.parallel.shares import quantize_shares
 
 slow = pytest.mark.slow
+OCCASION = Occasion(signs=np.uint32(7))
 AXES = Axes.of(tensor=4)
 
 
@@ -40,12 +42,14 @@ def test_gathered_operands_equal_one_devices(recipe, backend, role, along):
     x = jnp.moveaxis(hostile(512, 176) * magnitudes[:, None], 0, along)
 
     def gathered(x):
-        return [share.gather() for share in quantize_shares(passes, x, role, None, (True, True), AXES.tensor, along)]
+        return [
+            share.gather() for share in quantize_shares(passes, x, role, OCCASION, (True, True), AXES.tensor, along)
+        ]
 
     mesh, spec = AXES.mesh(jax.devices()), jax.P(*[None] * along, "tensor")
     on_each = jax.shard_map(gathered, mesh=mesh, in_specs=spec, out_specs=jax.P(), check_vma=False)
     actual = jax.jit(on_each)(jax.device_put(x, jax.NamedSharding(mesh, spec)))
-    expected = jax.jit(lambda x: passes.quantize(x, role, None, (True, True)))(x)
+    expected = jax.jit(lambda x: passes.quantize(x, role, OCCASION, (True, True)))(x)
     for ours, theirs, shape in zip(actual, expected, (x.shape, x.T.shape), strict=True):
         assert ours.data.dtype == theirs.data.dtype
         jax.tree.map(np.testing.assert_array_equal, without_padding(ours, *shape), without_padding(theirs, *shape))

@@ -150,8 +150,9 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
         (f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2)),
         (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
         (f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2)),
+        (f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2)),
     ],
-    ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring"],
+    ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )
 def test_quantised_gradients(model, layout):
     assert_equals_one_device(model, layout, 1e-4)

@@ -1,12 +1,12 @@
 """A grouped linear layer's three products on one device: which backend runs them, and what each pass quantises."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework import noise
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels import linear
 from nybble.pallas_kernels.backends import Backend
@@ -14,6 +14,7 @@ from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped import GroupedGemm
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear import Operands, Quantization, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping
 
@@ -37,43 +38,58 @@ class GroupedPasses(Quantization):
         self,
         x: jax.Array,
         role: Role,
-        seed: jax.Array | None,
+        occasion: Occasion,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
         """The weights of all groups or, given a `grouping`, aligned rows."""
         quantize = super().quantize
         if grouping is not None:
-            return quantize(x if self.recipe.products else take_rows(x, grouping.sources), role, seed, wanted, grouping)
+            return quantize(
+                x if self.recipe.products else take_rows(x, grouping.sources), role, occasion, wanted, grouping
+            )
         if self.recipe.products:
-            seeds = None if seed is None else noise.substream(seed, jnp.arange(len(x)))
-            return jax.vmap(lambda w, seed: quantize(w, role, seed, wanted))(x, seeds)
+            return jax.vmap(lambda w, index: quantize(w, role, occasion.part(index), wanted))(x, jnp.arange(len(x)))
         # A tile's gates and values can be loaded one below the other only if the depth comes last.
-        return quantize(x.mT, role, seed, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, seed, wanted)
+        return (
+            quantize(x.mT, role, occasion, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, occasion, wanted)
+        )
+
+    def weighted_input(
+        self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, occasion: Occasion, groups: Groups
+    ) -> Operand:
+        """wgrad's operand, from aligned float32 rows that fprop took in `dtype` and without their `weights`."""
+        grouping = Grouping(groups)
+        if not self.recipe.requantize:
+            operand: Any = self.quantize((x * weights).astype(dtype), Role.INPUT, occasion, (False, True), grouping)[1]
+            return operand
+        rounded = self.rounded(x.astype(dtype), Role.INPUT, occasion._replace(probe=None), grouping)
+        weighted = (rounded.data * weights).astype(jnp.float32 if dtype == jnp.float32 else jnp.bfloat16)
+        return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, occasion, grouping)
 
     def gemm(self, groups: Groups) -> GroupedGemm:
         return GroupedGemm(groups, self.on_hopper)
 
     def forward(
-        self, x: jax.Array, w: Operand, groups: Groups, seed: jax.Array | None, width: int, for_backward: bool
+        self, x: jax.Array, w: Operand, groups: Groups, occasion: Occasion, width: int, for_backward: bool
     ) -> tuple[jax.Array, Operand | None]:
         """y from packed rows, and x as the weight's gradient will need it."""
-        gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, seed, for_backward)
+        gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, occasion, for_backward)
         return gemm.by_rows(by_token, w, width, x.dtype), by_feature
 
     def backward(
-        self, dy: jax.Array, x: Operand, w: Operand, groups: Groups, seed: jax.Array | None, width: int
+        self, dy: jax.Array, x: Operand, w: Operand, groups: Groups, occasion: Occasion, width: int
     ) -> tuple[jax.Array, jax.Array]:
-        gemm, by_token, by_feature = self._packed(dy, Role.GRADIENT, groups, seed, True)
+        gemm, by_token, by_feature = self._packed(dy, Role.GRADIENT, groups, occasion, True)
         assert by_feature is not None
         return gemm.by_rows(by_token, w, width, dy.dtype), gemm.by_depth(x, by_feature, (width, dy.shape[1]), dy.dtype)
 
     def _packed(
-        self, x: jax.Array, role: Role, groups: Groups, seed: jax.Array | None, by_feature: bool
+        self, x: jax.Array, role: Role, groups: Groups, occasion: Occasion, by_feature: bool
     ) -> tuple[GroupedGemm, Operand, Operand | None]:
         """A quantiser aligns rows as it reads them. Unquantised ones are multiplied where they lie."""
         in_place = not self.recipe.products
         grouping = Grouping(groups, None if in_place else groups.sources())
-        first, second = self.quantize(x, role, seed, (True, by_feature), grouping)
+        first, second = self.quantize(x, role, occasion, (True, by_feature), grouping)
         assert first is not None
         return GroupedGemm(groups, self.on_hopper, packed_operands=in_place, packed_output=True), first, second

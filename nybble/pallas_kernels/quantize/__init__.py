@@ -1,49 +1,75 @@
 """Quantising a matrix for the products that contract its rows and its columns."""
 
 import dataclasses
+from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nybble.framework import floats, noise, scales
+from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import without_row_scales
+from nybble.framework.fidelity import Tally
+from nybble.framework.formats import Format
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import hopper, reference
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
+class Request(NamedTuple):
+    """One orientation that is wanted."""
+
+    storage: Storage
+    signs: jax.Array | None = None
+    """The seed of a rotation's fresh signs."""
+    report: Callable[[Tally], None] | None = None
+    """If given, it is told of the errors."""
+
+
 def quantize(
     x: jax.Array,
-    plain: Storage | None,
-    transposed: Storage | None,
+    plain: Request | None,
+    transposed: Request | None,
     *,
     on_hopper: bool,
     seed: jax.Array | None = None,
     shard: Shard = WHOLE,
     grouping: Grouping | None = None,
+    unit: jax.Array | None = None,
 ) -> tuple[Operand | None, Operand | None]:
     """`x` and `x.T` as operands, each quantised from the original along its last axis; None where not wanted.
 
-    `seed` drives stochastic rounding. XLA writes packed operands on any device.
+    `seed` drives stochastic rounding. Given a `unit`, or one for each group, `x` stands for its product with that.
+    XLA writes packed operands on any device.
     """
-    x = floats.as_stored(x)
-    in_kernel = on_hopper and not any(storage and storage.is_packed for storage in (plain, transposed))
+    x, requests = floats.as_stored(x), {index: each for index, each in enumerate((plain, transposed)) if each}
+    in_kernel = on_hopper and not any(each.storage.is_packed for each in requests.values())
     matrix = _Matrix(hopper if in_kernel else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
-    first_row, first_column = (
-        lax.axis_index(axes) * size if axes else 0 for axes, size in zip(shard, (rows, x.shape[1]), strict=True)
+    top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))
+    jobs = matrix.measured(
+        [
+            Job(storage, bool(index), None if seed is None else noise.substream(seed, index), top, left, signs)
+            for index, (storage, signs, _) in requests.items()
+        ]
     )
-    jobs = [
-        Job(storage, bool(index), None if seed is None else noise.substream(seed, index), first_row, first_column)
-        for index, storage in enumerate((plain, transposed))
-        if storage is not None
-    ]
-    fused = iter(matrix.together([job for job in jobs if not job.storage.format.per_row]))
-    operands = (matrix.by_rows(job) if job.storage.format.per_row else next(fused) for job in jobs)
-    return None if plain is None else next(operands), None if transposed is None else next(operands)
+    fused, operands = iter(matrix.together([job for job in jobs if not job.storage.format.per_row])), {}
+    for job, (index, request) in zip(jobs, requests.items(), strict=True):
+        operands[index] = _times(matrix.by_rows(job) if job.storage.format.per_row else next(fused), unit)
+        if request.report:
+            request.report(matrix.examine(job, unit))
+    return operands.get(0), operands.get(1)
+
+
+def _times(operand: Operand, unit: jax.Array | None) -> Operand:
+    if unit is None:
+        return operand
+    return dataclasses.replace(
+        operand, tensor_scale=unit * (1 if operand.tensor_scale is None else operand.tensor_scale)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,11 +79,30 @@ class _Matrix:
     grouping: Grouping | None
     shard: Shard
 
+    def measured(self, jobs: list[Job]) -> list[Job]:
+        """With the largest magnitude of each that needs one."""
+
+        def is_measured(format: Format) -> bool:
+            return format.has_tensor_scale and not format.per_row and format.bound is None
+
+        def largest(format: Format) -> jax.Array | None:
+            if is_measured(format):
+                return _over_shards(next(maxima), self.shard.axes)
+            return None if format.bound is None else self._for_each_group(format.bound)
+
+        unknown = [job for job in jobs if is_measured(job.storage.format)]
+        maxima = iter(self._measure(unknown) if unknown else [])
+        return [job._replace(largest=largest(job.storage.format)) for job in jobs]
+
     def together(self, jobs: list[Job]) -> list[Operand]:
-        if any(job.storage.format.has_tensor_scale for job in jobs):
-            maxima = (_over_shards(top, self.shard.axes) for top in self._measure(jobs))
-            jobs = [job._replace(largest=top) for job, top in zip(jobs, maxima, strict=True)]
         return self.implementation.quantize(self.x, jobs, self.grouping) if jobs else []
+
+    def examine(self, job: Job, unit: jax.Array | None) -> Tally:
+        tally = reference.examine(self.x, job, self.grouping)
+        if unit is None:
+            return tally
+        unit = unit if self.grouping is None else unit[self.grouping.groups.cut(folding.SPAN).group]
+        return tally._replace(amax=tally.amax * unit, unit=tally.unit * unit)
 
     def by_rows(self, job: Job) -> Operand:
         """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""
@@ -67,15 +112,18 @@ class _Matrix:
         scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
         quantizer = dataclasses.replace(job.storage.quantizer, format=without_row_scales(format))
         storage = dataclasses.replace(job.storage, quantizer=quantizer)
-        reach = jnp.full(() if grouping is None else len(grouping.groups), format.reach, jnp.float32)
-        (operand,) = self.implementation.quantize(scaled, [job._replace(storage=storage, largest=reach)], grouping)
+        job = job._replace(storage=storage, largest=self._for_each_group(format.reach))
+        (operand,) = self.implementation.quantize(scaled, [job], grouping)
         return dataclasses.replace(
             operand, tensor_scale=None, row_scales=take_rows(rows.decode, grouping and grouping.sources)
         )
 
+    def _for_each_group(self, value: float) -> jax.Array:
+        return jnp.full(() if self.grouping is None else len(self.grouping.groups), value, jnp.float32)
+
     def _measure(self, jobs: list[Job]) -> list[jax.Array]:
         """The largest magnitude that each job will meet."""
-        if any(job.storage.quantizer.rotate for job in jobs):
+        if any(job.rotation for job in jobs):
             return self.implementation.measure(self.x, jobs, self.grouping)
         if self.grouping is None:
             return [floats.largest_magnitude(self.x)] * len(jobs)

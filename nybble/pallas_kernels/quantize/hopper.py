@@ -21,8 +21,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats, folding, noise, scales
-from nybble.framework.encoding import block_maxima
-from nybble.framework.formats import Scaling
+from nybble.framework.encoding import block_magnitudes, constant_scale
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE
@@ -41,11 +40,13 @@ def obstacle(storage: Storage) -> str | None:
     if storage.is_premultiplied or storage.is_folded:
         if format.block not in (16, 32, 64):
             return f"has no blocks of {format.block}"
-        if format.scaling is Scaling.TWO_LEVEL and format.element.bits != 4:
+        if format.is_two_level and format.element.bits != 4:
             return "has two-level scales for FP4 only"
+        if format.correction not in (None, format.block):
+            return "corrects each block's scale by itself"
     elif format.block not in (None, 128):
         return f"has float32 scales per tensor or per 128, not per {format.block}"
-    if format.square and (storage.quantizer.rotate or storage.is_folded):
+    if format.square and (storage.quantizer.rotation or storage.is_folded):
         return "can neither rotate nor fold square tiles"
     return None
 
@@ -69,13 +70,13 @@ def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[ja
         return grouping.groups.largest(*((of_strips, length) if job.transposed else (of_strips.T, TILE)))
 
     x, length = _padded(x, grouping), _strip_length(jobs)
-    rotated = [job for job in jobs if job.storage.quantizer.rotate]
+    rotated = [job for job in jobs if job.rotation]
     out_types = [jax.ShapeDtypeStruct((2, *_per_span(x, job, grouping, length)), jnp.float32) for job in rotated]
     work = [(job, strip_maxima) for job in rotated]
     outputs = for_each_strip("measure", x, grouping, length, work, [None] * len(rotated), out_types)
     maxima = [[largest(job, each) for each in output] for job, output in zip(rotated, outputs, strict=True)]
     after_rotation = (both[1] for both in maxima)
-    return [next(after_rotation) if job.storage.quantizer.rotate else maxima[0][0] for job in jobs]
+    return [next(after_rotation) if job.rotation else maxima[0][0] for job in jobs]
 
 
 class _Inputs(NamedTuple):
@@ -100,7 +101,11 @@ def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[O
     outputs = for_each_strip("quantize", x, grouping, _strip_length(jobs), work, inputs, out_types, staged=True)
     operands = []
     for job, given, (data, span_scales) in zip(jobs, inputs, outputs, strict=True):
-        tensor_scale = None if given.tensor_scale is None else given.tensor_scale[1, slice(None) if grouping else 0]
+        tensor_scale = constant_scale(job.storage.format)
+        if given.tensor_scale is not None:
+            tensor_scale = given.tensor_scale[1, slice(None) if grouping else 0]
+        elif tensor_scale is not None and grouping:
+            tensor_scale = jnp.full(len(grouping.groups), tensor_scale)
         operands.append(Operand(data, span_scales, tensor_scale, span=job.storage.span))
     return operands
 
@@ -130,7 +135,7 @@ def _inputs(x: jax.Array, job: Job) -> _Inputs:
         position = jnp.stack([job.seed.view(jnp.int32), *map(jnp.int32, job.origin)])
     if format.square:
         assert format.block is not None
-        tiles = block_maxima(x, format)[:: format.block]  # Both orientations share this expression.
+        tiles = block_magnitudes(x, format)[:: format.block]  # Both orientations share this expression.
         maxima = jnp.repeat(tiles if job.transposed else tiles.T, format.block, 1)
     return _Inputs(tensor_scale, position, maxima)
 
@@ -148,13 +153,13 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
 
     def read(index: jax.Array, wait: bool) -> jax.Array:
         chunk = strip.read(index, wait)
-        return strip.rotate(chunk) if storage.quantizer.rotate else chunk
+        return strip.rotate(chunk) if storage.quantizer.rotation else chunk
 
     if storage.is_folded:
         largest = lax.fori_loop(
             0,
             strip.chunks,
-            lambda index, largest: jnp.maximum(largest, hopper_rounding.row_maxima(read(index, wait=True))),
+            lambda index, largest: jnp.maximum(largest, hopper_rounding.largest_block(format, read(index, wait=True))),
             mosaic.filled(0, (ROWS,), mosaic.PER_ROW),
         )
         base = hopper_rounding.folding_base(format, largest)
@@ -162,7 +167,9 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
 
     def quantize_block(values: jax.Array, column: jax.Array) -> jax.Array:
         dither = None
-        if row_seeds is not None:
+        if row_seeds is not None and format.correction:
+            dither = noise.uniform(row_seeds, first_column + column)
+        elif row_seeds is not None:
             columns = first_column + column + plgpu.broadcasted_iota(jnp.int32, values.shape, 1, layout=mosaic.MATRIX)
             dither = noise.uniform([mosaic.along_rows(seed, values.shape) for seed in row_seeds], columns)
         if format.block is None:
@@ -173,17 +180,13 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             return hopper_rounding.to_codes(scaled, format, dither)
 
         if inputs.tile_maxima is None:
-            largest = hopper_rounding.row_maxima(values)
+            magnitude = hopper_rounding.block_magnitude(format, values)
         else:
-            given = inputs.tile_maxima.at[lax.div(column, block), strip.rows]
-            largest = mosaic.load_rows(given)
-        scale = hopper_rounding.block_scale(format, largest, tensor)
-        scaled = mosaic.scale_rows(values.astype(jnp.float32), scale.encode)
-        codes = hopper_rounding.to_codes(scaled, format, dither)
+            magnitude = mosaic.load_rows(inputs.tile_maxima.at[lax.div(column, block), strip.rows])
+        codes, scale = hopper_rounding.encode_block(format, values.astype(jnp.float32), magnitude, tensor, dither)
         if storage.is_premultiplied or base is not None:
-            factor = scale.decode if base is None else scale.decode * base.encode
-            return mosaic.scale_rows(codes.astype(jnp.float32), factor)
-        span_scales[lax.div(column, block), strip.rows] = scale.decode
+            return mosaic.scale_rows(codes.astype(jnp.float32), scale if base is None else scale * base.encode)
+        span_scales[lax.div(column, block), strip.rows] = scale
         return codes
 
     @pl.loop(0, strip.chunks)
@@ -191,4 +194,6 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
         column = strip.first_column + index * strip.chunk_width
         blocks = mosaic.split_columns(read(index, wait=not storage.is_folded), block)
         results = [quantize_block(values, column + i * block).astype(storage.dtype) for i, values in enumerate(blocks)]
-        mosaic.store(jnp.concatenate(results, 1), strip.staging, data.at[strip.rows, pl.ds(column, strip.chunk_width)])
+        width = strip.staging.shape[1]
+        for part, piece in enumerate(mosaic.split_columns(jnp.concatenate(results, 1), width)):
+            mosaic.store(piece, strip.staging, data.at[strip.rows, pl.ds(column + part * width, width)])

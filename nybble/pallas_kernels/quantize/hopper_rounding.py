@@ -1,5 +1,7 @@
 """The quantiser's arithmetic on registers. It gives the bits of `framework.scales` and `Element.round`, faster."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ from nybble.framework import floats, folding, scales
 from nybble.framework.elements import E4M3, Element
 from nybble.framework.formats import Format, Scaling
 from nybble.framework.scales import Scale, TensorScale
+from nybble.pallas_kernels import mosaic
 
 _SIGN_BIT = np.int32(-(2**31))
 
@@ -17,13 +20,66 @@ def row_maxima(values: jax.Array) -> jax.Array:
     return jnp.max(jnp.abs(values), 1).astype(jnp.float32)
 
 
-def block_scale(format: Format, largest: jax.Array, tensor: TensorScale | None) -> Scale:
-    if format.is_microscaled:
-        return scales.e8m0_scale(scales.e8m0_field(format, largest), largest)
-    if tensor is not None:
-        decode = round_magnitude(largest * tensor.per_block, E4M3)
-        return Scale(jnp.minimum(reciprocal(decode * tensor.inverse), floats.LARGEST), decode)
-    return scales.float_scale(format, largest)
+def block_magnitude(format: Format, values: jax.Array) -> jax.Array:
+    """What the scale of each row of one block follows."""
+    largest = row_maxima(values)
+    if format.scaling is not Scaling.E8M0_DEVIATION:
+        return largest
+    normalized = mosaic.scale_rows(values.astype(jnp.float32), scales.normalizer(largest))
+    centred = normalized - mosaic.along_rows(_row_means(normalized), values.shape)
+    return scales.deviation_magnitude(format, largest, _row_means(centred * centred))
+
+
+def largest_block(format: Format, values: jax.Array) -> jax.Array:
+    """The largest of those among several blocks."""
+    if format.scaling is not Scaling.E8M0_DEVIATION or format.block is None:
+        return row_maxima(values)
+    blocks = mosaic.split_columns(values, format.block)
+    return functools.reduce(jnp.maximum, (block_magnitude(format, block) for block in blocks))
+
+
+def block_scale(format: Format, magnitude: jax.Array, tensor: TensorScale | None) -> Scale:
+    if format.is_two_level and tensor is not None:
+        return _e4m3_scale(format, magnitude * tensor.per_block, tensor)
+    return scales.block_scale(format, magnitude, None)
+
+
+def encode_block(
+    format: Format, values: jax.Array, magnitude: jax.Array, tensor: TensorScale | None, noise: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """The codes, and each row's scale. Under a correction, `noise` is for the scales."""
+    if format.scaling is Scaling.FOUR_OVER_SIX and tensor is not None:
+        scale = _four_or_six(format, values, magnitude, tensor)
+    else:
+        scale = block_scale(format, magnitude, tensor)
+    scaled = mosaic.scale_rows(values, scale.encode)
+    scaled = scaled if format.gain == 1 else scaled * format.gain
+    if not format.correction:
+        return to_codes(scaled, format, noise), scale.decode
+    codes = to_codes(scaled, format, None)
+    corrected = scales.corrected(scale.decode, jnp.sum(scaled * scaled, 1), jnp.sum(scaled * codes, 1))
+    return codes, round_magnitude(corrected, E4M3, noise)
+
+
+def _e4m3_scale(format: Format, unrounded: jax.Array, tensor: TensorScale) -> Scale:
+    return scales.e4m3_scale(format, unrounded, tensor, functools.partial(round_magnitude, element=E4M3), reciprocal)
+
+
+def _four_or_six(format: Format, values: jax.Array, largest: jax.Array, tensor: TensorScale) -> Scale:
+    """The errors are summed in another order than the definition's, so one that all but ties may go the other way."""
+    magnitudes = jnp.abs(values)
+
+    def error(scale: Scale) -> jax.Array:
+        codes = round_magnitude(mosaic.scale_rows(magnitudes, scale.encode), format.element)
+        difference = mosaic.scale_rows(codes, scale.decode) - magnitudes * tensor.encode
+        return jnp.sum(difference * difference, 1)
+
+    four, six = (_e4m3_scale(format, each, tensor) for each in scales.four_and_six(largest, tensor))
+    return jax.tree.map(functools.partial(jnp.where, error(four) < error(six)), four, six)
+
+
+def _row_means(x: jax.Array) -> jax.Array:
+    return jnp.sum(x, 1) * (1 / x.shape[1])
 
 
 def folding_base(format: Format, largest: jax.Array) -> Scale:
@@ -37,7 +93,7 @@ def to_codes(scaled: jax.Array, format: Format, noise: jax.Array | None) -> jax.
     if noise is not None or element.bits != 8:
         rounded = round_magnitude(jnp.abs(scaled), element, noise)
         return floats.from_bits(floats.to_bits(rounded) | (floats.to_bits(scaled) & _SIGN_BIT))
-    if format.scaling is Scaling.E8M0_FLOOR:  # Under the other rules nothing exceeds the largest code.
+    if format.is_microscaled and not folding.can_round_once(format):  # Elsewhere nothing exceeds the largest code.
         scaled = jnp.minimum(jnp.maximum(scaled, -element.largest), element.largest)
     return scaled.astype(element.dtype)
 

@@ -34,7 +34,7 @@ class Strip:
     index: jax.Array
     """How many strips lie to the left."""
     chunk_width: int
-    """The columns that are in registers at a time: 128 bytes of results."""
+    """The columns that are in registers at a time: 128 bytes of results, or one run of a longer rotation."""
     chunks: jax.Array | int
     group: jax.Array | int
     sources: Ref | None
@@ -92,12 +92,14 @@ class Strip:
 
         def multiply(*sums: Ref) -> jax.Array:
             for term in terms:
-                for total, run in zip(sums, mosaic.split_columns(term, hadamard.SIZE), strict=True):
+                for total, run in zip(sums, mosaic.split_columns(term, size), strict=True):
                     plgpu.wgmma(total, run, self.rotation)
-            return jnp.concatenate([total[...].astype(jnp.bfloat16) for total in sums], 1)
+            results = (total[...] if remainder == 1 else total[...] * remainder for total in sums)
+            return jnp.concatenate([result.astype(jnp.bfloat16) for result in results], 1)
 
-        runs = self.chunk_width // hadamard.SIZE
-        return pl.run_scoped(multiply, *[plgpu.ACC((ROWS, hadamard.SIZE), jnp.float32)] * runs)
+        size = self.rotation.shape[0]
+        remainder = hadamard.remainder(size)
+        return pl.run_scoped(multiply, *[plgpu.ACC((ROWS, size), jnp.float32)] * (self.chunk_width // size))
 
 
 class _Side(NamedTuple):
@@ -127,15 +129,15 @@ def for_each_strip(
         group, offset, extent, _ = grouping.groups.cut(length)
         squares[0], pieces = len(group), jnp.stack([grouping.groups.aligned_starts[group] + offset, extent, group])
     strips_per_square = length // ROWS
-    rotates = any(job.storage.quantizer.rotate for job, _ in work)
-    flat_inputs, input_tree = jax.tree.flatten((x, pieces, sources, _rotation() if rotates else None, inputs))
+    matrices = [_rotation(job) for job, _ in work]
+    flat_inputs, input_tree = jax.tree.flatten((x, pieces, sources, matrices, inputs))
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
     def side(index: jax.Array, size: int) -> _Side:
         return _Side(index, index * length, jnp.minimum(size - index * length, length) if size % length else length)
 
-    def kernel(*refs: Ref, tiles: Ref, loaded: Ref, rotation: Ref, rotation_loaded: Ref, staging: Any) -> None:
-        matrix, pieces, sources, rotation_source, input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
+    def kernel(*refs: Ref, tiles: Ref, loaded: Ref, rotations: Any, rotation_loaded: Ref, staging: Any) -> None:
+        matrix, pieces, sources, matrices, input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
         output_refs = jax.tree.unflatten(output_tree, refs[len(flat_inputs) :])
         row, column, strip_index, which = mosaic.unravel(
             lax.axis_index("strip"), (*squares, strips_per_square, len(work))
@@ -144,7 +146,7 @@ def for_each_strip(
         columns, group = side(column, x.shape[1]), 0 if pieces is None else pieces[2, row]
         for number, (job, function) in enumerate(work):
             across, along = (columns, rows) if job.transposed else (rows, columns)
-            width = mosaic.swizzle_width(job.storage.dtype)
+            width, rotation = max(mosaic.swizzle_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
             chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
             place = across.start + strip_index * ROWS, along.start, along.index
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
@@ -152,8 +154,8 @@ def for_each_strip(
 
             def run(job: Job = job, function: Any = function, strip: Strip = strip, number: int = number) -> None:
                 strip.start_loading(matrix)
-                if job.storage.quantizer.rotate:
-                    plgpu.copy_gmem_to_smem(rotation_source, rotation, rotation_loaded)
+                if job.rotation:
+                    plgpu.copy_gmem_to_smem(matrices[number], strip.rotation, rotation_loaded)
                     plgpu.barrier_wait(rotation_loaded)
                 function(strip, input_refs[number], output_refs[number])
                 plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -167,7 +169,7 @@ def for_each_strip(
         scratch_types={
             "tiles": mosaic.swizzled((length // ROWS, ROWS, ROWS), x.dtype),
             "staging": {dtype.name: mosaic.swizzled((ROWS, mosaic.swizzle_width(dtype)), dtype) for dtype in dtypes},
-            "rotation": mosaic.swizzled((hadamard.SIZE, hadamard.SIZE), jnp.bfloat16),
+            "rotations": {len(each): mosaic.swizzled(each.shape, each.dtype) for each in matrices if each is not None},
             "loaded": plgpu.Barrier(num_barriers=length // ROWS),
             "rotation_loaded": plgpu.Barrier(),
         },
@@ -179,5 +181,5 @@ def for_each_strip(
     return jax.tree.unflatten(output_tree, outputs)
 
 
-def _rotation() -> jax.Array:
-    return jnp.asarray(hadamard.matrix(), jnp.bfloat16)
+def _rotation(job: Job) -> jax.Array | None:
+    return hadamard.matrix(job.rotation, job.signs).astype(jnp.bfloat16) if job.rotation else None

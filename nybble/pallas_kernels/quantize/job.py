@@ -43,8 +43,14 @@ class Job(NamedTuple):
     first_row: jax.Array | int
     first_column: jax.Array | int
     """Where the untransposed matrix starts in the whole of which it is a shard."""
+    signs: jax.Array | None = None
+    """The seed of a rotation's fresh signs."""
     largest: jax.Array | None = None
     """The whole tensor's largest magnitude after any rotation, for a format with a tensor scale. Or each group's."""
+
+    @property
+    def rotation(self) -> int:
+        return self.storage.quantizer.rotation
 
     def shape(self, x: jax.Array, grouping: Grouping | None) -> tuple[int, int]:
         """Of the operand."""

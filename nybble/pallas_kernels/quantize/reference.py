@@ -1,5 +1,6 @@
 """The quantiser in pure JAX, which defines what the kernel must write."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 
 from nybble.framework import floats, folding, hadamard, noise
 from nybble.framework.encoding import Encoded, encode
+from nybble.framework.fidelity import Tally, tally
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.qtensor import pack
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
@@ -28,17 +30,31 @@ def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[O
     return [_quantize_groups(take_rows(x, grouping.sources), job, grouping.groups) for job in jobs]
 
 
-def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
-    """Each piece of a group is quantised as a matrix of its own, and the results are joined."""
-    length = max(job.storage.span or TILE, TILE) if job.transposed else TILE
-    pieces, tiles = groups.cut(length), groups.cut(TILE)
+def examine(x: jax.Array, job: Job, grouping: Grouping | None) -> Tally:
+    """Of the whole, or of each piece of a group."""
 
-    def quantize_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> Operand:
+    def of_view(x: jax.Array, job: Job) -> Tally:
+        return tally(x, job.storage.format, _dither(x, job), job.largest)
+
+    if grouping is None:
+        return of_view(_view(x, job), job)
+    return _for_each_piece(of_view, take_rows(x, grouping.sources), job, grouping.groups, folding.SPAN)
+
+
+def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups: Groups, length: int) -> Any:
+    """Each piece of a group is a matrix of its own."""
+
+    def of_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> Any:
         first, rows = groups.aligned_starts[group] + offset, jnp.arange(length)
         own = job._replace(first_row=job.first_row + first, largest=None if job.largest is None else job.largest[group])
-        return _quantize(_view(take_rows(x, jnp.where(rows < extent, first + rows, NO_ROW)), own), own)
+        return function(_view(take_rows(x, jnp.where(rows < extent, first + rows, NO_ROW)), own), own)
 
-    each: Any = jax.vmap(quantize_piece)(*pieces[:3])
+    return jax.vmap(of_piece)(*groups.cut(length)[:3])
+
+
+def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
+    length = max(job.storage.span or TILE, TILE) if job.transposed else TILE
+    pieces, tiles, each = groups.cut(length), groups.cut(TILE), _for_each_piece(_quantize, x, job, groups, length)
     tensor_scale = None if each.tensor_scale is None else each.tensor_scale[pieces.first[:-1]]
     if job.transposed:
         by_tile = split_last_axis(each.data, TILE)
@@ -52,15 +68,19 @@ def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
 
 def _view(x: jax.Array, job: Job) -> jax.Array:
     x = x.T if job.transposed else x
-    return hadamard.rotate(x) if job.storage.quantizer.rotate else x
+    return hadamard.rotate(x, job.rotation, job.signs) if job.rotation else x
+
+
+def _dither(x: jax.Array, job: Job) -> jax.Array | None:
+    if not job.storage.quantizer.stochastic:
+        return None
+    assert job.seed is not None
+    rows, columns = (start + jnp.arange(size) for start, size in zip(job.origin, x.shape, strict=True))
+    return noise.uniform(noise.row_seeds(job.seed, rows[:, None]), columns)
 
 
 def _quantize(x: jax.Array, job: Job) -> Operand:
-    storage, dither = job.storage, None
-    if storage.quantizer.stochastic:
-        assert job.seed is not None
-        rows, columns = (start + jnp.arange(size) for start, size in zip(job.origin, x.shape, strict=True))
-        dither = noise.uniform(noise.row_seeds(job.seed, rows[:, None]), columns)
+    storage, dither = job.storage, _dither(x, job)
     if storage.is_folded:
         codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither)
     else:

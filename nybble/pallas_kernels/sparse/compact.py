@@ -5,32 +5,33 @@ import jax.numpy as jnp
 
 from nybble.framework import folding
 from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
 
 
 def quantize_blocks(
-    passes: Quantization, blocks: jax.Array, pattern: Pattern, seed: jax.Array | None, for_backward: bool
+    passes: Quantization, blocks: jax.Array, pattern: Pattern, occasion: Occasion, for_backward: bool
 ) -> tuple[Weight | None, Weight]:
     """For dgrad, and for fprop. No scale but a folding base reaches beyond a block, so others need no rearranging."""
     if passes.recipe.products:  # A spare slot must not reach a tensor scale.
         blocks = jnp.where(pattern.is_kept[:, None, None], blocks, 0)
     if passes.recipe.products and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
-        backward = _in_strips(passes, blocks.mT, pattern.transposed(), seed, side=0) if for_backward else None
-        return backward, _in_strips(passes, blocks, pattern, seed, side=1)
-    plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, seed, (for_backward, True))
+        backward = _in_strips(passes, blocks.mT, pattern.transposed(), occasion, side=0) if for_backward else None
+        return backward, _in_strips(passes, blocks, pattern, occasion, side=1)
+    plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, occasion, (for_backward, True))
     assert transposed is not None
     starts = jnp.arange(pattern.capacity, dtype=jnp.int32) * pattern.block
     backward = None if plain is None else Weight(pattern.transposed(), plain, starts, jnp.zeros_like(starts))
     return backward, Weight(pattern, transposed, jnp.zeros_like(starts), starts)
 
 
-def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, seed: jax.Array | None, side: int) -> Weight:
+def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, occasion: Occasion, side: int) -> Weight:
     """`blocks` are [slot, depth, column]. Those of a column that share a span are put in a strip, one span deep."""
     runs, block, per_span = pattern.runs(folding.SPAN), pattern.block, folding.SPAN // pattern.block
     strips, places = runs.by_slot(runs.run), pattern.rows % per_span
     sources = jnp.full((pattern.most_runs(folding.SPAN), per_span), pattern.capacity, jnp.int32)
     sources = sources.at[strips, places].set(jnp.arange(pattern.capacity, dtype=jnp.int32), mode="drop")
     matrix = blocks.at[sources].get(mode="fill", fill_value=0).transpose(0, 3, 1, 2).reshape(-1, folding.SPAN)
-    operand = passes.quantize(matrix.T if side else matrix, Role.WEIGHT, seed, (side == 0, side == 1))[side]
+    operand = passes.quantize(matrix.T if side else matrix, Role.WEIGHT, occasion, (side == 0, side == 1))[side]
     assert operand is not None
     return Weight(pattern, operand, strips * block, places * block)

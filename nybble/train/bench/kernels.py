@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.gemm import gemm
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import quantize
+from nybble.pallas_kernels.quantize import Request, quantize
 from nybble.parallel.matmul import matmul
 from nybble.train.bench import torch_peers
 from nybble.train.bench.measuring import both_passes, compare, compiled, normal, worst_error
@@ -36,7 +36,7 @@ def measure_kernels() -> Iterator[Result]:
 def _quantizer() -> Result:
     name, x = "MXFP8 quantiser", normal(0, M, N)
     ours, reference = (
-        jax.jit(functools.partial(quantize, plain=_FOLDED, transposed=_FOLDED, on_hopper=on_hopper))
+        jax.jit(functools.partial(quantize, plain=Request(_FOLDED), transposed=Request(_FOLDED), on_hopper=on_hopper))
         for on_hopper in (True, False)
     )
     error = require(name, worst_error(ours(x), reference(x)), 0)

@@ -1,0 +1,41 @@
+"""How much of a tensor survives quantisation."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from nybble.framework import floats, folding, scales
+from nybble.framework.encoding import decode, encode
+from nybble.framework.formats import Format
+
+_SLACK = 1 + 2.0**-20  # A value that defines its scale can exceed the largest code by a rounding error.
+
+
+class Tally(NamedTuple):
+    """All float32. The sums are of squares, in units of `unit` squared, so that they stay in range."""
+
+    amax: jax.Array
+    unit: jax.Array
+    signal: jax.Array
+    noise: jax.Array
+    folding: jax.Array
+    """What folding would add, beyond the format's own error."""
+    nonzero: jax.Array
+    underflowed: jax.Array
+    saturated: jax.Array
+
+
+def tally(x: jax.Array, format: Format, noise: jax.Array | None, largest: jax.Array | None) -> Tally:
+    """The arguments are those of `encode`."""
+    x, encoded = x.astype(jnp.float32), encode(x, format, noise, largest)
+    amax, length = floats.largest_magnitude(x), x.shape[-1]
+    values = folded = decode(encoded, format.block)[..., :length]
+    if format.is_microscaled:
+        folded = decode(folding.fold(encoded, format), folding.SPAN)[..., :length]
+    limits = decode(encoded._replace(codes=jnp.full_like(encoded.codes, format.element.largest)), format.block)
+    normalizer = scales.normalizer(amax)
+    sums = (jnp.sum(jnp.square(each * normalizer)) for each in (x, values - x, folded - values))
+    is_clipped = (jnp.abs(x) > _SLACK * limits[..., :length]) & (values != 0)
+    counts = (jnp.sum(each, dtype=jnp.float32) for each in (x != 0, (x != 0) & (values == 0), is_clipped))
+    return Tally(amax, 1 / normalizer, *sums, *counts)

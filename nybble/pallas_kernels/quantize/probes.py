@@ -1,0 +1,54 @@
+"""Sending each operand's errors to the host, from wherever it is quantised: in a loop, a stage or a backward pass.
+
+A layer that is given no probe number traces none of this.
+"""
+
+import collections
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nybble.framework.fidelity import Tally
+
+type Reports = dict[tuple[int, str], list[np.ndarray]]
+"""By probe and operand, [pieces, fields of a Tally] from each device and each time that it was quantised."""
+
+_listeners: list[Reports] = []
+
+
+@contextlib.contextmanager
+def listen() -> Iterator[Reports]:
+    """The reports of all that is computed within, complete on leaving."""
+    reports: Reports = collections.defaultdict(list)
+    _listeners.append(reports)
+    try:
+        yield reports
+        jax.effects_barrier()
+    finally:
+        _listeners.pop()
+
+
+def report(probe: jax.Array | int, operand: str, tally: Tally) -> None:
+    @jax.custom_batching.custom_vmap
+    def send(probe: jax.Array, table: jax.Array) -> tuple[()]:
+        jax.debug.callback(functools.partial(_receive, operand), probe, table)
+        return ()
+
+    @send.def_vmap
+    def _(size: int, is_batched: list[bool], probe: jax.Array, table: jax.Array) -> Any:
+        """A callback for each of a hundred experts would take long to compile."""
+        pairs = zip((probe, table), is_batched, strict=True)
+        return send(*(x if batched else jnp.broadcast_to(x, (size, *x.shape)) for x, batched in pairs)), ()
+
+    send(jnp.asarray(probe), jax.lax.stop_gradient(jnp.stack(tally, -1)))
+
+
+def _receive(operand: str, probes: np.ndarray, tables: np.ndarray) -> None:
+    probes = np.ravel(probes)
+    for probe, table in zip(probes, np.reshape(tables, (len(probes), -1, len(Tally._fields))), strict=True):
+        _listeners[-1][int(probe), operand].append(np.array(table, np.float64))
