@@ -5,6 +5,7 @@ from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.linear import Linear
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
+from nybble.layers.ngpt import NormalizedTransformer
 from nybble.layers.norm import RMSNorm
 from nybble.layers.sparse import BlockSparseLinear
 from nybble.layers.transformer import Block, Transformer
@@ -17,6 +18,7 @@ __all__ = [
     "LatentAttention",
     "Linear",
     "MoE",
+    "NormalizedTransformer",
     "RMSNorm",
     "Transformer",
 ]

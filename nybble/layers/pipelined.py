@@ -44,14 +44,17 @@ class Pipelined:
         """
         without_blocks = nnx.clone(self.model)
         without_blocks.blocks = nnx.List()
-        ends_graph = nnx.graphdef(without_blocks)
+        ends_graph, of_ends = (
+            nnx.graphdef(without_blocks),
+            {name: buffers[name] for name in buffers if name != "blocks"},
+        )
 
         def embed(ends: Any, microbatch: Any) -> jax.Array:
-            return nnx.merge(ends_graph, ends).embed(microbatch[0].inputs)
+            return nnx.merge(ends_graph, ends, of_ends).embed(microbatch[0].inputs)
 
         def loss_of(ends: Any, microbatch: Any, y: jax.Array) -> jax.Array:
             rows, key = microbatch
-            return loss(nnx.merge(ends_graph, ends).logits(y, subkey(key, len(self.model.blocks))), rows)
+            return loss(nnx.merge(ends_graph, ends, of_ends).logits(y, subkey(key, len(self.model.blocks))), rows)
 
         (ends, _), to_pieces = jax.vjp(self._distribute, parameters)
         stacks = [self._stack(kind, parameters, buffers, auxiliary_scale, key) for kind in self._kinds]

@@ -95,6 +95,8 @@ class Transformer(nnx.Module):
     Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts.
     """
 
+    block_type = Block
+
     def __init__(
         self,
         *,
@@ -129,7 +131,8 @@ class Transformer(nnx.Module):
             raise ValueError(f"After {dense_layers} dense layers, one in {moe_every} leaves no mixture among {layers}.")
         block |= {"norm_epsilon": norm_epsilon, "recipe": recipe, **shared}
         self.blocks = nnx.List(
-            Block(width, heads, ffn, moe=moe if index in mixtures else None, **block) for index in range(layers)
+            self.block_type(width, heads, ffn, moe=moe if index in mixtures else None, **block)
+            for index in range(layers)
         )
         self.norm = RMSNorm(width, epsilon=norm_epsilon)
         self.head = None if tie_embeddings else Linear(width, vocab_size, **shared)
@@ -172,6 +175,9 @@ class Transformer(nnx.Module):
             return self.head(self.norm(x), key)
         table = self.embedding[...].astype(self.dtype).T
         return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))[0]
+
+    def constrain(self) -> None:
+        """For after each update. These weights may take any values, so there is nothing to do."""
 
     def _run_blocks(self, run_block: Callable[..., tuple[jax.Array, Any]], x: jax.Array) -> tuple[jax.Array, list[Any]]:
         """Neighbours of one kind, with the same recipes, share one traced function and, with `scan`, one loop."""

@@ -7,6 +7,10 @@ class UserError(Exception):
     """A fault that the user can mend; the command line prints its message without a traceback."""
 
 
+class Diverged(UserError):
+    """A run has stopped, since its loss or gradient stayed non-finite."""
+
+
 def describe(error: UserError) -> str:
     """The message as the command line prints it."""
     return "error: " + str(error).replace("\n", "\n       ")

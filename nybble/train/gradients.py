@@ -44,6 +44,10 @@ class Objective:
     placements: tuple[Any, Any]
     stages: Stages
 
+    @property
+    def specs(self) -> tuple[Any, Any]:
+        return jax.tree.map(lambda placement: placement.spec, self.placements)
+
     def evaluate(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> jax.Array:
         """The loss, summed over the targets."""
 

@@ -13,8 +13,9 @@ from nybble.train.checkpoints import Checkpoints
 from nybble.train.config import Config
 from nybble.train.data import Batch, Data
 from nybble.train.dispatch import run_ahead
-from nybble.train.errors import UserError
+from nybble.train.errors import Diverged
 from nybble.train.metrics import MetricsLog
+from nybble.train.numerics import Numerics
 from nybble.train.progress import Progress
 from nybble.train.run_folder import RunFolder
 from nybble.train.step import Program, TrainState
@@ -32,13 +33,14 @@ class Records(NamedTuple):
 class Loop:
     """Trains `state` to the run's last step.
 
-    It works in stretches, from one validation or checkpoint to the next. Within a stretch the host dispatches ahead
-    of the step whose metrics it is reading, so the devices never wait; at the end of one they have caught up, and
-    `state` is the state after that very step.
+    It works in stretches, from one validation, checkpoint, measurement or change of precision to the next. Within a
+    stretch the host dispatches ahead of the step whose metrics it is reading, so the devices never wait; at the end of
+    one they have caught up, and `state` is the state after that very step.
     """
 
     config: Config
-    program: Program
+    programs: dict[int, Program]
+    """By the first step of each."""
     data: Data
     state: TrainState
     description: dict[str, Any]
@@ -51,24 +53,33 @@ class Loop:
     def run(self, start: int) -> None:
         """Take every step after the first `start`."""
         with (
-            contextlib.closing(self.data.train_batches(start, self.program.local_rows)) as batches,
+            contextlib.closing(self.data.train_batches(start, self._program(start + 1).local_rows)) as batches,
             Throughput(self.config.data.batch_size * self.config.data.seq_len) as throughput,
         ):
             for stop in filter(self._ends_stretch, range(start + 1, self.config.run.steps + 1)):
-                throughput.resume()
-                results = run_ahead(self._dispatch(itertools.islice(batches, stop - start)), self._depth)
-                for step, (metrics, finished_at) in enumerate(results, start=start + 1):
-                    throughput.count_step(finished_at)
-                    self._finish_step(step, metrics, throughput)
+                self._run_stretch(range(start + 1, stop + 1), batches, throughput)
                 if self._saves(stop):
                     self._save(stop)
                 start = stop
         self.checkpoints.finish()
 
+    def _run_stretch(self, steps: range, batches: Iterator[Batch], throughput: Throughput) -> None:
+        program, first = self._program(steps[0]), next(batches)
+        measured = {steps[0]: program.numerics(self.state, first)} if self._measures(steps[0]) else {}
+        throughput.resume()
+        own = itertools.chain([first], itertools.islice(batches, len(steps) - 1))
+        results = run_ahead(self._dispatch(program, own), self._depth)
+        for step, (metrics, finished_at) in zip(steps, results, strict=True):
+            throughput.count_step(finished_at)
+            self._finish_step(step, metrics, measured.get(step), throughput)
+
+    def _program(self, step: int) -> Program:
+        return self.programs[max(first for first in self.programs if first <= step)]
+
     @property
     def _depth(self) -> int:
         # CPU devices share the host's cores, so running ahead gains nothing, and JAX 0.11.2 can deadlock on it.
-        return 0 if self.program.mesh.devices.flat[0].platform == "cpu" else _STEPS_AHEAD
+        return 0 if self.programs[1].mesh.devices.flat[0].platform == "cpu" else _STEPS_AHEAD
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.config.run.steps
@@ -79,33 +90,39 @@ class Loop:
     def _saves(self, step: int) -> bool:
         return self.config.checkpoint.enabled and self._is_due(step, self.config.checkpoint.every)
 
-    def _ends_stretch(self, step: int) -> bool:
-        return self._validates(step) or self._saves(step) or step == self.config.run.steps
+    def _measures(self, step: int) -> bool:
+        return (every := self.config.log.numerics_every) is not None and self._is_due(step, every)
 
-    def _dispatch(self, batches: Iterator[Batch]) -> Iterator[dict[str, jax.Array]]:
+    def _ends_stretch(self, step: int) -> bool:
+        is_next_special = step + 1 in self.programs or self._measures(step + 1)
+        return self._validates(step) or self._saves(step) or is_next_special or step == self.config.run.steps
+
+    def _dispatch(self, program: Program, batches: Iterator[Batch]) -> Iterator[dict[str, jax.Array]]:
         for batch in batches:
-            self.state, metrics = self.program.train_step(self.state, batch)
+            self.state, metrics = program.train_step(self.state, batch)
             yield metrics
 
-    def _finish_step(self, step: int, metrics: dict[str, Any], throughput: Throughput) -> None:
+    def _finish_step(
+        self, step: int, metrics: dict[str, Any], numerics: Numerics | None, throughput: Throughput
+    ) -> None:
         self.progress.advance(step)
         self._skipped_in_a_row = self._skipped_in_a_row + 1 if metrics["skipped"] else 0
         if metrics["skipped"]:
             self.progress.say(f"step {step} skipped: loss {metrics['loss']:g}, gradient norm {metrics['grad_norm']:g}")
         diverged = self._skipped_in_a_row >= self.config.run.max_skipped_steps
 
-        if self._is_due(step, self.config.log.every) or self._validates(step) or diverged:
+        if self._is_due(step, self.config.log.every) or self._validates(step) or numerics or diverged:
             values = {name: float(metrics[name]) for name in ("loss", "grad_norm", "lr")}
             values["tokens_per_s"] = throughput.read()
             if self._validates(step):
-                values["valid_loss"] = self._validate()
+                values["valid_loss"] = self._validate(self._program(step))
             others = {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
             if self.records:
-                self.records.log.write(step, values | others)
+                self.records.log.write(step, values | others | ({"numerics": numerics} if numerics else {}))
             self.progress.report(step, values)
             self.checkpoints.check()
         if diverged:
-            raise UserError(
+            raise Diverged(
                 f"stopped at step {step}: the loss or the gradient was not finite in {self._skipped_in_a_row} steps "
                 "in a row. Try a lower optimizer.lr, a longer optimizer.warmup_steps or a wider precision.recipe."
             )
@@ -120,12 +137,12 @@ class Loop:
             self.records.folder.publish()
         self.checkpoints.save(step, self.state, self.description)
 
-    def _validate(self) -> float:
+    def _validate(self, program: Program) -> float:
         """The mean loss per target, so that a short last batch weighs what it holds."""
         total = targets = 0.0
-        with contextlib.closing(self.data.valid_batches(self.program.local_rows)) as batches:
+        with contextlib.closing(self.data.valid_batches(program.local_rows)) as batches:
             chosen = itertools.islice(batches, self.config.validation.batches)
-            results = (self.program.eval_step(self.state, batch) for batch in chosen)
+            results = (program.eval_step(self.state, batch) for batch in chosen)
             for (loss_sum, target_count), _ in run_ahead(results, self._depth):
                 total += float(loss_sum)
                 targets += float(target_count)

@@ -2,12 +2,14 @@
 
 import json
 import math
+import operator
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorboardX
+from flax.traverse_util import flatten_dict
 
 from nybble.train.errors import UserError
 from nybble.train.files import replace_text
@@ -18,7 +20,8 @@ class MetricsLog:
 
     def __init__(self, path: Path, tensorboard_folder: Path | None, start: int) -> None:
         if path.exists():
-            _rewind(path, start)
+            rows = read_rows(path.read_bytes(), path)
+            replace_text(path, "".join(f"{json.dumps(row)}\n" for row in rows if row["step"] <= start))
         self._file = path.open("a", encoding="utf-8")
         self._events = None
         if tensorboard_folder is not None:
@@ -26,13 +29,11 @@ class MetricsLog:
             self._events = tensorboardX.SummaryWriter(str(tensorboard_folder.resolve()), purge_step=start + 1)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
-        """Add a row of floats and of lists of counts. JSON has no NaN or infinity, so those are written as null."""
-        row = {
-            name: value if isinstance(value, list) or math.isfinite(value) else None for name, value in values.items()
-        }
+        """Add a row of floats, lists of counts and such rows. JSON has no NaN or infinity, so those become null."""
+        row = _without_non_finite(values)
         print(json.dumps({"step": step} | row), file=self._file, flush=True)
         if self._events is not None:
-            for name, value in row.items():
+            for name, value in flatten_dict(row, sep="/").items():
                 if isinstance(value, list):
                     self._events.add_histogram(name, np.ravel(value), step, bins=32)
                 elif value is not None:
@@ -50,14 +51,21 @@ class MetricsLog:
             self._events.close()
 
 
-def _rewind(path: Path, start: int) -> None:
+def read_rows(content: bytes, origin: object) -> list[dict[str, Any]]:
     # What follows the last newline is empty, or a row that a crash tore.
-    *lines, _ = path.read_text(encoding="utf-8", errors="replace").split("\n")
-    kept = []
+    *lines, _ = content.decode(errors="replace").split("\n")
+    rows = []
     for number, line in enumerate(lines, start=1):
         try:
-            if line.strip() and json.loads(line)["step"] <= start:
-                kept.append(f"{line}\n")
+            if line.strip():
+                rows.append(row := json.loads(line))
+                operator.index(row["step"])
         except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{path}, line {number}: not a row of metrics; mend or delete the line") from error
-    replace_text(path, "".join(kept))
+            raise UserError(f"{origin}, line {number}: not a row of metrics; mend or delete the line") from error
+    return rows
+
+
+def _without_non_finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _without_non_finite(each) for name, each in value.items()}
+    return value if isinstance(value, list) or math.isfinite(value) else None

@@ -4,7 +4,7 @@ import collections
 
 from flax import nnx
 
-from nybble.layers import MoE, Transformer
+from nybble.layers import MoE, NormalizedTransformer, Transformer
 from nybble.layers.linear import layers_of, linear_layers
 from nybble.pallas_kernels import attention, devices
 from nybble.train.config import Config
@@ -14,10 +14,11 @@ from nybble.train.errors import UserError
 
 def build_model(config: Config, vocab_size: int) -> Transformer:
     precision, moe, latent = config.precision, config.model.moe, config.model.latent
-    settings = config.model.model_dump(exclude={"vocab_size", "moe", "latent"}, exclude_none=True)
+    settings = config.model.model_dump(exclude={"architecture", "vocab_size", "moe", "latent"}, exclude_none=True)
     if latent.kv_rank:
         settings = {key: value for key, value in settings.items() if key not in GROUPED_HEADS_KEYS}
-    return Transformer(
+    kind = NormalizedTransformer if config.model.architecture == "ngpt" else Transformer
+    return kind(
         vocab_size=vocab_size,
         **settings,
         latent=latent.model_dump() if latent.kv_rank else None,
@@ -26,8 +27,8 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
         moe_every=moe.every,
         sparsity=config.sparsity.pattern,
         deterministic=precision.deterministic_attention,
-        recipe=precision.recipe,
-        overrides=precision.overrides,
+        recipe=precision.build(precision.recipe),
+        overrides={pattern: precision.build(name) for pattern, name in precision.overrides.items()},
         backend=precision.backend,
         precision=precision.attention,
         attention_backend=precision.attention_backend,
@@ -38,9 +39,15 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
 def abstract_model(config: Config, vocab_size: int) -> Transformer:
     """With only the types of its arrays. The layers check their arguments, and run no forward pass."""
     try:
-        return nnx.eval_shape(lambda: build_model(config, vocab_size))
+        model = nnx.eval_shape(lambda: build_model(config, vocab_size))
     except ValueError as error:
         raise UserError(str(error)) from error
+    for layer in linear_layers(model).values():
+        if config.model.architecture != "ngpt" and any(each.format.bound for each in layer.recipe.quantizers):
+            raise UserError(
+                f"Recipe {layer.recipe.name} clips all values beyond 1, so it needs model.architecture=ngpt."
+            )
+    return model
 
 
 def describe_backends(model: Transformer) -> dict[str, str]:

@@ -37,7 +37,12 @@ def train(config: Config) -> None:
         data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
     description = resume.describe(config, data.fingerprint)
     _check_processes_agree(description, data)
-    program = Program(config, data.vocab_size)
+    phases = config.precision.phases(config.run.steps)
+    programs = {
+        first: Program(config.model_copy(update={"precision": precision}), data.vocab_size)
+        for first, precision in phases.items()
+    }
+    program = programs[1]  # They all have one mesh, and one kind of state.
 
     location = config.run.dir
     with (
@@ -60,11 +65,11 @@ def train(config: Config) -> None:
 
         records = None
         if folder:
-            _announce(config, program, folder, start)
+            _announce(config, programs, folder, start)
             log = MetricsLog(folder.metrics, folder.tensorboard if config.log.tensorboard else None, start)
             records = Records(folder, stack.enter_context(contextlib.closing(log)))
         with Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress:
-            Loop(config, program, data, state, description, checkpoints, progress, records).run(start)
+            Loop(config, programs, data, state, description, checkpoints, progress, records).run(start)
     print(f"Finished {config.run.steps} steps; the run is in {location}")
 
 
@@ -91,12 +96,15 @@ def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> 
             raise UserError(f"process {index} differs from process 0 in its {', '.join(differing)}")
 
 
-def _announce(config: Config, program: Program, folder: RunFolder, start: int) -> None:
+def _announce(config: Config, programs: dict[int, Program], folder: RunFolder, start: int) -> None:
     """Print what will run where, and save the same with the run."""
+    program, backends = programs[1], dict[str, str]()
+    for first, each in programs.items():
+        backends |= {name + f", from step {first}" * (first > 1): choice for name, choice in each.backends.items()}
     devices = f"{program.mesh.size} × {program.mesh.devices.flat[0].device_kind}"
     mesh, count = program.mesh_sizes, jax.process_count()
     facts = {"devices": devices, "processes": count, "mesh": mesh, "parameters": program.parameter_count}
-    folder.record_start(config, start, facts | {"backends": program.backends, "xla_flags": xla_flags.current()})
+    folder.record_start(config, start, facts | {"backends": backends, "xla_flags": xla_flags.current()})
 
     if count > 1:
         devices += f" in {count} processes"
@@ -105,7 +113,7 @@ def _announce(config: Config, program: Program, folder: RunFolder, start: int) -
         "batch": f"{config.data.batch_size} × {config.data.seq_len} tokens",
         "devices": ", ".join([devices, *(f"{axis} {size}" for axis, size in mesh.items() if size > 1)]),
     }
-    rows = [*lines.items(), *program.backends.items()]
+    rows = [*lines.items(), *backends.items()]
     width = max(len(name) for name, _ in rows)
     print(*(f"{name:<{width}}  {text}" for name, text in rows), *program.notes, sep="\n", flush=True)
 

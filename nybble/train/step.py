@@ -1,7 +1,7 @@
 """The compiled steps of a run, and the state that they carry."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from flax import nnx
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from nybble.layers.sharding import placements, shard
+from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
 from nybble.train import mixtures, offload
 from nybble.train.config import Config
@@ -20,6 +21,7 @@ from nybble.train.errors import UserError
 from nybble.train.gradients import Objective, Parameters, Statistics
 from nybble.train.layout import choose_axes, choose_stages, notes_on
 from nybble.train.model import abstract_model, build_model, describe_backends, flops_per_token
+from nybble.train.numerics import Numerics, Probes
 from nybble.train.optimizer import build_optimizer, build_schedule, clipped
 from nybble.train.sparsity import build_sparsifier
 
@@ -57,12 +59,12 @@ class Program:
         self._objective = Objective(model, placements(model), choose_stages(config, model))
         self._sparsifier = build_sparsifier(config, model, self._objective.placements[0], self.mesh.abstract_mesh)
         self.notes = notes_on(config, axes, self._objective.placements[0], self._objective.stages)
-        self._specs = jax.tree.map(lambda placement: placement.spec, self._objective.placements)
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
         self.abstract_state = self._placed_state(self.mesh)
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
         self.flops_per_token = flops_per_token(model, config.data.seq_len)
         self._train, self._evaluate = self._jit_update(self.abstract_state), jax.jit(self._summed_loss)
+        self._examine = jax.jit(self._run_probes)
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
@@ -87,8 +89,17 @@ class Program:
     def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Parameters]:
         """The loss and the raw gradients that `train_step` would use."""
         with jax.set_mesh(self.mesh):
-            loss, _, gradients = jax.jit(self._differentiate)(state, self._microbatches(batch), self._seed)
+            differentiate = jax.jit(functools.partial(self._differentiate, self._objective))
+            loss, _, gradients = differentiate(state, self._microbatches(batch), self._seed)
         return loss, gradients
+
+    def numerics(self, state: TrainState, batch: Batch) -> Numerics:
+        """Of the operands that `train_step` would multiply. This is a program of its own, so that one pays nothing."""
+        if not self._probes.paths:
+            return {}
+        with jax.set_mesh(self.mesh), probes.listen() as reports:
+            jax.block_until_ready(self._examine(state, self._microbatches(batch), self._seed))
+        return self._probes.summarize(reports)
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
         """The training step under these options of XLA's, with no state or data at hand. The devices need not exist."""
@@ -124,11 +135,11 @@ class Program:
             memory = "pinned_host" if self._config.mesh.offload_optimizer else None
             if not isinstance(part, dict):
                 return place(part)
-            return jax.tree.map(functools.partial(place, memory=memory), part, self._specs[0])
+            return jax.tree.map(functools.partial(place, memory=memory), part, self._objective.specs[0])
 
         state = jax.eval_shape(self._state_of, *_arrays_of(self._objective.model))
         optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
-        parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._specs)
+        parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._objective.specs)
         return TrainState(place(state.step), parameters, optimizer, buffers)
 
     def _microbatches(self, batch: Batch) -> Batch:
@@ -152,9 +163,12 @@ class Program:
             after = clear(optax.apply_updates(parameters, updates)), updated
             return optax.tree.where(finite, after, (parameters, optimizer))
 
+        def unless_skipped(new: jax.Array, old: jax.Array) -> jax.Array:
+            return old if new is old else jnp.where(finite, new, old)
+
         step, sparsifier = state.step + 1, self._sparsifier
         buffers = sparsifier.before_passes(step, state.parameters, state.buffers)
-        loss, statistics, gradients = self._differentiate(state._replace(buffers=buffers), batch, seed)
+        loss, statistics, gradients = self._differentiate(self._objective, state._replace(buffers=buffers), batch, seed)
         gradients, buffers, survivors = sparsifier.before_clipping(step, state.parameters, gradients, buffers)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
@@ -162,31 +176,42 @@ class Program:
         gradients = sparsifier.after_clipping(state.parameters, gradients, buffers)
         run = functools.partial(offload.in_turns, apply, norm) if self._config.mesh.offload_optimizer else apply
         parameters, optimizer = run(gradients, survivors, state.parameters, state.optimizer)
-        buffers = self._moved_biases(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
-        buffers = optax.tree.where(finite, buffers, state.buffers)
+        settled = self._settled(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
+        parameters, buffers = jax.tree.map(unless_skipped, settled, [parameters, state.buffers])
         # The optimizer's own count, which leaves skipped steps out.
         count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
         metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
         metrics |= mixtures.metrics(statistics) | sparsifier.metrics(buffers)
         return TrainState(step, parameters, optimizer, buffers), metrics
 
-    def _moved_biases(self, parameters: Parameters, buffers: Parameters, statistics: Statistics) -> Parameters:
+    def _settled(self, parameters: Parameters, buffers: Parameters, statistics: Statistics) -> list[Parameters]:
+        """Both, after what the model itself does between steps."""
         model = nnx.merge(nnx.graphdef(self._objective.model), parameters, buffers)
+        model.constrain()
         for index, of_block in statistics.items():
             model.blocks[index].mlp.update_bias(of_block.load)
-        return nnx.to_pure_dict(nnx.state(model, nnx.Not(nnx.Param)))
+        return _arrays_of(model)
 
-    def _differentiate(self, state: TrainState, batch: Batch, seed: jax.Array) -> Any:
-        on_each = self._on_each_device(self._objective.differentiate, [jax.P()], (jax.P(), jax.P(), self._specs[0]))
+    @functools.cached_property
+    def _probes(self) -> Probes:
+        return Probes(self._objective)
+
+    def _run_probes(self, state: TrainState, batch: Batch, seed: jax.Array) -> jax.Array:
+        buffers = self._probes.attach(self._sparsifier.before_passes(state.step + 1, state.parameters, state.buffers))
+        return self._differentiate(self._probes.objective, state._replace(buffers=buffers), batch, seed)[0]
+
+    def _differentiate(self, objective: Objective, state: TrainState, batch: Batch, seed: jax.Array) -> Any:
+        in_specs, out_specs = (
+            (*objective.specs, self._batch_sharding.spec, jax.P()),
+            (jax.P(), jax.P(), objective.specs[0]),
+        )
+        on_each = per_device(objective.differentiate, self.mesh.abstract_mesh, in_specs, out_specs)
         return on_each(state.parameters, state.buffers, batch, jax.random.fold_in(jax.random.key(seed), state.step))
 
     def _summed_loss(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        on_each = self._on_each_device(self._objective.evaluate, [], jax.P())
+        in_specs = *self._objective.specs, self._batch_sharding.spec
+        on_each = per_device(self._objective.evaluate, self.mesh.abstract_mesh, in_specs, jax.P())
         return on_each(parameters, buffers, batch), jnp.sum(batch.targets >= 0)
-
-    def _on_each_device(self, function: Callable[..., Any], more_specs: list[jax.P], out_specs: Any) -> Any:
-        in_specs = *self._specs, self._batch_sharding.spec, *more_specs
-        return per_device(function, self.mesh.abstract_mesh, in_specs, out_specs)
 
 
 def _arrays_of(model: nnx.Module) -> list[Parameters]:

@@ -71,6 +71,8 @@ GROUPED_HEADS_KEYS = ("kv_heads", "qk_norm", "window", "soft_cap", "sinks")
 class ModelConfig(Section):
     """A Llama-style decoder."""
 
+    architecture: Literal["llama", "ngpt"] = "llama"
+    """[`ngpt`](precision.md#ngpt) keeps the residual stream and the weights on the unit sphere, with no RMSNorm."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding; null takes the tokenizer's size."""
     width: PositiveInt = 512

@@ -3,7 +3,6 @@
 from typing import Annotated, Literal
 
 from pydantic import (
-    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -11,23 +10,14 @@ from pydantic import (
     PositiveInt,
 )
 
-from nybble.framework.recipes import RECIPES
 from nybble.train.config.mesh import MeshConfig
 from nybble.train.config.model import ModelConfig
+from nybble.train.config.precision import PrecisionConfig
 from nybble.train.config.sparsity import SparsityConfig
-from nybble.train.config.suggestions import expected_one_of
 from nybble.train.data import DataConfig
 from nybble.train.locations import Folder, Location
 from nybble.train.section import Section
 
-
-def _known_recipe(name: str) -> str:
-    if name not in RECIPES:
-        raise ValueError(expected_one_of(name, RECIPES))
-    return name
-
-
-RecipeName = Annotated[str, AfterValidator(_known_recipe)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 
@@ -47,25 +37,6 @@ class RunConfig(Section):
     compile_cache: Folder | None = None
     """Where compiled programs are kept between runs; null takes `$JAX_COMPILATION_CACHE_DIR`, or else `nybble/compiled`
     under `$XDG_CACHE_HOME` or `~/.cache`."""
-
-
-class PrecisionConfig(Section):
-    """Number formats, and the code that computes in them."""
-
-    recipe: RecipeName = "mxfp8"
-    """The recipe of the blocks' linear layers: `bf16`, `fp8`, `fp8_per_token`, `fp8_blockwise`, `mxfp8`, `nvfp4` or
-    `nvfp4_per_token`."""
-    overrides: dict[str, RecipeName] = Field(default_factory=dict)
-    """Other recipes for some layers, by a glob of paths such as `blocks/3/mlp/down`. `blocks/0` covers all below it,
-    `blocks/-1` is the last block, and later entries win."""
-    attention: Literal["bf16", "mxfp8", "nvfp4", "nvfp4_full"] = "bf16"
-    """The precision of attention's own products; `bf16` means no quantisation."""
-    backend: Literal["auto", "reference", "reference_folded", "hopper", "hopper_exact"] = "auto"
-    """What computes the linear layers; `auto` chooses by device and recipe."""
-    attention_backend: Literal["auto", "reference", "cudnn", "hopper", "hopper_fp8"] = "auto"
-    """What computes attention; `auto` chooses by device and shape."""
-    deterministic_attention: bool = False
-    """Take a slower backward pass on GPUs, whose sums always run in one order."""
 
 
 class OptimizerConfig(Section):
@@ -124,6 +95,8 @@ class LogConfig(Section):
     """Steps between rows of `metrics.jsonl`; validated steps and the last step always get one."""
     tensorboard: bool = True
     """Write the same rows as TensorBoard events."""
+    numerics_every: PositiveInt | None = None
+    """Steps between [measurements](numerics.md) of what quantisation does to each operand; null takes none."""
 
 
 class Config(Section):
