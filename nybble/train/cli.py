@@ -58,6 +58,22 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 
 
 @app.command()
+def compare(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="CONFIG [KEY=VALUE]... | RUN_DIR...", help="What to train, or finished runs.")
+    ],
+    recipes: Annotated[
+        str | None, typer.Option(help="For a config, between commas.  [default: bf16,mxfp8,nvfp4]")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("compare.html"),
+) -> None:
+    """Train under several recipes, or read finished runs, and write one HTML page that compares them."""
+    from nybble.train import compare
+
+    compare.compare(sources, None if recipes is None else _listed(recipes), out)
+
+
+@app.command()
 def plan(
     config: ConfigName,
     gpus: Annotated[int, typer.Option(min=1, help="How many GPUs the job has.")],
@@ -91,8 +107,11 @@ def bench(
     """Check the Hopper kernels and the training step, then time them in turns with their peers."""
     from nybble.train import bench
 
-    recipes = [recipe.strip() for recipe in steps.split(",") if recipe.strip()]
-    bench.bench(out, kernels, attention, moe, sparse, recipes, rounds)
+    bench.bench(out, kernels, attention, moe, sparse, _listed(steps), rounds)
+
+
+def _listed(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
 
 
 def main() -> None:

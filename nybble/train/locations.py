@@ -14,11 +14,11 @@ def _refuse_url(value: Any) -> Any:
     return value
 
 
-def _parse_location(value: Any) -> Path | Remote:
+def parse_location(value: Any) -> Path | Remote:
     if isinstance(value, str | Remote) and is_url(str(value)):
         return Remote.parse(str(value))
     return pydantic.TypeAdapter(Folder).validate_python(value)
 
 
 Folder = Annotated[Path, pydantic.BeforeValidator(_refuse_url), pydantic.AfterValidator(Path.expanduser)]
-Location = Annotated[Path | Remote, pydantic.PlainValidator(_parse_location), pydantic.PlainSerializer(str)]
+Location = Annotated[Path | Remote, pydantic.PlainValidator(parse_location), pydantic.PlainSerializer(str)]

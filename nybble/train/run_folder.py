@@ -18,7 +18,7 @@ from nybble.train.files import replace_text
 from nybble.train.storage import Remote
 
 FORMAT = 1
-CHECKPOINTS = "checkpoints"
+CHECKPOINTS, CONFIG, METRICS, RECORD = "checkpoints", "config.yaml", "metrics.jsonl", "run.json"
 _PACKAGES = ("nybble", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "grain", "numpy")
 
 
@@ -30,10 +30,10 @@ class RunFolder:
         self.location: Path | Remote = path
         """Where the user finds it."""
         self.checkpoints = path / CHECKPOINTS
-        self.metrics = path / "metrics.jsonl"
+        self.metrics = path / METRICS
         self.tensorboard = path / "tensorboard"
-        self._config = path / "config.yaml"
-        self._record = path / "run.json"
+        self._config = path / CONFIG
+        self._record = path / RECORD
 
     def __enter__(self) -> Self:
         try:
@@ -86,7 +86,7 @@ class RunFolder:
         try:
             if not self._record.exists():
                 self._write_record([])
-            return self._read_record()
+            return read_starts(self._record.read_bytes(), self.location)
         except BaseException:
             self._lock.release()
             raise
@@ -94,18 +94,18 @@ class RunFolder:
     def _write_record(self, starts: list[dict[str, Any]]) -> None:
         replace_text(self._record, json.dumps({"format": FORMAT, "starts": starts}, indent=2) + "\n")
 
-    def _read_record(self) -> list[dict[str, Any]]:
-        try:
-            record = json.loads(self._record.read_bytes())
-            if record["format"] != FORMAT:
-                raise UserError(
-                    f"{self.location} has run format {record['format']}, "
-                    f"and this version of nybble reads format {FORMAT}"
-                )
-            return record["starts"]
-        except (ValueError, KeyError, TypeError) as error:
-            place = self.location / self._record.name
-            raise UserError(f"{place} is not the record of a nybble run; choose another run.dir") from error
+
+def read_starts(content: bytes, location: Path | Remote) -> list[dict[str, Any]]:
+    """From the content of a run's record."""
+    try:
+        record = json.loads(content)
+        if record["format"] != FORMAT:
+            raise UserError(
+                f"{location} has run format {record['format']}, and this version of nybble reads format {FORMAT}"
+            )
+        return record["starts"]
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{location / RECORD} is not the record of a nybble run; choose another run.dir") from error
 
 
 def _versions() -> dict[str, str | None]:

@@ -10,6 +10,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from nybble.train import loop
+from nybble.train.compare import compare
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.run import train
@@ -161,3 +162,26 @@ def test_a_bad_combination_leaves_no_folder(run, tmp_path):
     with pytest.raises(UserError, match="fsdp"):
         run(tmp_path / "run", "mesh.fsdp=3")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path):
+    """It starts in BF16, so until its own recipe begins it is the unbroken run, which took no measurements."""
+    (tmp_path / "tiny.yaml").write_text(TINY)
+    schedule = "[{start: 1, recipe: bf16}, {start: -3, recipe: mine}]"
+    settings = [f"run.dir={tmp_path}", f"data.cache_dir={tmp_path}", "log.numerics_every=3"]
+    settings += ["precision.recipes.mine={base: mxfp8, fprop: {x: mxfp4}}", f"precision.schedule={schedule}"]
+    compare([str(tmp_path / "tiny.yaml"), *settings], ["bf16", "mine"], tmp_path / "page.html")
+
+    plain, mine, expected = (
+        metrics_of(each) for each in (tmp_path / "compare/bf16", tmp_path / "compare/mine", unbroken)
+    )
+    assert [plain[step]["loss"] == row["loss"] for step, row in expected.items()] == [True] * 5
+    assert [mine[step]["loss"] == row["loss"] for step, row in expected.items()] == [True] * 3 + [False] * 2
+    assert [step for step, row in mine.items() if "numerics" in row] == [6, 7]
+    figures = mine[7]["numerics"]["blocks/0/mlp/up"]
+    assert figures["fprop_x"]["snr_db"] < 21 and figures["fprop_w"]["snr_db"] > 30
+    events = b"".join(path.read_bytes() for path in (tmp_path / "compare/mine/tensorboard").iterdir())
+    assert b"numerics/blocks/0/mlp/up/wgrad_dy/underflow" in events
+    page = (tmp_path / "page.html").read_text()
+    assert "linear mine x4, from step 5" in page and "blocks/0/attention/qkv" in page

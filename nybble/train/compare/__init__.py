@@ -1,0 +1,56 @@
+"""`nybble compare`: one page on how runs in several precisions differ."""
+
+from pathlib import Path
+
+from nybble.train import job, processes, run
+from nybble.train.compare import page
+from nybble.train.compare.runs import Run, read_runs
+from nybble.train.config import Config, load_config
+from nybble.train.errors import Diverged, UserError
+from nybble.train.files import replace_text
+from nybble.train.locations import parse_location
+from nybble.train.storage import is_url
+
+_RECIPES = ["bf16", "mxfp8", "nvfp4"]
+_MEASUREMENTS = 10
+_UNQUANTIZED = ["precision.overrides={}", "precision.schedule=[]", "precision.attention=bf16"]
+
+
+def compare(sources: list[str], recipes: list[str] | None, out: Path) -> None:
+    """`sources` are a config and its overrides, or the folders of runs."""
+    if out.is_dir() or not out.parent.is_dir():
+        raise UserError(f"cannot write the page to {out}: --out takes a file in a folder that exists")
+    if recipes is None and (is_url(sources[0]) or Path(sources[0]).is_dir()):
+        _write(read_runs([parse_location(source) for source in sources]), out)
+        return
+    if recipes == []:
+        raise UserError("--recipes needs at least one name")
+    with job.joined():
+        configs = [_config(sources[0], sources[1:], recipe) for recipe in dict.fromkeys(recipes or _RECIPES)]
+        for config in configs:
+            try:
+                run.train(config)
+            except Diverged as error:  # That is a result too.
+                print(f"{config.precision.recipe} {error}")
+        if processes.is_leader():
+            _write(read_runs([config.run.dir for config in configs]), out)
+
+
+def _config(name: str, overrides: list[str], recipe: str) -> Config:
+    """The run in `bf16` is the baseline, so nothing in it is quantised."""
+    config = load_config(name, [*overrides, f"precision.recipe={recipe}", *_UNQUANTIZED * (recipe == "bf16")])
+    every = config.log.numerics_every or max(config.run.steps // _MEASUREMENTS, 1)
+    return config.model_copy(
+        update={
+            "run": config.run.model_copy(update={"dir": config.run.dir / "compare" / recipe}),
+            "log": config.log.model_copy(update={"numerics_every": every}),
+        }
+    )
+
+
+def _write(runs: list[Run], out: Path) -> None:
+    try:
+        replace_text(out, page.render(runs))
+    except OSError as error:
+        raise UserError(f"cannot write the page to {out}: {error.strerror}") from error
+    print(f"The comparison is in {out}")
