@@ -16,7 +16,7 @@ BIN := .venv/bin
 # One stamp for each extra, so that asking for another installs it.
 INSTALLED := $(foreach extra,test $(EXTRAS),.venv/installed-$(extra))
 
-.PHONY: install train test test-slow lint format docs pins
+.PHONY: install train test test-slow test-all lint format docs pins
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -25,10 +25,15 @@ train: install
 	$(BIN)/nybble train $(CONFIG) $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "not slow and not compile" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "not (slow or exhaustive or compile)" $(ARGS)
 
 test-slow: install
-	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not compile" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not (exhaustive or compile)" $(ARGS)
+
+# With JAX's CUDA plugin, this compiles kernels too.
+test-all: install
+	$(BIN)/pytest -n 2 --dist worksteal -m "not sm_100" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m sm_100 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

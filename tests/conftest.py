@@ -12,7 +12,7 @@ os.environ.setdefault("PJRT_NPROC", "16")
 # Tracing makes millions of small objects, and at its default pace the collector takes a tenth of the time.
 gc.set_threshold(100_000)
 
-pytest_plugins = ["interpreter"]
+pytest_plugins = ["compiler", "interpreter"]
 
 
 def pytest_addoption(parser):
@@ -25,20 +25,6 @@ def reference_data(request):
     if folder is None:
         pytest.skip("needs data from outside the repository: pass --reference-data=FOLDER")
     return folder
-
-
-@pytest.fixture(scope="session")
-def gpus():
-    """Four H100s that only the compiler believes in."""
-    from nybble.train.errors import UserError
-    from nybble.train.plan.cluster import GPUS, Cluster
-    from nybble.train.plan.offline import imaginary_gpus
-
-    try:
-        return imaginary_gpus(Cluster(GPUS["h100"], 4))
-    except UserError:
-        report = pytest.fail if os.environ.get("NYBBLE_REQUIRE_COMPILER") else pytest.skip
-        report("needs jax-cuda13-plugin, jax-cuda13-pjrt, nvidia-cuda-nvcc and nvidia-nvvm")
 
 
 def pytest_runtest_setup(item):

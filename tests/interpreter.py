@@ -1,4 +1,4 @@
-"""The `hopper` fixture, and what it stands in for where there is no GPU."""
+"""The `hopper` and `blackwell` fixtures, and what they stand in for where there is no GPU."""
 
 import jax
 import jax.numpy as jnp
@@ -31,22 +31,71 @@ def _start_gather(matrix, rows, first_column, tile):
     tile[...] = take_rows(matrix[:, pl.ds(first_column, tile.shape[1])], rows)
 
 
+def _scatter(words, places, values):
+    """Likewise."""
+
+    @pl.loop(0, len(places))
+    def _(index):
+        words[jax.lax.dynamic_index_in_dim(places, index, keepdims=False)] = jnp.take(values, index)
+
+
+def _copy_scales(tiles, destination):
+    """The layout as the PTX manual gives it. The interpreter has no scaled products, so only a GPU tests that."""
+    row, block = jnp.indices(destination.shape)
+    plgpu.async_store_tmem(destination, tiles[...][row // 128, block // 4, row % 32, row % 128 // 32 * 4 + block % 4])
+    plgpu.commit_tmem()
+
+
+def _tensor_core_product(total, a, b, accumulate, a_scale=None, b_scale=None, unscaled=plgpu.tcgen05_mma):
+    if a_scale is None:
+        unscaled(total, a, b, accumulate=accumulate)
+        return
+    left, right, *scales, before = (
+        each.astype(jnp.float32) for each in (a[...], b[...].T, *map(plgpu.async_load_tmem, (a_scale, b_scale, total)))
+    )
+    plgpu.wait_load_tmem()
+    plgpu.commit_smem()  # Unlike the tensor core's, these reads need a fence before TMA refills the stage.
+    left, right = (
+        x * scale.repeat(x.shape[1] // scale.shape[1], 1) for x, scale in zip((left, right), scales, strict=True)
+    )
+    plgpu.async_store_tmem(total, jnp.where(accumulate, before, 0) + left @ right.T)
+    plgpu.commit_tmem()
+
+
 @pytest.fixture
 def hopper(monkeypatch):
     """Runs Hopper kernels on the GPU if there is one, and otherwise in the interpreter, which looks for races."""
     if devices.current().is_hopper:
         yield
         return
-    monkeypatch.setattr(devices, "current", lambda: devices.Device("interpreted H100", (9, 0), cores=4))
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", _copy_or_add)
     monkeypatch.setattr(private_jax, "as_fp8_operand", _as_fp8_operand)
     monkeypatch.setattr(private_jax, "overwrite_with_last_product", lambda: None)  # Adding to zero is the same.
+    # One block does all of attention's backward pass, since that read and write would race with another's.
+    monkeypatch.setattr(hopper_backward, "plan", lambda *arguments: worklist.plan(*arguments[:-1], workers=1))
+    yield from _interpret(monkeypatch, devices.Device("interpreted H100", (9, 0), cores=4))
+
+
+@pytest.fixture
+def blackwell(monkeypatch):
+    """The same for Blackwell's."""
+    if devices.current().is_blackwell:
+        yield
+        return
+    monkeypatch.setattr(plgpu, "async_copy_scales_to_tmem", _copy_scales)
+    monkeypatch.setattr(plgpu, "tcgen05_mma", _tensor_core_product)
+    monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=jnp.float32))
+    monkeypatch.setattr(private_jax, "as_mma_operand", lambda x: x)
+    monkeypatch.setattr(private_jax, "scatter", _scatter)
+    yield from _interpret(monkeypatch, devices.Device("interpreted B200", (10, 0), cores=1, is_imaginary=True))
+
+
+def _interpret(monkeypatch, device):
+    monkeypatch.setattr(devices, "current", lambda: device)
     monkeypatch.setattr(private_jax, "start_gather", _start_gather)
     monkeypatch.setattr(private_jax, "finish_gathers", lambda: None)
     # It does not lay buffers out, so two views of one would not agree. Nor does it round rows down as TMA does.
     monkeypatch.setattr(mosaic.AnyRow, "allocate", lambda *type: mosaic.AnyRow([mosaic.swizzled(*type)], type[0]))
-    # One block does all of attention's backward pass, since that read and write would race with another's.
-    monkeypatch.setattr(hopper_backward, "plan", lambda *arguments: worklist.plan(*arguments[:-1], workers=1))
     ignore_races_on_registers(monkeypatch)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield

@@ -15,7 +15,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/library.md", "docs/attention.md", "docs/moe.md", "docs/sparsity.md"]
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
 def test_python_snippets_run_in_order(page):
     names = {}

@@ -28,6 +28,13 @@ def test_registers_are_still_built_and_laid_out_as_as_fp8_operand_expects():
     assert mgpu.WGMMA_LAYOUT_8BIT.tiling.tiles == ((64, 16), (16, 16), (8, 16), (4,))
 
 
+def test_an_accumulator_still_has_the_registers_of_an_mma_operand():
+    layouts = mgpu.WGMMA_LAYOUT, plgpu.Layout.MMA_LHS(jnp.bfloat16).to_mgpu()
+    assert [layout.tiling.tiles[1:] for layout in layouts] == [((16, 8), (8, 8), (2,))] * 2
+    assert len({(layout.warp_dims[0], layout.lane_dims, layout.vector_dim) for layout in layouts}) == 1
+    assert callable(mgpu.utils.llvm.store)
+
+
 def test_the_names_that_a_gather_is_built_from_are_still_there():
     assert {"cp_size", "modifier"} <= set(inspect.signature(mgpu.utils.nvvm.cp_async_shared_global).parameters)
     assert all(map(callable, (mgpu.utils.getelementptr, mgpu.utils.memref_ptr, mgpu.utils.llvm.addrspacecast)))

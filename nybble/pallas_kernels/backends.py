@@ -6,6 +6,10 @@ from collections.abc import Mapping
 from nybble.framework.names import look_up
 
 
+class KernelFault(RuntimeError):
+    """A kernel's results differ from the reference's."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Backend:
     name: str

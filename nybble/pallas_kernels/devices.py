@@ -12,10 +12,17 @@ class Device:
     compute_capability: tuple[int, int] | None = None
     """None unless this is an NVIDIA GPU."""
     cores: int = 1
+    is_imaginary: bool = False
+    """Whether code can only be compiled for it."""
 
     @property
     def is_hopper(self) -> bool:
         return self.compute_capability == (9, 0)
+
+    @property
+    def is_blackwell(self) -> bool:
+        """The data-centre kind. Compute capability 12 has no `tcgen05`."""
+        return self.compute_capability is not None and self.compute_capability[0] == 10
 
 
 def current() -> Device:
@@ -25,7 +32,8 @@ def current() -> Device:
     major, _, minor = getattr(device, "compute_capability", "").partition(".")
     if not major.isdigit():
         return Device(device.device_kind)
-    return Device(device.device_kind, (int(major), int(minor.rstrip("af"))), device.core_count)
+    is_imaginary = device.client.runtime_type == "compile_only_runtime"
+    return Device(device.device_kind, (int(major), int(minor.rstrip("af"))), device.core_count, is_imaginary)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +51,7 @@ _PEAKS = {
     "H100": Peak(989e12, 3.35e12),
     "H200 NVL": Peak(835e12, 4.8e12),
     "NVIDIA H200": Peak(989e12, 4.8e12),
+    "NVIDIA B200": Peak(2250e12, 8e12),
 }
 
 

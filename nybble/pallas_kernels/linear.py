@@ -1,4 +1,4 @@
-"""A linear layer's three products on one device: which backend runs them, and what each pass quantises."""
+"""A linear layer's three products on one device: what each pass quantises."""
 
 import dataclasses
 import enum
@@ -11,68 +11,15 @@ from jax.typing import DTypeLike
 
 from nybble.framework import noise
 from nybble.framework.recipes import Quantizer, Recipe
-from nybble.pallas_kernels import backends
-from nybble.pallas_kernels.backends import Backend
-from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels import linear_backends
 from nybble.pallas_kernels.gemm import gemm
-from nybble.pallas_kernels.gemm import hopper as hopper_gemm
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import Request, probes, quantize
-from nybble.pallas_kernels.quantize import hopper as hopper_quantizer
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
 
 type Operands = tuple[Operand | None, Operand | None]
 """A matrix and its transpose, as far as they are wanted."""
-
-_EXACT = {"hopper": "hopper_exact", "reference_folded": "reference"}
-"""The backends that fold, and their counterparts that do not."""
-
-
-def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> Backend:
-    """Our kernels on Hopper and the reference elsewhere. With nothing to quantise, every name means XLA's product."""
-
-    def label(fold: bool) -> str:
-        storages = [Storage(quantizer, fold) for product in recipe.products for quantizer in product]
-        if any(storage.is_folded for storage in storages):
-            return "folded"
-        return "exact emulation" if any(storage.is_premultiplied for storage in storages) else "native"
-
-    candidates = [
-        Backend("hopper", label(fold=True), _hopper_obstacle(recipe, device, fold=True)),
-        Backend("hopper_exact", label(fold=False), _hopper_obstacle(recipe, device, fold=False)),
-        Backend("reference", "reference"),
-        Backend("reference_folded", "reference, folded" if label(fold=True) == "folded" else "reference"),
-    ]
-    automatic = ["hopper" if device.is_hopper else "reference"]
-    chosen = backends.choose(f"recipe {recipe.name!r} on {device.kind}", requested, candidates, automatic)
-    return chosen if recipe.products else Backend("xla", "cuBLAS" if device.compute_capability else "XLA")
-
-
-def choose_own_backend(kind: str, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
-    """The same for a `kind` of product that cuBLAS does not have, so that even unquantised it is ours."""
-    if recipe.products:
-        (_, w), (_, w_again), along_tokens = recipe.products
-        if any(each.format.per_row for each in (w, w_again, *along_tokens)):
-            raise ValueError(f"A {kind} product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
-        return choose_backend(recipe, device, requested)
-    obstacle = None if jnp.dtype(dtype).itemsize == 2 else "needs bfloat16 or float16"
-    obstacle = obstacle if device.is_hopper else "needs a Hopper GPU"
-    candidates = [Backend(name, "native", obstacle) for name in ("hopper", "hopper_exact")]
-    candidates += [Backend(name, "reference") for name in ("reference", "reference_folded")]
-    operation = f"a {kind} {jnp.dtype(dtype)} product on {device.kind}"
-    return backends.choose(operation, requested, candidates, automatic=["hopper", "reference"])
-
-
-def _hopper_obstacle(recipe: Recipe, device: Device, fold: bool) -> str | None:
-    if recipe.products and not device.is_hopper:
-        return "needs a Hopper GPU"
-    for product in recipe.products:
-        left, right = (Storage(quantizer, fold) for quantizer in product)
-        obstacle = hopper_quantizer.obstacle(left) or hopper_quantizer.obstacle(right)
-        if obstacle := obstacle or hopper_gemm.obstacle(left, right):
-            return obstacle
-    return None
 
 
 class Role(enum.IntEnum):
@@ -102,8 +49,8 @@ class Quantization:
     """As in `Storage`."""
 
     @property
-    def on_hopper(self) -> bool:
-        return self.backend.startswith("hopper")
+    def in_kernel(self) -> bool:
+        return not self.backend.startswith("reference")
 
     def of(self, shard: Shard, travels: bool = False) -> Self:
         return dataclasses.replace(self, shard=shard, travels=travels)
@@ -114,7 +61,7 @@ class Quantization:
         return plain, transposed
 
     def storage(self, quantizer: Quantizer) -> Storage:
-        return Storage(quantizer, self.backend in _EXACT, self.travels)
+        return linear_backends.storage(self.backend, quantizer, self.travels)
 
     def quantize(
         self,
@@ -130,7 +77,7 @@ class Quantization:
         if not self.recipe.requantize or role is Role.GRADIENT or not wanted[1 - forward]:
             return self._quantize(x, role, occasion, [side if wanted[side] else None for side in range(2)], grouping)
         storage = self.storage(self.quantizers(role)[forward])
-        serves_fprop = wanted[forward] and not (storage.is_folded or storage.is_packed)
+        serves_fprop = wanted[forward] and storage.is_premultiplied and not storage.is_packed
         rounded = self.rounded(x, role, occasion if serves_fprop else occasion._replace(probe=None), grouping)
         backward = self.requantize(rounded, x.shape, role, occasion, grouping)
         if serves_fprop or not wanted[forward]:
@@ -141,7 +88,10 @@ class Quantization:
 
     def rounded(self, x: jax.Array, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
         """fprop's operand, as 16-bit values under its tensor scale."""
-        exact, side = dataclasses.replace(self, backend=_EXACT.get(self.backend, self.backend)), _forward_side(role)
+        exact, side = (
+            dataclasses.replace(self, backend=linear_backends.EXACT.get(self.backend, self.backend)),
+            _forward_side(role),
+        )
         operand: Any = exact.of(self.shard)._quantize(x, role, occasion, _only(side), grouping)[side]
         return operand
 
@@ -174,7 +124,7 @@ class Quantization:
             seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
             seed = occasion.part(int(role)).seed
-        where: dict[str, Any] = {"on_hopper": self.on_hopper, "shard": self.shard, "grouping": grouping}
+        where: dict[str, Any] = {"in_kernel": self.in_kernel, "shard": self.shard, "grouping": grouping}
         return quantize(x, plain, transposed, seed=seed, unit=unit, **where)
 
     def _request(self, role: Role, side: int, occasion: Occasion) -> Request:
@@ -200,7 +150,7 @@ class LinearPasses(Quantization):
     def multiply(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
         """a @ b.T, less any padding."""
         if self.recipe.products:
-            return gemm(a, b, shape, dtype, on_hopper=self.on_hopper)
+            return gemm(a, b, shape, dtype, in_kernel=self.in_kernel)
         return unquantized_product(a.data.T if a.depth_first else a.data, b.data if b.depth_first else b.data.T, dtype)
 
 

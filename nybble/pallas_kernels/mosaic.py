@@ -32,7 +32,7 @@ COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantic
 
 
 def swizzle_width(dtype: DTypeLike) -> int:
-    return SWIZZLE_BYTES // jnp.dtype(dtype).itemsize
+    return 8 * SWIZZLE_BYTES // jax.dtypes.itemsize_bits(dtype)
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, depth: int | None = None) -> Any:
@@ -42,7 +42,7 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, depth: int | None = None)
     """
     width = math.gcd(shape[-1], swizzle_width(dtype), depth or shape[-1])
     tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
-    swizzle = plgpu.SwizzleTransform(width * jnp.dtype(dtype).itemsize)  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(width * jax.dtypes.itemsize_bits(dtype) // 8)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
 
 

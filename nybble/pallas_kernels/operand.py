@@ -1,4 +1,4 @@
-"""What a quantiser hands to a matrix product, on hardware without block-scaled tensor cores."""
+"""What a quantiser hands to a matrix product."""
 
 import dataclasses
 from collections.abc import Callable
@@ -12,24 +12,27 @@ from nybble.framework.formats import Format
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.qtensor import QTensor
 from nybble.framework.recipes import Quantizer
+from nybble.pallas_kernels import scale_tiles
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A matrix as data * span scale * tensor scale * row scale, with the contracted axis last. Any padding is zero.
+    """A matrix as data times each of its scales, with the contracted axis last. Any padding is zero.
 
     Matrices with one for each group are stacked along a first axis. One whose rows or depth fall into groups has a
     tensor scale for each, and spans that start afresh with each group of the depth.
     """
 
     data: jax.Array
-    """[rows, depth], in FP8 or bfloat16, or unquantised."""
+    """[rows, depth], in FP4, FP8 or bfloat16, or unquantised."""
     span_scales: jax.Array | None = None
     """float32[ceil(depth / span), rows]."""
     tensor_scale: jax.Array | None = None
     row_scales: jax.Array | None = None
     """float32[unpadded rows], all powers of two."""
+    block_scales: jax.Array | None = None
+    """In place of span scales, for tensor cores that apply them, as `scale_tiles.py` says. All is then padded."""
     span: int | None = dataclasses.field(default=None, metadata={"static": True})
     depth_first: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `data` is [depth, rows] instead, which tensor cores can read in 16 bits but not in 8."""
@@ -60,14 +63,17 @@ class Operand:
 class Storage:
     """How a quantiser's result is held in an Operand.
 
-    Blocks of 16 or 32 are too short to scale on the accumulator. Their scales either multiply the codes, which is
-    exact in bfloat16, or, if they are powers of two, can be folded to one per span. Other formats keep their codes.
+    Blocks of 16 or 32 are too short to scale on the accumulator. Unless the tensor cores apply their scales, those
+    either multiply the codes, which is exact in bfloat16, or, if they are powers of two, can be folded to one per span.
+    Other formats keep their codes.
     """
 
     quantizer: Quantizer
     fold: bool = False
     travels: bool = False
     """Whether the operand is bound for other devices, and so must be small."""
+    native: bool = False
+    """Whether the tensor cores apply block scales."""
 
     @property
     def format(self) -> Format:
@@ -82,23 +88,38 @@ class Storage:
         return self.is_folded and folding.can_round_once(self.format)
 
     @property
-    def is_premultiplied(self) -> bool:
+    def has_short_blocks(self) -> bool:
         return not self.is_folded and (self.format.is_microscaled or self.format.is_two_level)
 
     @property
+    def is_premultiplied(self) -> bool:
+        return self.has_short_blocks and not self.native
+
+    @property
+    def is_tiled(self) -> bool:
+        return self.has_short_blocks and self.native
+
+    @property
     def is_packed(self) -> bool:
-        """Whether codes and block scales are as in a QTensor, until `unpack` multiplies them."""
-        return self.travels and self.is_premultiplied
+        """Whether codes and block scales are as in a QTensor, until `unpack` multiplies or tiles them."""
+        return self.travels and self.has_short_blocks
 
     @property
     def dtype(self) -> DTypeLike:
-        if self.is_packed:
-            return jnp.uint8 if self.format.element.bits == 4 else self.format.element.dtype
+        if self.is_packed and self.format.element.bits == 4:
+            return jnp.uint8
+        if self.is_packed or self.is_tiled:
+            return self.format.element.dtype
         return jnp.bfloat16 if self.is_premultiplied else folding.folded_element(self.format).dtype
 
     @property
+    def scale_dtype(self) -> DTypeLike:
+        """Of a short block's scale."""
+        return jnp.float8_e8m0fnu if self.format.is_microscaled else jnp.float8_e4m3fn
+
+    @property
     def span(self) -> int | None:
-        if self.is_premultiplied and not self.is_packed:
+        if self.has_short_blocks and not self.is_packed:
             return None
         return folding.SPAN if self.is_folded else self.format.block
 
@@ -107,6 +128,13 @@ class Storage:
         if not self.is_packed:
             return operand
         assert operand.span_scales is not None and operand.span is not None
-        depth = operand.span_scales.shape[-2] * operand.span
-        values = QTensor(operand.data, operand.span_scales.mT, None, self.format, -1, depth).dequantize()
-        return dataclasses.replace(operand, data=values.astype(jnp.bfloat16), span_scales=None, span=None)
+        codes, scales, block = operand.data, operand.span_scales.mT, operand.span
+        operand = dataclasses.replace(operand, span_scales=None, span=None)
+        if not self.is_tiled:
+            values = QTensor(codes, scales, None, self.format, -1, scales.shape[-1] * block).dequantize()
+            return dataclasses.replace(operand, data=values.astype(jnp.bfloat16))
+        side = scale_tiles.ROWS
+        codes = pad_to_multiple(codes, side, side * self.format.element.bits // 8)
+        scales = pad_to_multiple(scales.view(jnp.uint8), side, side // block)  # E8M0 has no zero to pad with.
+        tiled = scale_tiles.tile(scales).view(self.scale_dtype)
+        return dataclasses.replace(operand, data=codes.view(self.format.element.dtype), block_scales=tiled)

@@ -38,6 +38,18 @@ def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
     return join_pairs(x.astype(dtype))
 
 
+def as_mma_operand(x: jax.Array) -> jax.Array:
+    """A 16-bit matrix as the left side of `plgpu.mma`. Its registers are those of an accumulator, in the same order."""
+    layout = plgpu.Layout.MMA_LHS(x.dtype)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.Layout.WGMMA,), return_type=plgpu.ShapeDtypeStruct(x.shape, x.dtype, layout))
+    def relabel(_: Any, matrix: Any) -> Any:
+        registers = matrix.registers.reshape(layout.to_mgpu().registers_shape(x.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout.to_mgpu(), _is_signed=None)
+
+    return relabel(x)
+
+
 def overwrite_with_last_product() -> None:
     """Has the `plgpu.wgmma` just issued, of 64 rows, replace its accumulator rather than add to it.
 
@@ -79,10 +91,7 @@ def start_gather(matrix: Any, rows: jax.Array, first_column: Any, tile: Any) -> 
     @plgpu.inline_mgpu(arg_types=(_READ_ONLY, plgpu.RefType(transforms), layout, layout, layout))
     def copy(_: Any, matrix: Any, tile: Any, *arrays: Any) -> None:
         utils, chunk_type = mgpu.utils, ir.IntegerType.get_signless(128)
-        elements: list[list[Any]] = [[] for _ in arrays]
-        for array, found in zip(arrays, elements, strict=True):
-            array.foreach(lambda element, _, found=found: found.append(element))
-        for origin, place, size in zip(*elements, strict=True):
+        for origin, place, size in zip(*map(_elements, arrays), strict=True):
             source = utils.getelementptr(utils.memref_ptr(matrix), [origin], chunk_type)
             source = utils.llvm.addrspacecast(utils.llvm.PointerType.get(1), source)
             destination = utils.getelementptr(utils.memref_ptr(tile), [place], chunk_type)
@@ -102,6 +111,25 @@ def finish_gathers() -> None:
         context.await_cp_async_copy(0)
 
     wait()
+
+
+def scatter(words: Any, places: jax.Array, values: jax.Array) -> None:
+    """words[places] = values, in global memory, for vectors with an entry for each row of a matrix in registers."""
+    layout = plgpu.Layout.WGMMA.reduce(1)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout, layout))
+    def store(_: Any, words: Any, places: Any, values: Any) -> None:
+        for place, value in zip(_elements(places), _elements(values), strict=True):
+            mgpu.utils.llvm.store(value, mgpu.utils.getelementptr(mgpu.utils.memref_ptr(words), [place], value.type))
+
+    store(words, places, values)
+
+
+def _elements(array: Any) -> list[Any]:
+    """This thread's."""
+    found: list[Any] = []
+    array.foreach(lambda element, _: found.append(element))
+    return found
 
 
 def coordination_client() -> Any:

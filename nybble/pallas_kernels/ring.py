@@ -30,11 +30,16 @@ class Ring:
 
     @classmethod
     def allocate(
-        cls, buffers: Sequence[Any], consumers: int, cluster_axis: str | None = None, copies: int | None = None
+        cls,
+        buffers: Sequence[Any],
+        consumers: int,
+        cluster_axis: str | None = None,
+        copies: int | None = None,
+        freed_by_tensor_core: bool = False,
     ) -> "Ring":
         """Scratch types for a kernel. A slot is loaded in `copies`, by default one for each buffer."""
         slots = buffers[0].shape[0]
-        empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots)
+        empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots, orders_tensor_core=freed_by_tensor_core)
         if cluster_axis is not None:
             empty = plgpu.ClusterBarrier(collective_axes=(cluster_axis,), num_arrivals=consumers, num_barriers=slots)
         full = plgpu.Barrier(num_arrivals=copies or sum(buffer is not None for buffer in buffers), num_barriers=slots)

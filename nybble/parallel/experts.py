@@ -14,7 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
 from nybble.framework.straight_through import prepare_input, prepare_weight
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.dispatch import Dispatch
 from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
@@ -62,6 +62,8 @@ def mix_experts(
     """The weighted sum of each token's `chosen` experts. x is [..., width], and the others [..., experts]."""
     if (tokens := spec_of(x))[-1] is not None:
         raise ValueError(f"Experts cannot contract a sharded axis, but x is sharded as {tokens}.")
+    for each in (up, down):
+        self_check.before_first_use(each.passes)
 
     def for_each_part(numbers: jax.Array) -> jax.Array:
         by_device = numbers.reshape(-1, up.split.experts.size, 1, len(up.values))

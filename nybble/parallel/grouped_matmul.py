@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.straight_through import prepare_input, prepare_weight
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import Role
@@ -40,6 +40,7 @@ def grouped_matmul(
     passes = GroupedPasses(recipe, choose_backend(recipe, x.dtype, devices.current(), backend).name)
     if not (x.size and w.size):
         return jnp.zeros((len(x), w.shape[2]), x.dtype)
+    self_check.before_first_use(passes)
     x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
     occasion = Occasion.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
     x, w = prepare_input(x, recipe), prepare_weight(w, recipe)

@@ -15,7 +15,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.straight_through import prepare_input, prepare_weight
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.linear import LinearPasses, Quantization, Role, unquantized_product
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Shard
@@ -71,6 +71,7 @@ def split_matmul(
     passes = LinearPasses(recipe, structure.choose_backend(recipe, x.dtype, devices.current(), backend).name)
     if not (x.size and w.size) or (structure is DENSE and not (recipe.products or any(split.sides))):
         return unquantized_product(x, gather(w)), None
+    self_check.before_first_use(passes, structure.sparse_block)
 
     def local(x: jax.Array, w: jax.Array, structure: Structure, occasion: Occasion) -> Any:
         x, w = prepare_input(x, recipe), prepare_weight(w, recipe)

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from nybble.framework import noise, two_four
 from nybble.framework.block_sparse import join_blocks
 from nybble.framework.recipes import Recipe
-from nybble.pallas_kernels import linear, sparse
+from nybble.pallas_kernels import linear_backends, sparse
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear import LinearPasses, Role
@@ -32,7 +32,13 @@ class Structure:
     """A dense weight. Each product takes its operands, and the shape and dtype of its result."""
 
     def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
-        return linear.choose_backend(recipe, device, requested)
+        if self.sparse_block:
+            return sparse.choose_backend(recipe, self.sparse_block, dtype, device, requested)
+        return linear_backends.choose_backend(recipe, device, requested)
+
+    @property
+    def sparse_block(self) -> int | None:
+        return None
 
     def shape(self, w: jax.Array, split: Split) -> Shape:
         return split.shape(w) if w.ndim == 2 else w.shape  # type: ignore[return-value]
@@ -66,8 +72,9 @@ class Compact(Structure):
 
     pattern: Pattern
 
-    def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
-        return sparse.choose_backend(recipe, self.pattern.block, dtype, device, requested)
+    @property
+    def sparse_block(self) -> int:
+        return self.pattern.block
 
     def shape(self, w: jax.Array, split: Split) -> Shape:
         return self.pattern.grid[0] * self.pattern.block, self.pattern.grid[1] * self.pattern.block
@@ -79,13 +86,13 @@ class Compact(Structure):
         return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
-        return SparseGemm(passes.on_hopper).by_weight(x, w, shape[0], dtype), None
+        return SparseGemm(passes.in_kernel).by_weight(x, w, shape[0], dtype), None
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        return SparseGemm(passes.on_hopper).by_weight(dy, w, shape[0], dtype)
+        return SparseGemm(passes.in_kernel).by_weight(dy, w, shape[0], dtype)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        return SparseGemm(passes.on_hopper).kept_blocks(x, dy, self.pattern, dtype)
+        return SparseGemm(passes.in_kernel).kept_blocks(x, dy, self.pattern, dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -101,21 +108,22 @@ class Masked(Structure):
     swiglu: bool = dataclasses.field(metadata={"static": True})
     """Whether each block is a square of gates and then one of values."""
 
-    def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
-        return sparse.choose_backend(recipe, self.block, dtype, device, requested)
+    @property
+    def sparse_block(self) -> int:
+        return self.block
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
-        gemm, weight = SparseGemm(passes.on_hopper), Weight.in_place(self._pattern(self.mask), w)
+        gemm, weight = SparseGemm(passes.in_kernel), Weight.in_place(self._pattern(self.mask), w)
         if self.swiglu:
             return gemm.with_swiglu(x, weight, shape[0], dtype)
         return gemm.by_weight(x, weight, shape[0], dtype), None
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
-        return SparseGemm(passes.on_hopper).by_weight(dy, weight, shape[0], dtype)
+        return SparseGemm(passes.in_kernel).by_weight(dy, weight, shape[0], dtype)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        blocks = SparseGemm(passes.on_hopper).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)
+        blocks = SparseGemm(passes.in_kernel).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)
         return join_blocks(blocks.reshape(*self.mask.shape, *blocks.shape[1:]))
 
     def _pattern(self, mask: jax.Array) -> Pattern:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from nybble.pallas_kernels.backends import KernelFault
 from nybble.train.errors import INTERRUPTED, UserError, describe
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -63,14 +64,14 @@ def compare(
         list[str], typer.Argument(metavar="CONFIG [KEY=VALUE]... | RUN_DIR...", help="What to train, or finished runs.")
     ],
     recipes: Annotated[
-        str | None, typer.Option(help="For a config, between commas.  [default: bf16,mxfp8,nvfp4]")
+        str | None, typer.Option(help="For a config, between commas.", show_default="bf16,mxfp8,nvfp4")
     ] = None,
     out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("compare.html"),
 ) -> None:
     """Train under several recipes, or read finished runs, and write one HTML page that compares them."""
     from nybble.train import compare
 
-    compare.compare(sources, None if recipes is None else _listed(recipes), out)
+    compare.compare(sources, _listed(recipes), out)
 
 
 @app.command()
@@ -101,23 +102,25 @@ def bench(
     attention: Annotated[bool, typer.Option(help="Measure the attention kernels.")] = True,
     moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and bench_moe beside bench_dense.")] = True,
     sparse: Annotated[bool, typer.Option(help="Measure the block-sparse kernels, and bench_sparse.")] = True,
-    steps: Annotated[str, typer.Option(help="Recipes for the training steps, between commas; '' for none.")] = "mxfp8",
+    steps: Annotated[
+        str | None, typer.Option(help="Recipes for the training steps, between commas; '' for none.")
+    ] = None,
     rounds: Annotated[int, typer.Option(min=1, help="How often the step and its peer alternate.")] = 2,
 ) -> None:
-    """Check the Hopper kernels and the training step, then time them in turns with their peers."""
+    """Check the kernels and the training step, then time them in turns with their peers."""
     from nybble.train import bench
 
     bench.bench(out, kernels, attention, moe, sparse, _listed(steps), rounds)
 
 
-def _listed(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
+def _listed(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
 
 
 def main() -> None:
     """Run the command line, and report the user's own mistakes without a traceback."""
     try:
         app(prog_name="nybble")
-    except UserError as error:
+    except (UserError, KernelFault) as error:
         print(describe(error), file=sys.stderr)
         sys.exit(1)

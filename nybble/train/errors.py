@@ -11,6 +11,6 @@ class Diverged(UserError):
     """A run has stopped, since its loss or gradient stayed non-finite."""
 
 
-def describe(error: UserError) -> str:
+def describe(error: Exception) -> str:
     """The message as the command line prints it."""
     return "error: " + str(error).replace("\n", "\n       ")

@@ -15,6 +15,7 @@ from nybble.framework.routing import round_tokens
 from nybble.layers import MoE
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 BF16, F32 = jnp.bfloat16, jnp.float32
 
 
@@ -91,7 +92,7 @@ def test_in_low_precision(recipe, noise):
 @pytest.mark.parametrize(
     ("recipe", "tokens", "sizes", "options"),
     [
-        pytest.param("bf16", 100, (128, 128, 2, 1), {"normalize": False}, marks=slow),
+        pytest.param("bf16", 100, (128, 128, 2, 1), {"normalize": False}, marks=exhaustive),
         pytest.param("mxfp8", 100, (128, 128, 2, 1), {"normalize": False}, marks=slow),
         *[pytest.param(name, 3000, (640, 384, 16, 3), {}, marks=gpu) for name in ("bf16", "mxfp8", "nvfp4")],
         pytest.param("fp8_per_token", 700, (200, 100, 5, 2), {}, marks=gpu),

@@ -16,6 +16,7 @@ from nybble.pallas_kernels.devices import Device
 
 BF16 = jnp.bfloat16
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 BACKENDS = ["reference", pytest.param("cudnn", marks=gpu), pytest.param("hopper", marks=slow)]
 
 PACKED = documents([(1, 37), (2, 91), (3, 200), (0, 56)], [(7, 384)])
@@ -101,7 +102,7 @@ def test_long_masks_of_blocks(check, sizes, causal):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("precision", [pytest.param("mxfp8", marks=slow), pytest.param("nvfp4", marks=slow)])
+@pytest.mark.parametrize("precision", [pytest.param("mxfp8", marks=slow), pytest.param("nvfp4", marks=exhaustive)])
 def test_a_mask_of_blocks_for_each_key_value_head_in_low_precision(precision):
     options = {"causal": False, "precision": precision, "block_mask": np.stack([BLOCKS, BLOCKS.T])}
     arguments = inputs(384, BF16, heads=(4 if jax.default_backend() == "gpu" else 2, 2), batch=1)
@@ -117,10 +118,10 @@ def test_the_hopper_kernels_on_packed_documents(check):
 @pytest.mark.parametrize(
     ("sizes", "heads", "deterministic"),
     [
-        ((64, 64), (2, 2), True),
+        pytest.param((64, 64), (2, 2), True, marks=exhaustive),
         ((128, 128), (3, 1), True),
         ((192, 128), (2, 2), False),
-        ((256, 256), (2, 1), False),
+        pytest.param((256, 256), (2, 1), False, marks=exhaustive),
         ((80, 40), (4, 2), False),
     ],
     ids=str,

@@ -16,6 +16,7 @@ PRECISIONS = ["mxfp8", "nvfp4", "nvfp4_full"]
 KERNELS = [*((precision, "hopper") for precision in PRECISIONS), ("mxfp8", "hopper_fp8")]
 E4M3, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float4_e2m1fn
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 
 
 def everywhere(kernels):
@@ -81,13 +82,15 @@ SINKS = {"segment_ids": None, "sinks": [3.0, -1.0]}
 @pytest.mark.parametrize(
     ("precision", "backend", "length", "heads", "sizes", "options"),
     [
-        pytest.param("mxfp8", "hopper", 384, (2, 1), (64, 64), {}, marks=slow),
+        pytest.param("mxfp8", "hopper", 384, (2, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("nvfp4", "hopper", 384, (2, 1), (64, 64), {}, marks=slow),
-        pytest.param("nvfp4_full", "hopper", 384, (1, 1), (64, 64), {}, marks=slow),
+        pytest.param("nvfp4_full", "hopper", 384, (1, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("mxfp8", "hopper_fp8", 384, (2, 1), (64, 64), {}, marks=slow),
         *(pytest.param(*kernel, 4092, (8, 4), (128, 128), {}, marks=gpu) for kernel in KERNELS),
-        pytest.param("mxfp8", "hopper_fp8", 384, (1, 1), (128, 128), {"causal": False}, marks=slow),
-        pytest.param("mxfp8", "hopper_fp8", 300, (1, 1), (192, 128), {"soft_cap": 5.0, "sinks": [2.0]}, marks=slow),
+        pytest.param("mxfp8", "hopper_fp8", 384, (1, 1), (128, 128), {"causal": False}, marks=exhaustive),
+        pytest.param(
+            "mxfp8", "hopper_fp8", 300, (1, 1), (192, 128), {"soft_cap": 5.0, "sinks": [2.0]}, marks=exhaustive
+        ),
         pytest.param("mxfp8", "hopper_fp8", 1000, (2, 2), (192, 128), WINDOW, marks=gpu),
         pytest.param("mxfp8", "hopper_fp8", 700, (2, 1), (48, 48), SINKS | {"deterministic": True}, marks=gpu),
         pytest.param("nvfp4", "hopper", 1000, (2, 2), (192, 128), WINDOW, marks=gpu),

@@ -1,11 +1,9 @@
 """Compiles for an H100 down to machine code, with no GPU. The interpreter accepts kernels that this refuses."""
 
 import functools
-import re
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from helpers import both_passes
 
@@ -18,32 +16,8 @@ from nybble.parallel.structure import Masked
 from nybble.train.plan.offline import Compiled
 
 pytestmark = pytest.mark.compile
-slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these variations on the newest alone.
-
-
-@pytest.fixture
-def compile_for(gpus, capfd, monkeypatch):
-    """Gives the optimised HLO and the kernels' PTX and log, once sure that none spills or serialises products."""
-    for kind in ("PTX", "PTXAS"):  # A dump to a folder adds every MLIR pass, which takes longer than compiling.
-        monkeypatch.setenv(f"MOSAIC_GPU_DUMP_{kind}", "1")
-
-    def run(function, shapes, dtype, specs=None, parked_bytes=32):
-        mesh = jax.sharding.Mesh(np.array(gpus if specs else gpus[:1]), ("fsdp",), (jax.sharding.AxisType.Explicit,))
-        arguments = [
-            jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
-            for shape, spec in zip(shapes, specs or [jax.P()] * len(shapes), strict=True)
-        ]
-        with jax.default_device(gpus[0]):
-            lowered = function.trace(*arguments).lower()
-        hlo = lowered.compile().as_text()
-        ptx = capfd.readouterr().out
-        assert ptx.count(".entry ") == ptx.count("bytes spill stores")
-        # At the register limit ptxas parks a few addresses outside the loops. A spilled tile is hundreds of bytes.
-        assert max(map(int, re.findall(r"(\d+) bytes spill stores", ptx))) <= parked_bytes
-        assert "serialized" not in ptx
-        return hlo, ptx
-
-    return run
+slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these variations on the newest.
+exhaustive = pytest.mark.exhaustive
 
 
 def linear_shapes(m, k, n):
@@ -55,12 +29,14 @@ def linear_shapes(m, k, n):
     ("recipe", "backend", "shape", "dtype", "instruction"),
     [
         ("mxfp8", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3"),
-        pytest.param("mxfp8", "auto", (300, 700, 1100), jnp.float32, "m64n128k32.f32.e4m3.e4m3", marks=slow),
+        pytest.param("mxfp8", "auto", (300, 700, 1100), jnp.float32, "m64n128k32.f32.e4m3.e4m3", marks=exhaustive),
         # Depths of whole spans, each of which starts at the same slots.
         pytest.param("mxfp8", "auto", (6144, 1536, 3072), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=slow),
-        pytest.param("mxfp8", "hopper_exact", (4096, 512, 1536), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=slow),
+        pytest.param(
+            "mxfp8", "hopper_exact", (4096, 512, 1536), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=exhaustive
+        ),
         ("nvfp4", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n256k16.f32.bf16.bf16"),
-        pytest.param("nvfp4", "auto", (100, 100, 300), jnp.float32, "m64n128k16.f32.bf16.bf16", marks=slow),
+        pytest.param("nvfp4", "auto", (100, 100, 300), jnp.float32, "m64n128k16.f32.bf16.bf16", marks=exhaustive),
         pytest.param("fp8", "auto", (2048, 1024, 640), jnp.float16, "m64n128k32.f32.e5m2.e4m3", marks=slow),
         pytest.param("quartet", "auto", (8192, 2048, 7168), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=slow),
         pytest.param("quartet2", "auto", (8192, 2048, 5120), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=slow),
@@ -106,7 +82,7 @@ GROUPED_PARKED_BYTES = 128  # Where a tile lies is read from a table, and must o
 
 
 @pytest.mark.parametrize(
-    ("recipe", "rows"), [("bf16", 5003), ("mxfp8", 6000), pytest.param("nvfp4", 7000, marks=slow)], ids=str
+    ("recipe", "rows"), [("bf16", 5003), ("mxfp8", 6000), pytest.param("nvfp4", 7000, marks=exhaustive)], ids=str
 )
 def test_grouped_products(compile_for, recipe, rows):
     def product(x, w):
@@ -118,7 +94,7 @@ def test_grouped_products(compile_for, recipe, rows):
 
 
 @slow
-@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("recipe", [pytest.param("bf16", marks=exhaustive), "mxfp8"])
 def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
@@ -136,7 +112,8 @@ def test_experts_under_fsdp(compile_for, recipe):
     [
         ("bf16", 128, False),
         ("mxfp8", 128, True),
-        *(pytest.param(*case, marks=slow) for case in [("bf16", 32, True), ("mxfp8", 32, False), ("nvfp4", 64, True)]),
+        pytest.param("mxfp8", 32, False, marks=slow),
+        *(pytest.param(*case, marks=exhaustive) for case in [("bf16", 32, True), ("nvfp4", 64, True)]),
     ],
 )
 def test_block_sparse_products(compile_for, recipe, block, swiglu):
@@ -165,11 +142,11 @@ def attention_shapes(length, head_size, value_size, batch=2):
     [
         ((8192, 128, 128), {}, 2),
         pytest.param((1000, 128, 128), {"window": 300, "deterministic": True}, 3, marks=slow),
-        pytest.param((1152, 64, 64), {"causal": False}, 2, marks=slow),
+        pytest.param((1152, 64, 64), {"causal": False}, 2, marks=exhaustive),
         pytest.param((1280, 192, 128), {}, 3, marks=slow),
         pytest.param((1408, 256, 256), {}, 4, marks=slow),
         ((1536, 128, 128), {"precision": "nvfp4"}, 5),
-        pytest.param((2176, 128, 128), {"precision": "mxfp8", "backend": "hopper"}, 2, marks=slow),
+        pytest.param((2176, 128, 128), {"precision": "mxfp8", "backend": "hopper"}, 2, marks=exhaustive),
     ],
     ids=str,
 )
@@ -209,7 +186,11 @@ FP8_PARKED_BYTES = 160  # Its forward pass holds three tiles, of 256 bytes each,
 
 @pytest.mark.parametrize(
     "shape",
-    [(1664, 128, 128), pytest.param((1792, 64, 64), marks=slow), pytest.param((1920, 192, 128), marks=slow)],
+    [
+        (1664, 128, 128),
+        pytest.param((1792, 64, 64), marks=exhaustive),
+        pytest.param((1920, 192, 128), marks=exhaustive),
+    ],
     ids=str,
 )
 def test_packed_attention_on_fp8_cores(compile_for, shape):
@@ -225,10 +206,10 @@ def test_packed_attention_on_fp8_cores(compile_for, shape):
 @pytest.mark.parametrize(
     ("transform", "length", "options"),
     [
-        pytest.param("vmap and remat", 256, {}, marks=slow),
+        pytest.param("vmap and remat", 256, {}, marks=exhaustive),
         pytest.param("mesh", 384, {}, marks=slow),
         ("shard_map", 512, {}),
-        pytest.param("vmap and remat", 640, FP8, marks=slow),
+        pytest.param("vmap and remat", 640, FP8, marks=exhaustive),
         ("shard_map", 768, FP8),
     ],
     ids=str,

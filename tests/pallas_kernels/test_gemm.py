@@ -24,7 +24,7 @@ def operand(rows, depth, dtype, span, seed):
     return Operand(data, jnp.asarray(scales), span=span), values
 
 
-@pytest.mark.parametrize("on_hopper", [False, True], ids=["reference", "hopper"])
+@pytest.mark.parametrize("in_kernel", [False, True], ids=["reference", "hopper"])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dtypes", "span", "out"),
     [
@@ -41,13 +41,13 @@ def operand(rows, depth, dtype, span, seed):
         pytest.param(4096, 128, 3200, (BF16, BF16), None, BF16, marks=gpu),
     ],
 )
-def test_product(request, on_hopper, rows, depth, columns, dtypes, span, out):
-    if on_hopper:
+def test_product(request, in_kernel, rows, depth, columns, dtypes, span, out):
+    if in_kernel:
         request.getfixturevalue("hopper")
     (a, left), (b, right) = operand(rows, depth, dtypes[0], span, 0), operand(columns, depth, dtypes[1], span, 1)
-    product = jax.jit(lambda a, b: gemm(a, b, (rows, columns), out, on_hopper=on_hopper))(a, b)
+    product = jax.jit(lambda a, b: gemm(a, b, (rows, columns), out, in_kernel=in_kernel))(a, b)
     assert product.dtype == out
-    narrow_accumulator = on_hopper and dtypes[0] != BF16 and jax.default_backend() == "gpu"
+    narrow_accumulator = in_kernel and dtypes[0] != BF16 and jax.default_backend() == "gpu"
     tolerance = max(float(jnp.finfo(out).eps) / 2, 5e-4 if narrow_accumulator else 1e-5)
     assert relative_error(product, left @ right.T) < tolerance
 
@@ -56,5 +56,5 @@ def test_product(request, on_hopper, rows, depth, columns, dtypes, span, out):
 def test_long_positive_sums_are_promoted():
     """Unpromoted, this error is 0.13. Inputs of both signs would hide it."""
     a, b = (jnp.abs(normal(256, 65536, seed=seed)).astype(E4M3) for seed in range(2))
-    product = gemm(Operand(a), Operand(b), (256, 256), F32, on_hopper=True)
+    product = gemm(Operand(a), Operand(b), (256, 256), F32, in_kernel=True)
     assert relative_error(product, np.asarray(a, np.float64) @ np.asarray(b, np.float64).T) < 5e-3

@@ -18,6 +18,7 @@ from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 BF16, F32 = jnp.bfloat16, jnp.float32
 
 
@@ -70,7 +71,9 @@ def check(recipe, backend, rows, depth, width, sizes, dtype):
         assert_trees_close(dw[group], expected[2][group], 6e-3)
 
 
-@pytest.mark.parametrize("recipe", sorted(RECIPES.keys() - {"nvfp4_per_token", "nvfp4_ngpt"}))
+@pytest.mark.parametrize(
+    "recipe", [pytest.param(name, marks=[exhaustive] * name.endswith(("token", "ngpt", "quartet"))) for name in RECIPES]
+)
 def test_the_reference(recipe):
     check(recipe, "reference", 160, 40, 24, [0, 5, 0, 123], F32)
 
@@ -95,11 +98,11 @@ SKEWED = 9000, 1100, 1536, [0, 1, 63, 64, 65, 5000, 0, 127, 128, 129, 1025, 512,
     [
         ("bf16", "hopper", (400, 100, 256, [0, 259, 0, 68, 5]), BF16),
         ("mxfp8", "hopper", SMALL, BF16),
-        pytest.param("mxfp8", "hopper", (800, 128, 256, [660, 140]), F32, marks=slow),
+        pytest.param("mxfp8", "hopper", (800, 128, 256, [660, 140]), F32, marks=exhaustive),
         pytest.param("bf16", "hopper", (7, 20, 30, [3, 4]), BF16, marks=slow),
         *[
-            pytest.param(name, "hopper", SMALL, BF16, marks=slow)
-            for name in ("nvfp4", "fp8_per_token", "fp8_blockwise")
+            pytest.param(name, "hopper", SMALL, BF16, marks=exhaustive)
+            for name in ("nvfp4", "fp8_per_token", "fp8_blockwise", "quartet", "quartet2")
         ],
         *[pytest.param(name, "hopper", SKEWED, BF16, marks=gpu) for name in RECIPES],
         pytest.param("mxfp8", "hopper_exact", SKEWED, F32, marks=gpu),

@@ -11,10 +11,11 @@ import nybble
 from nybble.framework.formats import FORMATS
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.linear import choose_backend
+from nybble.pallas_kernels.linear_backends import choose_backend
 
 CPU, A100, H100 = Device("cpu"), Device("A100", (8, 0)), Device("H100", (9, 0))
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 
 
 def matmul(recipe, backend):
@@ -27,14 +28,14 @@ def matmul(recipe, backend):
     ("recipe", "backend", "references"),
     [
         ("mxfp8", "hopper", ["reference_folded", "reference"]),
-        pytest.param("mxfp8", "hopper_exact", ["reference"], marks=slow),
+        pytest.param("mxfp8", "hopper_exact", ["reference"], marks=exhaustive),
         pytest.param("nvfp4", "hopper", ["reference"], marks=slow),
-        pytest.param("fp8", "hopper", ["reference"], marks=slow),
+        pytest.param("fp8", "hopper", ["reference"], marks=exhaustive),
         pytest.param("fp8_blockwise", "hopper", ["reference"], marks=slow),
         pytest.param("fp8_per_token", "hopper", ["reference"], marks=slow),
         pytest.param("nvfp4_per_token", "hopper", ["reference"], marks=gpu),
         pytest.param("quartet", "hopper", ["reference"], marks=slow),
-        pytest.param("quartet2", "hopper", ["reference"], marks=slow),
+        pytest.param("quartet2", "hopper", ["reference"], marks=exhaustive),
     ],
 )
 def test_all_three_products(recipe, backend, references, shape):

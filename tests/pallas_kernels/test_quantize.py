@@ -13,7 +13,7 @@ from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import NO_ROW, Groups
 from nybble.pallas_kernels.operand import Storage
-from nybble.pallas_kernels.quantize import Request, hopper_rounding, quantize
+from nybble.pallas_kernels.quantize import Request, quantize, rounding
 from nybble.pallas_kernels.quantize.job import Grouping
 
 pytestmark = pytest.mark.usefixtures("hopper")
@@ -29,12 +29,12 @@ def case(format, *marks, **options):
 
 
 @jax.jit(static_argnums=(1, 2, 3))
-def run(x, plain, transposed, on_hopper):
+def run(x, plain, transposed, in_kernel):
     requests = (
         Request(each, jnp.uint32(side) if each.quantizer.fresh_signs else None)
         for side, each in enumerate((plain, transposed))
     )
-    return quantize(x, *requests, on_hopper=on_hopper, seed=jnp.uint32(0xDEADBEEF))
+    return quantize(x, *requests, in_kernel=in_kernel, seed=jnp.uint32(0xDEADBEEF))
 
 
 def assert_same_bits(actual, expected):
@@ -166,7 +166,7 @@ def test_reciprocal_of_every_significand():
 
     def kernel(x, out):
         row = jax.lax.axis_index("row")
-        out[row] = hopper_rounding.reciprocal(x[row])
+        out[row] = rounding.reciprocal(x[row])
 
     options = {"grid": (len(x),), "grid_names": ("row",), "compiler_params": mosaic.COMPILER_PARAMS}
     actual = plgpu.kernel(kernel, out_type=jax.ShapeDtypeStruct(x.shape, x.dtype), **options)(x)
@@ -189,9 +189,9 @@ def test_rows_are_gathered_and_each_group_is_scaled_alone(storage, dtype):
     x, used = hostile(300, 128 if jax.default_backend() == "cpu" else 896, dtype=dtype), int(groups.aligned_starts[-1])
 
     @jax.jit(static_argnums=1)
-    def in_use(x, on_hopper):
+    def in_use(x, in_kernel):
         grouping, both = Grouping(groups, sources), Request(storage)
-        by_row, by_column = quantize(x, both, both, on_hopper=on_hopper, seed=jnp.uint32(7), grouping=grouping)
+        by_row, by_column = quantize(x, both, both, in_kernel=in_kernel, seed=jnp.uint32(7), grouping=grouping)
         results = [by_row.data[:used], by_column.data[:, :used], by_row.tensor_scale, by_column.tensor_scale]
         if storage.span:
             spans = sum(-(-max(size, 1) // storage.span) for size in sizes)

@@ -13,7 +13,6 @@ from nybble.parallel.mesh import Axes
 from nybble.parallel.shares import quantize_shares
 
 slow = pytest.mark.slow
-OCCASION = Occasion(signs=np.uint32(7))
 AXES = Axes.of(tensor=4)
 
 
@@ -43,13 +42,16 @@ def test_gathered_operands_equal_one_devices(recipe, backend, role, along):
 
     def gathered(x):
         return [
-            share.gather() for share in quantize_shares(passes, x, role, OCCASION, (True, True), AXES.tensor, along)
+            share.gather()
+            for share in quantize_shares(
+                passes, x, role, Occasion(signs=jnp.uint32(7)), (True, True), AXES.tensor, along
+            )
         ]
 
     mesh, spec = AXES.mesh(jax.devices()), jax.P(*[None] * along, "tensor")
     on_each = jax.shard_map(gathered, mesh=mesh, in_specs=spec, out_specs=jax.P(), check_vma=False)
     actual = jax.jit(on_each)(jax.device_put(x, jax.NamedSharding(mesh, spec)))
-    expected = jax.jit(lambda x: passes.quantize(x, role, OCCASION, (True, True)))(x)
+    expected = jax.jit(lambda x: passes.quantize(x, role, Occasion(signs=jnp.uint32(7)), (True, True)))(x)
     for ours, theirs, shape in zip(actual, expected, (x.shape, x.T.shape), strict=True):
         assert ours.data.dtype == theirs.data.dtype
         jax.tree.map(np.testing.assert_array_equal, without_padding(ours, *shape), without_padding(theirs, *shape))

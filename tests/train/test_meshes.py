@@ -21,6 +21,7 @@ from nybble.train.errors import UserError
 from nybble.train.plan.offline import Compiled
 
 slow = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 ULYSSES = {"context": 2, "context_method": "ulysses"}
 AXES = [{"data": 2}, {"fsdp": 2}, {"tensor": 2}, {"context": 2}, ULYSSES, {"pipeline": 2}]
 FOLDED = [{"expert": 2}, {"expert_tensor": 2}]
@@ -43,7 +44,7 @@ def test_each_axis_alone_on_a_dense_model(layout):
     assert_equals_one_device(DENSE, layout)
 
 
-@slow
+@exhaustive
 @pytest.mark.parametrize("layout", [mesh(**axis) for axis in (*AXES[2:], {"context": 4}, {"data": 4, "expert": 4})])
 def test_each_axis_alone_on_a_mixture(layout):
     assert_equals_one_device(MIXED, layout)
@@ -58,7 +59,7 @@ def test_each_pair_of_axes(layout):
 
 
 @slow
-@pytest.mark.parametrize("model", [DENSE, MIXED], ids=["dense", "mixed"])
+@pytest.mark.parametrize("model", [pytest.param(DENSE, marks=exhaustive), MIXED], ids=["dense", "mixed"])
 @pytest.mark.parametrize(
     "layout",
     [
@@ -74,7 +75,7 @@ def test_each_schedule_with_uneven_stages(model, layout):
 @slow
 @pytest.mark.parametrize(
     ("model", "more"),
-    [(DENSE, {}), (MIXED, {"expert": 4, "expert_tensor": 2, "schedule": "interleaved"})],
+    [pytest.param(DENSE, {}, marks=exhaustive), (MIXED, {"expert": 4, "expert_tensor": 2, "schedule": "interleaved"})],
     ids=["dense", "mixed"],
 )
 def test_all_axes_at_once(model, more):
@@ -91,8 +92,8 @@ def test_all_axes_at_once(model, more):
     [
         (LATENT, mesh(tensor=2, context=2)),
         ("model.window=5 model.soft_cap=2 model.kv_heads=1", mesh(**ULYSSES | {"context": 4})),
-        (f"{MIXED} model.moe.capacity_factor=0.8", mesh(tensor=2, context=2, expert=2)),
-        (MIXED, mesh(fsdp=2, pipeline=2) + " model.remat=matmuls"),
+        pytest.param(f"{MIXED} model.moe.capacity_factor=0.8", mesh(tensor=2, context=2, expert=2), marks=exhaustive),
+        pytest.param(MIXED, mesh(fsdp=2, pipeline=2) + " model.remat=matmuls", marks=exhaustive),
         (MIXED, mesh(tensor=2, fsdp=2, expert=2) + " model.remat=offload model.scan=true"),
     ],
     ids=["latent", "window", "capacity", "remat", "offload"],
@@ -102,7 +103,7 @@ def test_options_of_the_model(model, layout):
 
 
 @slow
-@pytest.mark.parametrize("layout", [mesh(data=4, expert=4), mesh(fsdp=4, expert=2)])
+@pytest.mark.parametrize("layout", [pytest.param(mesh(data=4, expert=4), marks=exhaustive), mesh(fsdp=4, expert=2)])
 def test_no_token_is_dropped_when_all_choose_one_expert(layout):
     """Its device needs several rounds. Of two that store it under FSDP, the one with the padded rows needs fewer."""
     model = f"{MIXED} model.moe.top_k=1 model.moe.normalize=false model.moe.bias_rate=0.01 data.seq_len=128"
@@ -146,10 +147,12 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     ("model", "layout"),
     [
         (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2, microbatches=2)),
-        (f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2)),
+        pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
         (f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2)),
-        (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
-        (f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2)),
+        pytest.param(f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2), marks=exhaustive),
+        pytest.param(
+            f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2), marks=exhaustive
+        ),
         (f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2)),
     ],
     ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring", "quartet"],
@@ -158,7 +161,7 @@ def test_quantised_gradients(model, layout):
     assert_equals_one_device(model, layout, 1e-4)
 
 
-@slow
+@exhaustive
 def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
     """An expert's tokens arrive in another order, so its kernels' gradients are rounded in other blocks."""
 
@@ -171,6 +174,22 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
     of_experts = [[each[1]["blocks"][0]["mlp"].pop(name) for name in ("up", "down")] for each in results]
     assert_trees_close(*results, 1e-4)
     assert_trees_close(*of_experts, 0.2)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (f"{WIDE} model.layers=1 model.ffn=256 model.heads=8 precision.recipe=quartet2", mesh(fsdp=2, tensor=2)),
+        (f"{ONE_MIXTURE} model.moe.shared_experts=0 precision.overrides.blocks/0/mlp=quartet", mesh(fsdp=4, expert=2)),
+    ],
+    ids=["quartet2", "quartet's experts"],
+)
+def test_operands_from_other_devices_are_rotated_alike(model, layout):
+    """The noise differs from one device's. Signs that differed would leave nothing of a gradient."""
+    actual, expected = meshes.gradients(model, layout), meshes.gradients(model)
+    assert actual[0] == pytest.approx(expected[0], rel=1e-5)
+    assert_trees_close(actual, expected, 0.6)
 
 
 @pytest.mark.gpu

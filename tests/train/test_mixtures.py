@@ -40,7 +40,9 @@ def first_step(*overrides):
     [
         ("data.microbatches=4",),
         ("mesh.fsdp=4", "model.scan=true", "model.remat=matmuls"),
-        pytest.param(("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2", "model.remat=full"), marks=pytest.mark.slow),
+        pytest.param(
+            ("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2", "model.remat=full"), marks=pytest.mark.exhaustive
+        ),
     ],
     ids=str,
 )

@@ -15,6 +15,7 @@ from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 SIZES = "model.width=64 model.ffn=128 optimizer.epsilon=1e-3 data.batch_size=8"
 BLOCKS = f"{SIZES} sparsity.target=0.6 sparsity.block=32 sparsity.every=2 sparsity.end=6 sparsity.regrow=0.4"
 TWO_FOUR = f"{SIZES} sparsity.two_four=true sparsity.every=2 sparsity.start=1 sparsity.end=3"
@@ -98,7 +99,7 @@ def test_two_four_refreshes_decays_and_finishes_dense():
         (BLOCKS, mesh(fsdp=4, microbatches=2, offload_optimizer="true") + " model.scan=true"),
         (BLOCKS, mesh(tensor=2, pipeline=2) + " model.remat=matmuls"),
         (TWO_FOUR, mesh(tensor=2, fsdp=2)),
-        (f"{TWO_FOUR} data.microbatches=2", mesh(fsdp=2, pipeline=2)),
+        pytest.param(f"{TWO_FOUR} data.microbatches=2", mesh(fsdp=2, pipeline=2), marks=exhaustive),
     ],
     ids=["blocks, fsdp", "blocks, tensor and pipeline", "2:4, tensor and fsdp", "2:4, fsdp and pipeline"],
 )

@@ -66,9 +66,10 @@ def test_weights_are_quantised_once_a_step_with_the_same_result(monkeypatch):
     expected = gradients("precision.recipe=mxfp8")
     callers, quantize_weight = [], Split.quantize_weight
 
-    def spy(self, *arguments, **options):
-        jax.debug.callback(lambda: callers.append(self))
-        return quantize_weight(self, *arguments, **options)
+    def spy(self, passes, *arguments, **options):
+        if passes.recipe.products:  # The head passes through here unquantised.
+            jax.debug.callback(lambda: callers.append(self))
+        return quantize_weight(self, passes, *arguments, **options)
 
     monkeypatch.setattr(Split, "quantize_weight", spy)
     actual = gradients("precision.recipe=mxfp8", "data.microbatches=4", "mesh.fsdp=2")
@@ -96,7 +97,7 @@ def test_rounding_noise_changes_with_the_step_and_repeats_at_it():
     assert norms[0] == norms[2] != norms[1]
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8", pytest.param("nvfp4", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("recipe", ["mxfp8", pytest.param("nvfp4", marks=pytest.mark.exhaustive)])
 def test_a_non_finite_step_is_skipped(recipe):
     trainer = program(f"precision.recipe={recipe}")
     state = trainer.initial_state()

@@ -21,7 +21,7 @@ from nybble.framework.scales import Scale
 from nybble.pallas_kernels import mosaic, private_jax
 from nybble.pallas_kernels.attention.call import Codes
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.quantize.hopper_rounding import row_maxima
+from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 
 def encode_heads(x: jax.Array, format: Format) -> Codes:

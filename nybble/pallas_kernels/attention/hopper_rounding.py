@@ -15,7 +15,7 @@ from nybble.framework.scales import TensorScale
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call, Operands
 from nybble.pallas_kernels.mosaic import Ref
-from nybble.pallas_kernels.quantize.hopper_rounding import block_scale, round_magnitude
+from nybble.pallas_kernels.quantize.rounding import block_scale, round_magnitude
 
 
 @jax.tree_util.register_dataclass

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.gemm import hopper, reference
+from nybble.pallas_kernels.gemm import kernel, reference
 from nybble.pallas_kernels.operand import Operand
 
 
-def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, on_hopper: bool) -> jax.Array:
+def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool) -> jax.Array:
     """a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
-    implementation = hopper if on_hopper else reference
+    implementation = kernel if in_kernel else reference
     return with_row_scales(lambda *both: implementation.gemm(*both)[: shape[0], : shape[1]], a, b, dtype)
 
 

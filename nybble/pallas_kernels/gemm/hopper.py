@@ -22,15 +22,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jax.typing import DTypeLike
 
 from nybble.framework import folding
-from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
-from nybble.pallas_kernels.gemm.schedule import Dense, Place, Tile
-from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.gemm import stages
+from nybble.pallas_kernels.gemm.epilogue import Epilogue, Writer
+from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
+from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.operand import Operand, Storage
+from nybble.pallas_kernels.operand import Storage
 from nybble.pallas_kernels.ring import Ring
 from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, Turns, launch
 
@@ -47,13 +47,6 @@ type _Sums = tuple[list[jax.Array], _Streams]
 """Each panel's total so far, and the next slots."""
 
 
-class _Inputs(NamedTuple):
-    a: Any
-    b: Any
-    tails: Any
-    schedule: Dense
-
-
 def obstacle(a: Storage, b: Storage) -> str | None:
     """Why this kernel cannot multiply operands stored so, if it cannot."""
     if (a.is_premultiplied, a.span) != (b.is_premultiplied, b.span):
@@ -61,47 +54,28 @@ def obstacle(a: Storage, b: Storage) -> str | None:
     return None
 
 
-def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
-    a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
-    tiles = choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores)
-    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // tiles.step)
-    return multiply("gemm", a, b, schedule, Epilogue(), jax.ShapeDtypeStruct((a.rows, b.rows), dtype))[0]
-
-
-def multiply(
-    name: str,
-    a: Operand,
-    b: Operand,
-    schedule: Dense,
-    epilogue: Epilogue,
-    out: jax.ShapeDtypeStruct,
-    tails: tuple[jax.Array, jax.Array] | None = None,
-) -> list[jax.Array]:
-    """The epilogue's outputs. `tails`, [groups, depth, rows] for each operand, continue each group's depth."""
+def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeStruct) -> list[jax.Array]:
+    a, b, _, schedule = inputs
     tiles, step = schedule.tiles, schedule.tiles.step
-
-    def buffer(x: Operand, rows: int, allocate: Callable[..., Any] = mosaic.swizzled) -> Any:
-        if x.depth_first:
-            return mosaic.swizzled((tiles.stages, step, rows), x.data.dtype, depth=step)
-        return allocate((tiles.stages, rows, step), x.data.dtype)
-
     scale_slots = tiles.stages if a.span == step or schedule.is_sparse else 2
     scales = [plgpu.SMEM((scale_slots, size), jnp.float32) for size in (TILE_ROWS, tiles.panel)]
     multicast, parts = "block" if tiles.cluster > 1 else None, schedule.parts_of_a
     rings = _Streams(
         # A packed group starts anywhere.
-        a=Ring.allocate([buffer(a, TILE_ROWS, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
-        b=Ring.allocate([buffer(b, tiles.panel)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1),
+        a=Ring.allocate([stages.allocate(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
+        b=Ring.allocate(
+            [stages.allocate(b, tiles.panel, tiles)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1
+        ),
         scales=Ring.allocate(scales, CONSUMERS, copies=parts + 1) if a.span else None,
     )
     return launch(
         name,
         lambda block: _Producer(epilogue, block).run(),
         lambda block: _Consumer(epilogue, block).run(),
-        inputs=_Inputs(jax.tree.map(jnp.atleast_1d, a), jax.tree.map(jnp.atleast_1d, b), tails, schedule),
+        inputs=inputs,
         out_types=epilogue.out_types(out),
         rings=rings,
-        scratch={"staging": epilogue.allocate(out.dtype, tiles.columns), "turns": Turns.allocate()},
+        scratch={"staging": epilogue.allocate(out.dtype, tiles.columns, CONSUMERS), "turns": Turns.allocate()},
         clusters=tiles.clusters(schedule.most_visits),
         cluster_size=tiles.cluster,
         approx_math=epilogue.swiglu,
@@ -136,22 +110,13 @@ class _Warpgroup:
         self.schedule.for_each_tile(body, _Streams(*[lax.optimization_barrier(jnp.int32(0))] * 3))
 
 
-def _of_group(ref: Ref, tile: Tile, ndim: int) -> Ref:
-    """Spare rows count as a group beyond the last, and any operand will do for them."""
-    return ref.at[jnp.minimum(tile.group, ref.shape[0] - 1)] if ref.ndim > ndim else ref
-
-
-def _runs_of_a(tile: Tile) -> list[pl.Slice]:
-    return [pl.ds(row, TILE_ROWS // len(tile.rows)) for row in tile.rows]
-
-
 class _Producer(_Warpgroup):
     def run(self) -> None:
         self.for_each_tile(self.load_tile)
 
     def load_tile(self, tile: Tile, slots: _Streams) -> _Streams:
         (a, b, tails, _), per_span = self.block.inputs, self.steps_per_span
-        data = [_of_group(x.data, tile, 2) for x in (a, b)]
+        data = [tile.own(x.data, 2) for x in (a, b)]
         if per_span is None:
             slots = self.load_panel(tile, 0, data, tile.first_depth, tile.steps - tile.tail_steps, slots)
             if tails is None:
@@ -165,10 +130,8 @@ class _Producer(_Warpgroup):
                 # Scales come last, when the slot of an earlier panel is sure to be free.
                 if scales := self.rings.scales:
                     place = self.schedule.locate_scales(tile, span, first_depth, a.span)
-                    of_a, of_b = (
-                        _of_group(x.span_scales, tile, 2).at[at] for x, at in zip((a, b), place, strict=False)
-                    )
-                    sources = [of_a.at[rows] for rows in _runs_of_a(tile)], of_b.at[self.columns(place, panel)[0]]
+                    of_a, of_b = (tile.own(x.span_scales, 2).at[at] for x, at in zip((a, b), place, strict=False))
+                    sources = [of_a.at[rows] for rows in tile.runs_of_a], of_b.at[self.columns(place, panel)[0]]
                     slots = slots._replace(scales=scales.fill(slots.scales, *sources))
             return slots
 
@@ -177,27 +140,20 @@ class _Producer(_Warpgroup):
     def load_panel(
         self, tile: Tile, panel: int, data: list[Ref], first_depth: Any, steps: Any, slots: _Streams
     ) -> _Streams:
-        a, b = self.block.inputs[:2]
+        (a, b, *_), depth = self.block.inputs, self.tiles.step
 
         def load_step(step: jax.Array, slots: _Streams) -> _Streams:
-            def sources(ref: Ref, operand: Operand, runs: list[pl.Slice], start: Any) -> list[Ref]:
-                depth = pl.ds(start, self.tiles.step)
-                return [ref.at[depth, rows] if operand.depth_first else ref.at[rows, depth] for rows in runs]
-
-            place = self.schedule.locate(tile, first_depth + step * self.tiles.step)
+            place = self.schedule.locate(tile, first_depth + step * depth)
             if panel == 0:
-                slots = slots._replace(a=self.rings.a.fill(slots.a, sources(data[0], a, _runs_of_a(tile), place.in_a)))
-            parts = sources(data[1], b, self.columns(place, panel), place.in_b)
+                parts = stages.sources(data[0], a, tile.runs_of_a, place.in_a, depth)
+                slots = slots._replace(a=self.rings.a.fill(slots.a, parts))
+            parts = stages.sources(data[1], b, self.columns(place, panel), place.in_b, depth)
             return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.shares_b))
 
         return lax.fori_loop(0, steps, load_step, slots)
 
     def columns(self, place: Place, panel: int) -> list[pl.Slice]:
-        """The runs of B's rows that make up a panel."""
-        width = min(self.tiles.panel, self.tiles.columns // self.epilogue.parts)
-        offsets = range(panel * self.tiles.panel, (panel + 1) * self.tiles.panel, width)
-        total = self.block.inputs.b.rows
-        return [pl.ds(self.epilogue.column(place.column, at, self.tiles.columns, total), width) for at in offsets]
+        return self.epilogue.runs_of_b(place.column, self.tiles, panel, self.block.inputs.b.rows)
 
 
 class _Consumer(_Warpgroup):
@@ -214,8 +170,7 @@ class _Consumer(_Warpgroup):
             self.for_each_tile(self.compute_tile)
 
     def compute_tile(self, tile: Tile, slots: _Streams) -> _Streams:
-        per_tensor = [x.tensor_scale for x in self.block.inputs[:2] if x.tensor_scale is not None]
-        tensor_scales = [x[jnp.minimum(tile.group, x.shape[0] - 1)] for x in per_tensor]
+        tensor_scales = tile.tensor_scales(*self.block.inputs[:2])
         if self.steps_per_span:
             promote = self.promote_short_spans if self.schedule.is_sparse else self.promote_spans
             totals, slots = promote(
@@ -230,8 +185,20 @@ class _Consumer(_Warpgroup):
             )
         else:
             total, _, slots = self.multiply(0, tile.steps, slots)
-        self.epilogue.store(self.block, tile, total, tensor_scales)
+        if (groups := self.epilogue.packed_groups) is None:
+            self.store(tile, total, tensor_scales)
+        else:
+            lax.cond(
+                tile.group < groups,
+                lambda: self.store(tile, total, tensor_scales),
+                lambda: self.store(tile, mosaic.filled(0, total.shape), []),  # Spare rows.
+            )
         return slots
+
+    def store(self, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
+        writer = Writer(self.epilogue, self.block, tile, total.shape[1])
+        pieces = [writer.finish(piece, tensor_scales) for piece in mosaic.split_columns(total, writer.width)]
+        writer.send(dict(enumerate(pieces)))
 
     def promote_short_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
         def add(index: jax.Array, carry: _Sums) -> _Sums:

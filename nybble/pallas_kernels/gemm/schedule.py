@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.groups import Groups
+from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 
@@ -37,6 +39,21 @@ class Tile(NamedTuple):
     """How many of its steps, the last, are from the operands' tails."""
     spans: Any = None
     """How many it has, if that does not follow from its steps."""
+
+    @property
+    def runs_of_a(self) -> list[pl.Slice]:
+        return [pl.ds(row, TILE_ROWS // len(self.rows)) for row in self.rows]
+
+    def own(self, ref: Ref, ndim: int) -> Ref:
+        """Its group's part of an array that may have an axis of groups."""
+        return ref.at[self._group_in(ref)] if ref.ndim > ndim else ref
+
+    def tensor_scales(self, *operands: Any) -> list[jax.Array]:
+        return [x.tensor_scale[self._group_in(x.tensor_scale)] for x in operands if x.tensor_scale is not None]
+
+    def _group_in(self, ref: Ref) -> jax.Array:
+        """Spare rows count as a group beyond the last, and any operand will do for them."""
+        return jnp.minimum(self.group, ref.shape[0] - 1)
 
 
 class Place(NamedTuple):
@@ -100,6 +117,15 @@ class Dense:
     def _own(self, row: jax.Array) -> jax.Array:
         """This block's row of tiles, given its cluster's."""
         return row * self.tiles.cluster + lax.axis_index("block")
+
+
+class Inputs(NamedTuple):
+    """All that a GEMM kernel reads."""
+
+    a: Any
+    b: Any
+    tails: Any
+    schedule: Dense
 
 
 @jax.tree_util.register_dataclass

@@ -1,4 +1,4 @@
-"""How the Hopper GEMM cuts up its work."""
+"""How the GEMM cuts up its work."""
 
 import dataclasses
 

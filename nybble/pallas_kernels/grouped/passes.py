@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
-from nybble.pallas_kernels import linear
+from nybble.pallas_kernels import linear_backends
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.grouped import GroupedGemm
@@ -24,7 +24,7 @@ def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: 
         (x, _), (dy, _), along_tokens = recipe.products
         if any(each.format.square for each in (x, dy, *along_tokens)):
             raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
-    return linear.choose_own_backend("grouped", recipe, dtype, device, requested)
+    return linear_backends.choose_own_backend("grouped", recipe, dtype, device, requested)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,7 +68,7 @@ class GroupedPasses(Quantization):
         return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, occasion, grouping)
 
     def gemm(self, groups: Groups) -> GroupedGemm:
-        return GroupedGemm(groups, self.on_hopper)
+        return GroupedGemm(groups, self.in_kernel)
 
     def forward(
         self, x: jax.Array, w: Operand, groups: Groups, occasion: Occasion, width: int, for_backward: bool
@@ -92,4 +92,4 @@ class GroupedPasses(Quantization):
         grouping = Grouping(groups, None if in_place else groups.sources())
         first, second = self.quantize(x, role, occasion, (True, by_feature), grouping)
         assert first is not None
-        return GroupedGemm(groups, self.on_hopper, packed_operands=in_place, packed_output=True), first, second
+        return GroupedGemm(groups, self.in_kernel, packed_operands=in_place, packed_output=True), first, second

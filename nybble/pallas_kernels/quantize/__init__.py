@@ -15,7 +15,7 @@ from nybble.framework.fidelity import Tally
 from nybble.framework.formats import Format
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import hopper, reference
+from nybble.pallas_kernels.quantize import kernel, reference
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
@@ -34,7 +34,7 @@ def quantize(
     plain: Request | None,
     transposed: Request | None,
     *,
-    on_hopper: bool,
+    in_kernel: bool,
     seed: jax.Array | None = None,
     shard: Shard = WHOLE,
     grouping: Grouping | None = None,
@@ -46,8 +46,8 @@ def quantize(
     XLA writes packed operands on any device.
     """
     x, requests = floats.as_stored(x), {index: each for index, each in enumerate((plain, transposed)) if each}
-    in_kernel = on_hopper and not any(each.storage.is_packed for each in requests.values())
-    matrix = _Matrix(hopper if in_kernel else reference, x, grouping, shard)
+    in_kernel &= not any(each.storage.is_packed for each in requests.values())
+    matrix = _Matrix(kernel if in_kernel else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
     top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))
     jobs = matrix.measured(

@@ -9,12 +9,12 @@ from jax.typing import DTypeLike
 from nybble.framework.activations import swiglu
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.recipes import Recipe
-from nybble.pallas_kernels import linear
+from nybble.pallas_kernels import linear_backends
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import with_row_scales
 from nybble.pallas_kernels.operand import Operand
-from nybble.pallas_kernels.sparse import hopper, reference
+from nybble.pallas_kernels.sparse import kernel, reference
 from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
 
 
@@ -23,12 +23,12 @@ def choose_backend(recipe: Recipe, block: int, dtype: DTypeLike, device: Device,
         raise ValueError(
             f"Recipe {recipe.name!r} scales {run} elements together, which sparse blocks of {block} split."
         )
-    return linear.choose_own_backend("block-sparse", recipe, dtype, device, requested)
+    return linear_backends.choose_own_backend("block-sparse", recipe, dtype, device, requested, block)
 
 
 @dataclasses.dataclass(frozen=True)
 class SparseGemm:
-    on_hopper: bool
+    in_kernel: bool
 
     def by_weight(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> jax.Array:
         """a @ w, less any padding of its `rows`."""
@@ -38,9 +38,9 @@ class SparseGemm:
 
     def with_swiglu(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
         """The same where each block is gates and then values, and its SwiGLU if the epilogue can compute that."""
-        if not self.on_hopper or a.row_scales is not None:
+        if not self.in_kernel or a.row_scales is not None:
             return self.by_weight(a, b, rows, dtype), None
-        product, activation = hopper.with_swiglu(a, b, dtype)
+        product, activation = kernel.with_swiglu(a, b, dtype)
         return product[:rows], activation[:rows]
 
     def kept_blocks(self, a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
@@ -49,7 +49,7 @@ class SparseGemm:
 
     @property
     def _implementation(self) -> ModuleType:
-        return hopper if self.on_hopper else reference
+        return kernel if self.in_kernel else reference
 
 
 def swiglu_by_blocks(x: jax.Array, block: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The Hopper GEMM's schedules for block-sparse products. They are planned on the device."""
+"""The GEMM's schedules for block-sparse products. They are planned on the device."""
 
 import dataclasses
 from typing import Any

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -23,9 +24,15 @@ from nybble.train.errors import UserError
 
 
 def bench(
-    out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str], rounds: int
+    out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str] | None, rounds: int
 ) -> None:
     """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
+    device = in_new_process(devices.current)
+    if not (device.is_hopper or device.is_blackwell):
+        raise UserError(f"nybble bench needs a Hopper or Blackwell GPU, but JAX's default device is {device.kind}.")
+    if step_recipes is None:
+        step_recipes = ["mxfp8"] if device.is_hopper else ["mxfp8", "nvfp4"]
+    attention &= device.is_hopper  # Elsewhere it is cuDNN's.
     steps = [
         ("bench_dense", step_recipes),
         ("bench_moe", list(dict.fromkeys(["bf16", *step_recipes])) if moe and step_recipes else []),
@@ -35,16 +42,13 @@ def bench(
         [load_config(preset, [f"precision.recipe={recipe}", "mesh.data=1"]) for recipe in recipes]
         for preset, recipes in steps
     ]
-    device = in_new_process(devices.current)
-    if not device.is_hopper:
-        raise UserError(f"nybble bench measures the Hopper kernels, but JAX's default device is {device.kind}.")
     results: list[Result] = []
     parts = {measure_kernels: kernels, measure_attention: attention, measure_grouped: moe, measure_sparse: sparse}
     for measure, wanted in parts.items():
         if wanted:
             results = in_new_process(add_measures, measure, results, out, device.kind)
     for of_one_model in filter(None, configs):
-        results += measure_steps(of_one_model, rounds)
+        results += (_judged_on(device.kind, each) for each in measure_steps(of_one_model, rounds))
         write_report(out, device.kind, results)
     rich.print(tabulate(device.kind, results))
 
@@ -54,9 +58,14 @@ def add_measures(
 ) -> list[Result]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leaves memory for PyTorch.
     for result in measure():
-        results = [*results, result]
+        results = [*results, _judged_on(device, result)]
         write_report(out, device, results)
     return results
+
+
+def _judged_on(device: str, result: Result) -> Result:
+    """The speed targets are Hopper's."""
+    return result if re.search(r"H\d00", device) else dataclasses.replace(result, target=None)
 
 
 def write_report(out: Path, device: str, results: list[Result]) -> None:

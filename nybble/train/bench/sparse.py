@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nybble.framework.block_sparse import BlockSparse
+from nybble.pallas_kernels import devices
 from nybble.parallel.attention import attention
 from nybble.parallel.block_sparse_matmul import block_sparse_matmul
 from nybble.parallel.matmul import matmul
@@ -25,7 +26,8 @@ _TARGETS = {("bf16", 0.5): 1.6, ("bf16", 0.75): 2.8, ("bf16", 0.9): 5.0, ("mxfp8
 def measure_sparse() -> Iterator[Result]:
     for empty in (0.5, 0.75, 0.9):
         yield from _products(empty)
-    yield _attention(0.75, target=3.0)
+    if devices.current().is_hopper:
+        yield _attention(0.75, target=3.0)
 
 
 def _random_mask(shape: tuple[int, ...], empty: float) -> np.ndarray:
@@ -40,7 +42,7 @@ def _products(empty: float) -> Iterator[Result]:
     w, flops = sparse.to_dense(), 2 * M * int(mask.sum()) * BLOCK**2
 
     def product(recipe: str, x: jax.Array, blocks: jax.Array, sparse: BlockSparse) -> jax.Array:
-        return block_sparse_matmul(x, sparse.with_blocks(blocks), recipe, backend="hopper")
+        return block_sparse_matmul(x, sparse.with_blocks(blocks), recipe)
 
     dense = {"XLA BF16, dense": both_passes(jnp.dot, dy, (x, w)), **torch_peers.linear(M, K, N)}
     for recipe in ("bf16", "mxfp8"):
@@ -53,10 +55,8 @@ def _products(empty: float) -> Iterator[Result]:
         bits = 16 if recipe == "bf16" else 8
         yield compare(name, ours, dense, _TARGETS.get((recipe, empty)), error, flops=3 * flops, bits=bits)
 
-    name, ours = (
-        f"Block-sparse, forward, {case}",
-        compiled(functools.partial(product, "bf16"), x, sparse.blocks, sparse),
-    )
+    name = f"Block-sparse, forward, {case}"
+    ours = compiled(functools.partial(product, "bf16"), x, sparse.blocks, sparse)
     error = require(name, worst_error(ours.run(), x @ w), 3e-3)
     yield compare(
         name, ours, torch_peers.block_sparse(M, mask, BLOCK), None if empty == 0.75 else 1.5, error, flops=flops

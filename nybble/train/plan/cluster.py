@@ -21,6 +21,9 @@ class Gpu:
     bf16: float = 720e12
     grouped_bf16: float = 585e12
     attention: float = 545e12
+    major: int = 9
+    """Its compute capability."""
+    cores: int = 132
 
 
 GPUS = {

@@ -17,12 +17,12 @@ from nybble.train.plan.cluster import Cluster
 from nybble.train.step import Program
 
 _COLLECTIVES = "all-gather", "all-reduce", "all-to-all", "collective-permute", "ragged-all-to-all", "reduce-scatter"
-_HOPPER = """
+_DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "{kind}"
 gpu_device_info {{
-  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
-  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.9  max_blocks_per_multiprocessor: 32
+  cuda_compute_capability {{ major: {major} feature_extension: ACCELERATED_FEATURES }}
+  core_count: {cores}  fpus_per_core: 128  clock_rate_ghz: 1.9  max_blocks_per_multiprocessor: 32
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
@@ -34,9 +34,10 @@ gpu_device_info {{
 
 
 def imaginary_gpus(cluster: Cluster) -> Sequence[jax.Device]:
+    """Mosaic compiles for one architecture in a process."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise UserError("Compiling for GPUs needs JAX's CUDA plugin, though no GPU: install nybble's cuda extra.")
-    description = _HOPPER.format(kind=cluster.gpu.kind, memory=cluster.gpu.memory)
+    description = _DESCRIPTION.format(**vars(cluster.gpu))
     shape = f"{-(-cluster.count // cluster.per_node)}x1x{min(cluster.count, cluster.per_node)}"
     topology = topologies.get_topology_desc("offline", "cuda", target_config=description, topology=shape)
     return topology.devices[: cluster.count]

@@ -1,4 +1,4 @@
-"""The fused quantiser for Hopper: both orientations, rotation, rounding and folding in one pass over memory.
+"""The fused quantiser for Hopper and Blackwell: both orientations, rotation, rounding and scales in one pass.
 
 The matrix is cut into squares, and each square into strips of 64 rows for the plain operand and of 64 columns for the
 transposed one. A thread block, one warpgroup, loads a strip and quantises it a chunk at a time. A folded strip is
@@ -23,13 +23,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import block_magnitudes, constant_scale
 from nybble.framework.padding import pad_to_multiple
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import mosaic, scale_tiles
 from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import hopper_rounding
-from nybble.pallas_kernels.quantize.hopper_strip import ROWS, Strip, for_each_strip
+from nybble.pallas_kernels.quantize import blackwell, rounding
 from nybble.pallas_kernels.quantize.job import Grouping, Job
+from nybble.pallas_kernels.quantize.strip import ROWS, Strip, for_each_strip
 
 _SHORT_STRIP = 256
 
@@ -37,7 +37,7 @@ _SHORT_STRIP = 256
 def obstacle(storage: Storage) -> str | None:
     """Why this kernel cannot write `storage`, if it cannot."""
     format = storage.format
-    if storage.is_premultiplied or storage.is_folded:
+    if storage.has_short_blocks or storage.is_folded:
         if format.block not in (16, 32, 64):
             return f"has no blocks of {format.block}"
         if format.is_two_level and format.element.bits != 4:
@@ -57,7 +57,7 @@ def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[ja
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
             chunk = strip.read(index)
-            found = map(hopper_rounding.row_maxima, (chunk, strip.rotate(chunk)))
+            found = map(rounding.row_maxima, (chunk, strip.rotate(chunk)))
             return jax.tree.map(jnp.maximum, maxima, list(found))
 
         zero = mosaic.filled(0, (ROWS,), mosaic.PER_ROW)
@@ -92,22 +92,34 @@ class _Inputs(NamedTuple):
 
 def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
     x = _padded(x, grouping)
-    inputs, out_types = [_inputs(x, job) for job in jobs], []
-    for job in jobs:
-        span = job.storage.span
-        span_scales = span and jax.ShapeDtypeStruct(_per_span(x, job, grouping, span), jnp.float32)
-        out_types.append((jax.ShapeDtypeStruct(job.shape(x, grouping), job.storage.dtype), span_scales))
+    inputs = [_inputs(x, job) for job in jobs]
+    out_types = [
+        (jax.ShapeDtypeStruct(job.shape(x, grouping), job.storage.dtype), _scales_type(x, job, grouping))
+        for job in jobs
+    ]
     work: list[tuple[Job, Callable[..., None]]] = [(job, functools.partial(_strip, job.storage)) for job in jobs]
     outputs = for_each_strip("quantize", x, grouping, _strip_length(jobs), work, inputs, out_types, staged=True)
     operands = []
-    for job, given, (data, span_scales) in zip(jobs, inputs, outputs, strict=True):
+    for job, given, (data, found) in zip(jobs, inputs, outputs, strict=True):
         tensor_scale = constant_scale(job.storage.format)
         if given.tensor_scale is not None:
             tensor_scale = given.tensor_scale[1, slice(None) if grouping else 0]
         elif tensor_scale is not None and grouping:
             tensor_scale = jnp.full(len(grouping.groups), tensor_scale)
-        operands.append(Operand(data, span_scales, tensor_scale, span=job.storage.span))
+        if job.storage.is_tiled:
+            tiles = found.view(job.storage.scale_dtype).reshape(len(found), -1, *scale_tiles.TILE)
+            operands.append(Operand(data, tensor_scale=tensor_scale, block_scales=tiles))
+        else:
+            operands.append(Operand(data, found, tensor_scale, span=job.storage.span))
     return operands
+
+
+def _scales_type(x: jax.Array, job: Job, grouping: Grouping | None) -> jax.ShapeDtypeStruct | None:
+    (rows, depth), block, span = job.shape(x, grouping), job.storage.format.block, job.storage.span
+    if job.storage.is_tiled and block:
+        across, along, *_ = scale_tiles.shape(rows, depth // block)
+        return jax.ShapeDtypeStruct((across, along * scale_tiles.ROWS), jnp.int32)
+    return None if span is None else jax.ShapeDtypeStruct(_per_span(x, job, grouping, span), jnp.float32)
 
 
 def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
@@ -141,7 +153,7 @@ def _inputs(x: jax.Array, job: Job) -> _Inputs:
 
 
 def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, Ref]) -> None:
-    format, (data, span_scales) = storage.format, outputs
+    format, (data, scale_output) = storage.format, outputs
     block = format.block if format.block and not storage.rounds_once else strip.chunk_width
     tensor = row_seeds = base = None
     if inputs.tensor_scale is not None:
@@ -159,13 +171,14 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
         largest = lax.fori_loop(
             0,
             strip.chunks,
-            lambda index, largest: jnp.maximum(largest, hopper_rounding.largest_block(format, read(index, wait=True))),
+            lambda index, largest: jnp.maximum(largest, rounding.largest_block(format, read(index, wait=True))),
             mosaic.filled(0, (ROWS,), mosaic.PER_ROW),
         )
-        base = hopper_rounding.folding_base(format, largest)
-        span_scales[strip.index, strip.rows] = base.decode
+        base = rounding.folding_base(format, largest)
+        scale_output[strip.index, strip.rows] = base.decode
 
-    def quantize_block(values: jax.Array, column: jax.Array) -> jax.Array:
+    def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, Any]:
+        """What is stored for the elements, and any scale that is yet to be."""
         dither = None
         if row_seeds is not None and format.correction:
             dither = noise.uniform(row_seeds, first_column + column)
@@ -174,26 +187,29 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             dither = noise.uniform([mosaic.along_rows(seed, values.shape) for seed in row_seeds], columns)
         if format.block is None:
             assert tensor is not None
-            return hopper_rounding.to_codes(values.astype(jnp.float32) * tensor.encode, format, dither)
+            return rounding.to_codes(values.astype(jnp.float32) * tensor.encode, format, dither), None
         if base is not None and storage.rounds_once:
-            scaled = mosaic.scale_rows(values.astype(jnp.float32), base.encode)
-            return hopper_rounding.to_codes(scaled, format, dither)
+            return rounding.to_codes(mosaic.scale_rows(values.astype(jnp.float32), base.encode), format, dither), None
 
         if inputs.tile_maxima is None:
-            magnitude = hopper_rounding.block_magnitude(format, values)
+            magnitude = rounding.block_magnitude(format, values)
         else:
             magnitude = mosaic.load_rows(inputs.tile_maxima.at[lax.div(column, block), strip.rows])
-        codes, scale = hopper_rounding.encode_block(format, values.astype(jnp.float32), magnitude, tensor, dither)
+        codes, scale = rounding.encode_block(format, values.astype(jnp.float32), magnitude, tensor, dither)
         if storage.is_premultiplied or base is not None:
-            return mosaic.scale_rows(codes.astype(jnp.float32), scale if base is None else scale * base.encode)
-        span_scales[lax.div(column, block), strip.rows] = scale
-        return codes
+            return mosaic.scale_rows(codes.astype(jnp.float32), scale if base is None else scale * base.encode), None
+        if not storage.is_tiled:
+            scale_output[lax.div(column, block), strip.rows] = scale
+        return codes, scale
 
     @pl.loop(0, strip.chunks)
     def _(index: jax.Array) -> None:
-        column = strip.first_column + index * strip.chunk_width
-        blocks = mosaic.split_columns(read(index, wait=not storage.is_folded), block)
-        results = [quantize_block(values, column + i * block).astype(storage.dtype) for i, values in enumerate(blocks)]
-        width = strip.staging.shape[1]
+        column, width, results, found = strip.first_column + index * strip.chunk_width, strip.staging.shape[1], [], []
+        for number, values in enumerate(mosaic.split_columns(read(index, wait=not storage.is_folded), block)):
+            result, scale = quantize_block(values, column + number * block)
+            results.append(result.astype(storage.dtype))
+            found.append(scale)
+        if storage.is_tiled:
+            blackwell.store_scales(format, found, scale_output, strip.first_row, lax.div(column, block))
         for part, piece in enumerate(mosaic.split_columns(jnp.concatenate(results, 1), width)):
             mosaic.store(piece, strip.staging, data.at[strip.rows, pl.ds(column + part * width, width)])

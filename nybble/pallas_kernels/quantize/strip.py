@@ -1,7 +1,7 @@
 """How the quantiser's kernels move data: a strip of the matrix into shared memory, and chunks of results out."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from nybble.framework import hadamard
-from nybble.pallas_kernels import mosaic, private_jax
+from nybble.pallas_kernels import devices, mosaic, private_jax
 from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.quantize import blackwell
 from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 ROWS = mosaic.WARPGROUP_ROWS
@@ -34,7 +36,7 @@ class Strip:
     index: jax.Array
     """How many strips lie to the left."""
     chunk_width: int
-    """The columns that are in registers at a time: 128 bytes of results, or one run of a longer rotation."""
+    """The columns that are in registers at a time: one staging buffer's, or one run of a longer rotation."""
     chunks: jax.Array | int
     group: jax.Array | int
     sources: Ref | None
@@ -90,15 +92,19 @@ class Strip:
             rest -= terms[-1].astype(jnp.float32)
             terms.append(rest.astype(jnp.bfloat16))
 
+        def finish(sums: Iterable[jax.Array]) -> jax.Array:
+            return jnp.concatenate([(x if remainder == 1 else x * remainder).astype(jnp.bfloat16) for x in sums], 1)
+
         def multiply(*sums: Ref) -> jax.Array:
             for term in terms:
                 for total, run in zip(sums, mosaic.split_columns(term, size), strict=True):
                     plgpu.wgmma(total, run, self.rotation)
-            results = (total[...] if remainder == 1 else total[...] * remainder for total in sums)
-            return jnp.concatenate([result.astype(jnp.bfloat16) for result in results], 1)
+            return finish(total[...] for total in sums)
 
         size = self.rotation.shape[0]
         remainder = hadamard.remainder(size)
+        if devices.current().is_blackwell:
+            return finish(blackwell.rotate(terms, self.rotation))
         return pl.run_scoped(multiply, *[plgpu.ACC((ROWS, size), jnp.float32)] * (self.chunk_width // size))
 
 
@@ -146,7 +152,7 @@ def for_each_strip(
         columns, group = side(column, x.shape[1]), 0 if pieces is None else pieces[2, row]
         for number, (job, function) in enumerate(work):
             across, along = (columns, rows) if job.transposed else (rows, columns)
-            width, rotation = max(mosaic.swizzle_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
+            width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
             chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
             place = across.start + strip_index * ROWS, along.start, along.index
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
@@ -168,7 +174,7 @@ def for_each_strip(
         out_type=flat_out_types,
         scratch_types={
             "tiles": mosaic.swizzled((length // ROWS, ROWS, ROWS), x.dtype),
-            "staging": {dtype.name: mosaic.swizzled((ROWS, mosaic.swizzle_width(dtype)), dtype) for dtype in dtypes},
+            "staging": {dtype.name: mosaic.swizzled((ROWS, _staged_width(dtype)), dtype) for dtype in dtypes},
             "rotations": {len(each): mosaic.swizzled(each.shape, each.dtype) for each in matrices if each is not None},
             "loaded": plgpu.Barrier(num_barriers=length // ROWS),
             "rotation_loaded": plgpu.Barrier(),
@@ -181,5 +187,12 @@ def for_each_strip(
     return jax.tree.unflatten(output_tree, outputs)
 
 
+def _staged_width(dtype: DTypeLike) -> int:
+    return min(mosaic.swizzle_width(dtype), mosaic.ALIGNMENT)
+
+
 def _rotation(job: Job) -> jax.Array | None:
-    return hadamard.matrix(job.rotation, job.signs).astype(jnp.bfloat16) if job.rotation else None
+    if not job.rotation:
+        return None
+    matrix = hadamard.matrix(job.rotation, job.signs).astype(jnp.bfloat16)
+    return matrix.T if devices.current().is_blackwell else matrix  # `mma` holds its right side by columns.

@@ -1,4 +1,4 @@
-"""The grouped products on Hopper: the GEMM's main loop, under schedules that are planned on the device.
+"""The grouped products on a GPU: the GEMM's main loop, under schedules that are planned on the device.
 
 Packed rows are multiplied where they lie. As the depth of a product they are read in whole steps from a multiple of 8,
 so a group's few rows before and after those are first gathered into a small array, its tail.
@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import devices
-from nybble.pallas_kernels.gemm.hopper import multiply
-from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
+from nybble.pallas_kernels.gemm.epilogue import Epilogue
+from nybble.pallas_kernels.gemm.kernel import fit, multiply
 from nybble.pallas_kernels.gemm.schedule import GroupedDepth, GroupedRows
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
-from nybble.pallas_kernels.mosaic import ALIGNMENT, WARPGROUP_ROWS
+from nybble.pallas_kernels.mosaic import ALIGNMENT
 from nybble.pallas_kernels.operand import Operand
 
 _OCTET = 8  # The rows of one tile of shared memory.
@@ -59,14 +59,14 @@ def _by_rows(
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
     tiles = _tiles(WIDE_COLUMNS, b.rows, a, cores=0)
     schedule = GroupedRows.plan(tiles, b.rows, a.depth // tiles.step, groups, packed)
-    rows = max(groups.rows, WARPGROUP_ROWS) if packed[1] else groups.aligned_rows
+    rows = max(groups.rows, TILE) if packed[1] else groups.aligned_rows
     return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype))
 
 
 def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
     """In FP8, blocks that share their loads gain less than they lose by waiting for each other."""
     tiles = choose_tiles(rows, columns, a.data.dtype, a.span, cores)
-    return dataclasses.replace(tiles, cluster=1) if a.data.dtype.itemsize == 1 else tiles
+    return fit(dataclasses.replace(tiles, cluster=1) if a.data.dtype.itemsize == 1 else tiles, a)
 
 
 def _padded(x: Operand) -> Operand:

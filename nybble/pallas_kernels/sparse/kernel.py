@@ -1,4 +1,4 @@
-"""The block-sparse products on Hopper: the GEMM's main loop, under the schedules of `schedule.py`.
+"""The block-sparse products on a GPU: the GEMM's main loop, under the schedules of `schedule.py`.
 
 Tokens are the 128 rows of a tile in fprop and dgrad, and its depth in wgrad. A tile is as wide as a block. Under a
 block of 128 bytes, the steps and the swizzle narrow to fit it, and the rings lengthen.
@@ -12,8 +12,8 @@ from jax.typing import DTypeLike
 from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.gemm.hopper import multiply
-from nybble.pallas_kernels.gemm.hopper_epilogue import Epilogue
+from nybble.pallas_kernels.gemm.epilogue import Epilogue
+from nybble.pallas_kernels.gemm.kernel import fit, multiply
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
@@ -65,7 +65,7 @@ def _tiles(a: Operand, pattern: Pattern, longest_step: int, scales_in_every_stag
     panels = pattern.width // panel
     # Sharing a narrow B saves little, and in FP8 a wide tile gains less than it loses by waiting for its neighbour.
     cluster = 2 if pattern.block == TILE_ROWS and panels == 1 else 1
-    return Tiles(panel, panels, stages, step, cluster, lead=2)
+    return fit(Tiles(panel, panels, stages, step, cluster, lead=2), a)
 
 
 def _with_whole_steps(x: Operand) -> Operand:

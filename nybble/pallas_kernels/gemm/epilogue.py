@@ -1,0 +1,108 @@
+"""How a finished tile leaves a GEMM kernel."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from nybble.framework.activations import gated
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.gemm.schedule import Tile
+from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.warpgroups import TILE_ROWS, Block
+
+BUFFERS = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    swiglu: bool = False
+    """Whether the output is gates and then values. A tile then takes half from each, and also gives their SwiGLU."""
+    interleaved: bool = False
+    """Whether each tile's gates are followed by its own values instead."""
+    packed_groups: int | None = None
+    """How many groups the output holds, if it is packed. A tile then stores only its own rows, and spare ones zeros."""
+
+    @property
+    def parts(self) -> int:
+        """How many separate runs of the output's columns a tile has."""
+        return 2 if self.swiglu and not self.interleaved else 1
+
+    def column(self, first: Any, offset: int, width: int, total: int) -> Any:
+        """Which of `total` columns lies at `offset` in the tile of `width` that has `first` columns before it."""
+        part, within = divmod(offset, width // self.parts)
+        return (first >> (self.parts - 1)) + part * (total // self.parts) + within
+
+    def runs_of_b(self, first: Any, tiles: Tiles, panel: int, total: int) -> list[pl.Slice]:
+        """The runs of B's `total` rows that make up a panel of that tile."""
+        width = min(tiles.panel, tiles.columns // self.parts)
+        offsets = range(panel * tiles.panel, (panel + 1) * tiles.panel, width)
+        return [pl.ds(self.column(first, offset, tiles.columns, total), width) for offset in offsets]
+
+    def out_types(self, out: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
+        if self.swiglu:
+            return [out, jax.ShapeDtypeStruct((out.shape[0], out.shape[1] // 2), out.dtype)]
+        return [out]
+
+    def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Any:
+        """Buffers for results on their way out of a tile of `columns`, whose rows so many warpgroups share."""
+        width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
+        return mosaic.AnyRow.allocate((writers, BUFFERS, TILE_ROWS // writers, width), dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Writer:
+    """Stores one warpgroup's rows of one tile, which is cut into pieces of `width` columns."""
+
+    epilogue: Epilogue
+    block: Block
+    tile: Tile
+    columns: int
+
+    @property
+    def width(self) -> int:
+        return self.block.scratch["staging"].shape[-1]
+
+    def finish(self, piece: jax.Array, tensor_scales: list[jax.Array]) -> jax.Array:
+        for scale in tensor_scales:
+            piece *= scale
+        return piece.astype(self.block.outputs[0].dtype)
+
+    def send(self, pieces: dict[int, jax.Array]) -> None:
+        """Finished pieces, by their place in the tile. Under SwiGLU, gates and then just their values."""
+        out, first, arrays = self.block.outputs[0], self.tile.out_column, list(pieces.values())
+        columns = [self.epilogue.column(first, index * self.width, self.columns, out.shape[-1]) for index in pieces]
+        self._send(arrays, out.at[self.tile.group] if out.ndim == 3 else out, columns)
+        if self.epilogue.swiglu:  # From the rounded values, which are what the backward pass will see.
+            half, columns = len(arrays) // 2, [(first >> 1) + index * self.width for index in pieces]
+            self._send(list(map(gated, arrays[:half], arrays[half:])), self.block.outputs[1], columns)
+
+    def _send(self, pieces: list[jax.Array], out: Ref, columns: list[Any]) -> None:
+        staging, tile, warpgroup = self.block.scratch["staging"], self.tile, self.block.warpgroup
+        any_row, full_height = staging.for_tma.at[warpgroup], staging.shape[-2]
+        top = warpgroup * full_height
+        height = tile.height - top
+
+        def copy(first_piece: int, first_row: Any, count: int) -> None:
+            rows = pl.ds(tile.out_row + top + first_row, count)
+            for buffer in range(min(BUFFERS, len(pieces))):
+                destination = out.at[rows, pl.ds(columns[first_piece + buffer], self.width)]
+                plgpu.copy_smem_to_gmem(any_row.at[buffer, pl.ds(first_row, count)], destination)
+
+        def copy_in_parts(first_piece: int) -> None:
+            """TMA's boxes have fixed sizes, so there is one for each bit of the height."""
+            for count in (full_height >> shift for shift in range(1, full_height.bit_length())):
+                pl.when(height & count != 0)(functools.partial(copy, first_piece, height & -(2 * count), count))
+
+        for first in range(0, len(pieces), BUFFERS):
+            mosaic.stage((piece, staging.at[warpgroup, i]) for i, piece in enumerate(pieces[first:][:BUFFERS]))
+            pl.when(isinstance(tile.height, int) or height >= full_height)(
+                functools.partial(copy, first, 0, full_height)
+            )
+            if self.epilogue.packed_groups is not None:
+                pl.when((height > 0) & (height < full_height))(functools.partial(copy_in_parts, first))

@@ -1,0 +1,26 @@
+"""Block scales as Blackwell's tensor cores read them.
+
+A tile holds four scales of each of 128 rows, in 32 lines of 16 bytes. Row r's four are a word, the (r // 32)-th of line
+r % 32. A matrix of scales is [rows / 128, blocks / 4, 32, 16].
+"""
+
+import jax
+
+ROWS, PER_WORD, LINES = 128, 4, 32
+TILE = LINES, ROWS // LINES * PER_WORD
+
+
+def shape(rows: int, blocks: int) -> tuple[int, ...]:
+    return rows // ROWS, blocks // PER_WORD, *TILE
+
+
+def tile(scales: jax.Array) -> jax.Array:
+    """From [..., rows, blocks], in whole tiles."""
+    *leading, rows, blocks = scales.shape
+    parts = scales.reshape(*leading, rows // ROWS, ROWS // LINES, LINES, blocks // PER_WORD, PER_WORD)
+    return parts.swapaxes(-4, -2).reshape(*leading, *shape(rows, blocks))
+
+
+def word_in_tile(row: jax.Array) -> jax.Array:
+    """Where a row's word lies among its tile's 128."""
+    return (row & (LINES - 1)) * (ROWS // LINES) + ((row & (ROWS - 1)) >> 5)

@@ -1,0 +1,95 @@
+"""Compiles for a B200 down to machine code, with no GPU. Nothing may spill."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+from helpers import both_passes
+
+import nybble
+from nybble.framework.recipes import RECIPES
+from nybble.framework.routing import Router
+from nybble.pallas_kernels.attention import cudnn
+from nybble.parallel.experts import Kernels, mix_experts
+from nybble.parallel.matmul import split_matmul
+from nybble.parallel.structure import Masked
+from nybble.train.config import load_config
+from nybble.train.plan.offline import Compiled
+from nybble.train.step import Program
+
+pytestmark = [pytest.mark.compile, pytest.mark.sm_100]
+slow = pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
+INSTRUCTIONS = {
+    "bf16": "kind::f16",
+    "fp8": "kind::f8f6f4",
+    "mxfp8": "kind::mxf8f6f4.block_scale",
+    "nvfp4": "kind::mxf4nvf4.block_scale.scale_vec::4X",
+    "quartet": "kind::mxf4nvf4.block_scale.scale_vec::2X",
+    "quartet2": "kind::mxf4nvf4.block_scale.scale_vec::4X",
+}
+
+
+def check(compile_for, recipe, product, shapes, specs=None):
+    hlo, ptx = compile_for(both_passes(product), shapes, jnp.bfloat16, specs, parked_bytes=0)
+    products = [kernel for kernel in ptx.split(".entry ") if "tcgen05.mma" in kernel]
+    assert products and all(INSTRUCTIONS[recipe] in kernel for kernel in products)
+    assert ".target sm_100a" in ptx and "wgmma" not in ptx
+    return hlo, ptx
+
+
+@pytest.mark.parametrize(
+    ("recipe", "m", "k", "n"),
+    [
+        ("mxfp8", 16384, 4096, 14336),
+        ("nvfp4", 16384, 4096, 14336),
+        pytest.param("quartet", 300, 700, 1100, marks=slow),
+        pytest.param("quartet2", 4096, 1024, 1152, marks=exhaustive),
+        pytest.param("fp8", 2048, 1024, 640, marks=exhaustive),
+    ],
+)
+def test_dense_products(compile_for, recipe, m, k, n):
+    check(compile_for, recipe, functools.partial(nybble.matmul, recipe=recipe), [(m, n), (m, k), (k, n)])
+
+
+@pytest.mark.parametrize("recipe", ["bf16", pytest.param("nvfp4", marks=exhaustive)])
+def test_grouped_products(compile_for, recipe):
+    def product(x, w):
+        return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), recipe)
+
+    check(compile_for, recipe, product, [(5003, 1280), (5003, 2048), (9, 2048, 1280)])
+
+
+@slow
+def test_experts_under_fsdp(compile_for):
+    def mixture(x, up, down):
+        kernels = (Kernels(w, RECIPES["mxfp8"], "auto", swiglu=w is up) for w in (up, down))
+        return mix_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
+
+    shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
+    _, ptx = check(compile_for, "mxfp8", mixture, shapes, [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2)
+    assert "ex2.approx" in ptx  # SwiGLU is in a kernel.
+
+
+@slow
+@pytest.mark.parametrize(("recipe", "block"), [("mxfp8", 128), ("bf16", 32)])
+def test_a_block_sparse_mlp(compile_for, recipe, block):
+    def product(x, w):
+        mask = w[::block, :1536:block] > 0
+        both = split_matmul(x, w, RECIPES[recipe], None, "auto", structure=Masked(mask, mask[0, 0], block, True))
+        return sum(each[:, :1536] for each in both)
+
+    check(compile_for, recipe, product, [(3328, 1536), (3328, 1024), (1024, 3072)])
+
+
+@slow
+def test_llama3_8b_on_eight(gpus, monkeypatch):
+    """cuDNN compiles only on a GPU, so a sum of its inputs stands in for attention."""
+    monkeypatch.setattr(cudnn, "attend", lambda call, q, k, v, ids: q + jnp.repeat(k + v, q.shape[2] // k.shape[2], 2))
+    config = load_config("llama3_8b", ["data.train=builtin:random"])
+    with jax.default_device(gpus[0]):
+        program = Program(config, config.model.vocab_size, gpus)
+        compiled = Compiled.of(program.compile())
+    assert all(choice.startswith(("blackwell (native", "xla", "cudnn")) for choice in program.backends.values())
+    assert compiled.kernels >= 12 and compiled.peak_bytes < 180e9 and "all-gather u8" in compiled.collectives
