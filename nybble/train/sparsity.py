@@ -17,7 +17,7 @@ from nybble.layers import Transformer
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.parallel.block_masks import block_norms, spread
 from nybble.parallel.placement import Placement
-from nybble.parallel.regions import gather, per_device, reshard
+from nybble.parallel.regions import gather, per_device, reshard, spec_of
 from nybble.train.config import Config
 from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.errors import UserError
@@ -81,33 +81,40 @@ class BlockPruner(Sparsifier):
         return self._set(buffers, dense_gradient=[is_due] * len(masks))
 
     def before_clipping(self, step: jax.Array, parameters: Any, gradients: Any, buffers: Any) -> Restricted:
-        stored, is_due = self._get(buffers, "mask"), self._get(buffers, "dense_gradient")[0]
-        before, dense = [gather(mask) for mask in stored], self._get(gradients, "kernel")
-        choose = functools.partial(self._choose, step, self._get(parameters, "kernel"), dense)
-        after = jax.lax.cond(is_due, choose, lambda masks: masks, before)
-        kept = [jnp.where(mask, each, 0) for mask, each in zip(self._spread(before), dense, strict=True)]
-        masks = [reshard(new, jax.typeof(old).sharding.spec, self.mesh) for new, old in zip(after, stored, strict=True)]
+        def choose() -> list[jax.Array]:
+            return self._choose(step, before, self._norms(parameters), gradient_norms)
+
+        # Taken in every step. As operands of the branch, the gradients themselves would be written out in float32.
+        gradient_norms, stored = self._norms(gradients), self._get(buffers, "mask")
+        before = [gather(mask) for mask in stored]
+        after = jax.lax.cond(self._get(buffers, "dense_gradient")[0], choose, lambda: before)
+        kept = jax.tree.map(lambda mask, x: jnp.where(mask, x, 0), self._spread(before), self._get(gradients, "kernel"))
+        masks = [reshard(new, spec_of(old), self.mesh) for new, old in zip(after, stored, strict=True)]
+        survivors = self._spread(jax.tree.map(jnp.logical_and, before, after))
         return Restricted(
             self._set(gradients, kernel=kept),
             self._set(buffers, mask=masks, dense_gradient=[jnp.zeros((), bool)] * len(masks)),
-            self._set(
-                jax.tree.map(lambda _: None, parameters),
-                kernel=self._spread(jax.tree.map(jnp.logical_and, before, after)),
-            ),
+            self._set(jax.tree.map(lambda _: None, parameters), kernel=survivors),
         )
 
     def metrics(self, buffers: Parameters) -> dict[str, jax.Array]:
         masks = self._get(buffers, "mask")
         return {"sparsity": sum(jnp.sum(~mask) for mask in masks) / jnp.float32(sum(mask.size for mask in masks))}
 
-    def _choose(self, step: jax.Array, kernels: list[Any], gradients: list[Any], masks: list[Any]) -> list[jax.Array]:
+    def _norms(self, tree: Parameters) -> list[jax.Array]:
+        def of_blocks(x: jax.Array, placement: Placement) -> jax.Array:
+            own = functools.partial(block_norms, block=self.settings.block, sides=placement.stored)
+            return per_device(own, self.mesh, placement.spec, jax.P())(x)
+
+        return list(map(of_blocks, self._get(tree, "kernel"), self.kernels.values()))
+
+    def _choose(self, step: jax.Array, masks: list[Any], weights: list[Any], gradients: list[Any]) -> list[jax.Array]:
+        """The next masks, from each block's norms."""
         settings, alike, chosen = self.settings, collections.defaultdict(list), dict[int, jax.Array]()
         sparsity = pruning.cubic_sparsity(step, settings.start, self.end, settings.target)
         choose = jax.vmap(functools.partial(pruning.prune_and_grow, sparsity=sparsity, regrow=settings.regrow))
-        for index, placement in enumerate(self.kernels.values()):
-            norms = functools.partial(block_norms, block=settings.block, sides=placement.stored)
-            norms = per_device(norms, self.mesh, placement.spec, jax.P())  # type: ignore[assignment]
-            alike[masks[index].shape].append((index, masks[index], norms(kernels[index]), norms(gradients[index])))
+        for index, layer in enumerate(zip(masks, weights, gradients, strict=True)):
+            alike[masks[index].shape].append((index, *layer))
         for layers in alike.values():  # Together, so that a deep model compiles only a few sorts.
             indices, *arrays = zip(*layers, strict=True)
             chosen |= zip(indices, choose(*map(jnp.stack, arrays)), strict=True)
