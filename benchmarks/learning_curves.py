@@ -1,4 +1,4 @@
-"""Trains a config under several recipes and seeds, and reports each recipe's loss gap to the first.
+"""Trains a config under several recipes and seeds, and reports each recipe's loss gap to bf16, or else the first.
 
 Usage: python benchmarks/learning_curves.py train [--vary precision.attention] OUT.json CONFIG [key=value ...]
        python benchmarks/learning_curves.py report OUT.json [FIGURE.svg]
@@ -51,7 +51,7 @@ def report(results: Path, figure: Annotated[Path | None, typer.Argument()] = Non
     import matplotlib.pyplot as plt
 
     runs = json.loads(results.read_text())
-    names = list(dict.fromkeys(run["recipe"] for run in runs))
+    names = sorted(dict.fromkeys(run["recipe"] for run in runs), key=lambda name: name != "bf16")
     baseline = {run["seed"]: run["valid_loss"] for run in runs if run["recipe"] == names[0]}
     plt.rcParams["svg.fonttype"] = "none"
     _, (losses, gaps) = plt.subplots(1, 2, figsize=(9, 3.4), layout="constrained")
