@@ -90,6 +90,6 @@ def test_llama3_8b_on_eight(gpus, monkeypatch):
     config = load_config("llama3_8b", ["data.train=builtin:random"])
     with jax.default_device(gpus[0]):
         program = Program(config, config.model.vocab_size, gpus)
-        compiled = Compiled.of(program.compile())
+        compiled = Compiled.of(program.compile({"xla_backend_optimization_level": 0}))
     assert all(choice.startswith(("blackwell (native", "xla", "cudnn")) for choice in program.backends.values())
     assert compiled.kernels >= 12 and compiled.peak_bytes < 180e9 and "all-gather u8" in compiled.collectives

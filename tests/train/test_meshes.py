@@ -180,7 +180,10 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        (f"{WIDE} model.layers=1 model.ffn=256 model.heads=8 precision.recipe=quartet2", mesh(fsdp=2, tensor=2)),
+        (
+            f"{WIDE} model.layers=1 model.ffn=256 model.heads=8 model.kv_heads=4 precision.recipe=quartet2",
+            mesh(fsdp=2, tensor=2),
+        ),
         (f"{ONE_MIXTURE} model.moe.shared_experts=0 precision.overrides.blocks/0/mlp=quartet", mesh(fsdp=4, expert=2)),
     ],
     ids=["quartet2", "quartet's experts"],
