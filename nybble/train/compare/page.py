@@ -18,7 +18,7 @@ from nybble.train.compare.runs import Run
 
 # Okabe and Ito's, which most colour-blind readers can tell apart.
 _COLOURS = "#000000", "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"
-_FULL_SHADE_DB = 3
+_FULL_SHADE_DB = 1
 
 
 def render(runs: list[Run]) -> str:
