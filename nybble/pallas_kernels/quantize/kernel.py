@@ -195,7 +195,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             magnitude = rounding.block_magnitude(format, values)
         else:
             magnitude = mosaic.load_rows(inputs.tile_maxima.at[lax.div(column, block), strip.rows])
-        codes, scale = rounding.encode_block(format, values.astype(jnp.float32), magnitude, tensor, dither)
+        codes, scale = rounding.encode_block(format, values, magnitude, tensor, dither)
         if storage.is_premultiplied or base is not None:
             return mosaic.scale_rows(codes.astype(jnp.float32), scale if base is None else scale * base.encode), None
         if not storage.is_tiled:

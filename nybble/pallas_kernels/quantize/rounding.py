@@ -49,10 +49,10 @@ def encode_block(
 ) -> tuple[jax.Array, jax.Array]:
     """The codes, and each row's scale. Under a correction, `noise` is for the scales."""
     if format.scaling is Scaling.FOUR_OVER_SIX and tensor is not None:
-        scale = _four_or_six(format, values, magnitude, tensor)
+        scale = _four_or_six(format, values.astype(jnp.float32), magnitude, tensor)
     else:
         scale = block_scale(format, magnitude, tensor)
-    scaled = mosaic.scale_rows(values, scale.encode)
+    scaled = mosaic.scale_rows(values.astype(jnp.float32), scale.encode)
     scaled = scaled if format.gain == 1 else scaled * format.gain
     if not format.correction:
         return to_codes(scaled, format, noise), scale.decode

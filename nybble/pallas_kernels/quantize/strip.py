@@ -135,7 +135,7 @@ def for_each_strip(
         group, offset, extent, _ = grouping.groups.cut(length)
         squares[0], pieces = len(group), jnp.stack([grouping.groups.aligned_starts[group] + offset, extent, group])
     strips_per_square = length // ROWS
-    matrices = [_rotation(job) for job, _ in work]
+    matrices, sizes = [_rotation(job) for job, _ in work], [job.rotation or hadamard.SIZES[0] for job, _ in work]
     flat_inputs, input_tree = jax.tree.flatten((x, pieces, sources, matrices, inputs))
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
@@ -152,7 +152,7 @@ def for_each_strip(
         columns, group = side(column, x.shape[1]), 0 if pieces is None else pieces[2, row]
         for number, (job, function) in enumerate(work):
             across, along = (columns, rows) if job.transposed else (rows, columns)
-            width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
+            width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations[sizes[number]]
             chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
             place = across.start + strip_index * ROWS, along.start, along.index
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
@@ -175,7 +175,7 @@ def for_each_strip(
         scratch_types={
             "tiles": mosaic.swizzled((length // ROWS, ROWS, ROWS), x.dtype),
             "staging": {dtype.name: mosaic.swizzled((ROWS, _staged_width(dtype)), dtype) for dtype in dtypes},
-            "rotations": {len(each): mosaic.swizzled(each.shape, each.dtype) for each in matrices if each is not None},
+            "rotations": {size: mosaic.swizzled((size, size), jnp.bfloat16) for size in sizes},
             "loaded": plgpu.Barrier(num_barriers=length // ROWS),
             "rotation_loaded": plgpu.Barrier(),
         },
