@@ -46,7 +46,8 @@ def test_the_error_of_an_averaged_gradient_falls_as_the_root_of_the_draws(recipe
     assert relative_error(draws[0][0], y) < 1e-6
     for exact, estimates in zip(gradients, list(zip(*draws, strict=True))[1:], strict=True):
         errors = [relative_error(np.mean(estimates[:count], 0), exact) * count**0.5 for count in (1, 16, 256)]
-        assert errors == pytest.approx([{"quartet": 0.24, "quartet2": 0.10}[recipe]] * 3, rel=0.15)
+        assert errors == pytest.approx(errors[:1] * 3, rel=0.1)
+        assert errors[0] < {"quartet": 0.25, "quartet2": 0.14}[recipe]  # What two operands' published errors add up to.
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
