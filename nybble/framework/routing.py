@@ -58,6 +58,7 @@ class Router:
     token_rounding: bool = False
     balance_loss: float = 0.01
     z_loss: float = 0.0
+    group_best: int | None = None
 
     def __post_init__(self) -> None:
         look_up("score function", self.score, _SCORES)
@@ -70,6 +71,8 @@ class Router:
             raise ValueError(f"groups = {self.groups} limits nothing without top_groups.")
         if self.top_groups is not None and not fewest <= self.top_groups <= self.groups:
             raise ValueError(f"top_groups = {self.top_groups} must be from {fewest}, to hold top_k, to {self.groups}.")
+        if self.group_best is not None and not 0 < self.group_best <= self.experts // self.groups:
+            raise ValueError(f"group_best = {self.group_best} must be from 1 to the size of a group.")
         if self.capacity_factor is not None and not 0 < self.capacity_factor < math.inf:
             raise ValueError(f"capacity_factor must be None or a positive number, not {self.capacity_factor}.")
         if self.capacity_factor is not None and self.token_rounding:
@@ -81,7 +84,7 @@ class Router:
         ranking, allowed = lax.stop_gradient(scores if bias is None else scores + bias), mask[..., None]
         if self.top_groups is not None:
             grouped = ranking.reshape(*ranking.shape[:-1], self.groups, -1)
-            best = jnp.sum(lax.top_k(grouped, math.ceil(self.top_k / self.top_groups))[0], -1)
+            best = jnp.sum(lax.top_k(grouped, self.group_best or math.ceil(self.top_k / self.top_groups))[0], -1)
             allowed &= jnp.broadcast_to(_top(best, self.top_groups)[..., None], grouped.shape).reshape(ranking.shape)
             ranking = jnp.where(allowed, ranking, -jnp.inf)
         chosen = _top(ranking, self.top_k) & mask[..., None]

@@ -1,6 +1,8 @@
 """The attention half of a block."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,10 @@ from jax.typing import DTypeLike
 
 from nybble.framework.attention_modes import BLOCK, get_mode
 from nybble.framework.recipes import Recipe
-from nybble.layers import rope
+from nybble.layers.cache import KeyValueCache
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import RMSNorm
+from nybble.layers.rope import Rope
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.parallel.attention import attend
 from nybble.parallel.mesh import ONE_DEVICE
@@ -27,6 +30,7 @@ class SelfAttention(nnx.Module):
         (self.heads, self.kv_heads), self.sizes = heads, sizes
         self.options, self.attention_backend, self.axes = options, backend, ONE_DEVICE
         self.sinks = nnx.Param(jnp.zeros(self.heads)) if sinks else nnx.data(None)
+        self.cache: KeyValueCache | None = nnx.data(None)
 
     @property
     def block_of_tokens(self) -> int:
@@ -39,6 +43,8 @@ class SelfAttention(nnx.Module):
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
         """The heads' outputs, side by side."""
         sinks = None if self.sinks is None else self.axes.tensor.own_part(self.sinks[...], 0)
+        if self.cache is not None:
+            return jax.lax.collapse(self.cache.attend(self.call(q.dtype), q, k, v, sinks), 2)
         attended, _ = attend(q, k, v, segment_ids, sinks, self.options, self.attention_backend, self.axes)
         return jax.lax.collapse(attended, 2)
 
@@ -60,7 +66,9 @@ class Attention(SelfAttention):
         kv_heads: int | None = None,
         head_dim: int | None = None,
         rope_base: float = 10_000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
         qk_norm: bool = False,
+        qkv_bias: bool = False,
         norm_epsilon: float = 1e-6,
         causal: bool = True,
         window: int | None = None,
@@ -74,7 +82,7 @@ class Attention(SelfAttention):
         kernel_init: nnx.Initializer = DEFAULT_INIT,
         rngs: nnx.Rngs,
     ) -> None:
-        self.head_dim, self.rope_base = head_dim or width // heads, rope_base
+        self.head_dim, self.rope = head_dim or width // heads, Rope.of(rope_base, rope_scaling)
         options = Options(causal, window, precision, soft_cap=soft_cap, deterministic=deterministic)
         super().__init__((heads, kv_heads or heads), (self.head_dim,) * 2, options, attention_backend, sinks)
         if heads % self.kv_heads:
@@ -82,7 +90,7 @@ class Attention(SelfAttention):
         if self.head_dim % 2 or not self.head_dim:
             raise ValueError(f"Rotary positions need a positive, even head_dim, not {self.head_dim}.")
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
-        self.qkv = linear(width, (heads + 2 * self.kv_heads) * self.head_dim)
+        self.qkv = linear(width, (heads + 2 * self.kv_heads) * self.head_dim, use_bias=qkv_bias)
         self.out = linear(heads * self.head_dim, width)
         self.q_norm = RMSNorm(self.head_dim, epsilon=norm_epsilon) if qk_norm else None
         self.k_norm = RMSNorm(self.head_dim, epsilon=norm_epsilon) if qk_norm else None
@@ -102,5 +110,5 @@ class Attention(SelfAttention):
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         positions = jnp.arange(length)[None] if positions is None else positions
-        q, k = (rope.rotate(heads, positions, self.rope_base) for heads in (q, k))
+        q, k = (self.rope.rotate(heads, positions) for heads in (q, k))
         return self.out(self.attend(q, k, v, segment_ids), subkey(key, 1))

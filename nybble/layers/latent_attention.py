@@ -1,16 +1,18 @@
 """Multi-head latent attention, as in DeepSeek-V2 and V3."""
 
 import functools
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from nybble.framework.recipes import Recipe
-from nybble.layers import rope
 from nybble.layers.attention import SelfAttention
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import RMSNorm
+from nybble.layers.rope import Rope
 from nybble.pallas_kernels.attention.call import Options
 
 
@@ -32,6 +34,7 @@ class LatentAttention(SelfAttention):
         rope_dim: int = 64,
         value_dim: int = 128,
         rope_base: float = 10_000.0,
+        rope_scaling: Mapping[str, Any] | None = None,
         norm_epsilon: float = 1e-6,
         scale: float | None = None,
         deterministic: bool = False,
@@ -44,7 +47,7 @@ class LatentAttention(SelfAttention):
     ) -> None:
         if rope_dim % 2 or rope_dim <= 0:
             raise ValueError(f"Rotary positions need a positive, even rope_dim, not {rope_dim}.")
-        self.head_dim, self.kv_rank, self.rope_base = head_dim, kv_rank, rope_base
+        self.head_dim, self.kv_rank, self.rope = head_dim, kv_rank, Rope.of(rope_base, rope_scaling)
         options = Options(precision=precision, scale=scale, deterministic=deterministic)
         super().__init__((heads, heads), (head_dim + rope_dim, value_dim), options, attention_backend, sinks=False)
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
@@ -76,7 +79,7 @@ class LatentAttention(SelfAttention):
         kv_latent, k_rotary = jnp.split(self.kv_down(x, subkey(key, 2)), [self.kv_rank], 2)
         k, v = split_heads(self.kv_up(self.kv_norm(kv_latent), subkey(key, 3)))
         k_rotary = tensor.gather(k_rotary, 1)[:, :, None]
-        q_rotary, k_rotary = (rope.rotate(part, positions, self.rope_base) for part in (q_rotary, k_rotary))
+        q_rotary, k_rotary = (self.rope.rotate(part, positions) for part in (q_rotary, k_rotary))
         q = jnp.concatenate([q, q_rotary], 3)
         k = jnp.concatenate([k, jnp.broadcast_to(k_rotary, q_rotary.shape, out_sharding=jax.typeof(q).sharding)], 3)
         return self.out(self.attend(q, k, v, segment_ids), subkey(key, 4))

@@ -33,10 +33,6 @@ class Probe(nnx.Variable):
     """The number under which a layer reports its operands' errors."""
 
 
-class Float32Param(nnx.Param):
-    """A matrix that is used in float32, whatever the dtype of the model."""
-
-
 class Projection(nnx.Module):
     """A kernel under a recipe: what overrides apply to, what a mesh splits, and what can be quantised ahead."""
 
@@ -111,7 +107,9 @@ class Linear(Projection):
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """`key` seeds stochastic rounding, as in `nybble.matmul`."""
         y, _ = self.multiply(x, key)
-        return checkpoint_name(y if self.bias is None else y + self.bias[...].astype(y.dtype), OUTPUT_NAME)
+        if self.bias is not None:
+            y += self.split.outputs.own_part(self.bias[...], 0).astype(y.dtype)
+        return checkpoint_name(y, OUTPUT_NAME)
 
     @property
     def structure(self) -> Structure:

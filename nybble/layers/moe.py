@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
-from nybble.layers.linear import DEFAULT_INIT, Float32Param, Projection, subkey
+from nybble.layers.linear import DEFAULT_INIT, Projection, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
@@ -68,6 +68,7 @@ class MoE(nnx.Module):
         normalize: Whether a token's weights are its chosen scores over their sum, or the scores themselves.
         scale: Multiplies the weights.
         groups: Splits the experts evenly, and a token chooses within its `top_groups` best groups only.
+        group_best: A group is ranked by the sum of so many of its best scores; by default `top_k / top_groups`.
         capacity_factor: An expert takes at most this many times its even share of a sequence. None drops nothing.
         token_rounding: Each expert drops or adds tokens to fill whole tiles. `eval()` turns this off.
         balance_loss: The coefficient of the per-sequence balance loss in the statistics' `loss`.
@@ -88,6 +89,7 @@ class MoE(nnx.Module):
         scale: float = 1.0,
         groups: int = 1,
         top_groups: int | None = None,
+        group_best: int | None = None,
         capacity_factor: float | None = None,
         token_rounding: bool = False,
         balance_loss: float = 0.01,
@@ -110,11 +112,12 @@ class MoE(nnx.Module):
             token_rounding,
             balance_loss,
             z_loss,
+            group_best,
         )
         self.bias_rate, self.deterministic = bias_rate, False  # Flax's `eval()` and `train()` set the second.
         self.axes = ONE_DEVICE
         common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
-        self.router = Float32Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
+        self.router = nnx.Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
         self.bias = RouterBias(jnp.zeros(experts)) if bias_rate else nnx.data(None)
         self.up = ExpertProjection((experts, width, 2 * ffn), swiglu=True, **common)
         self.down = ExpertProjection((experts, ffn, width), swiglu=False, **common)

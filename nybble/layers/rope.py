@@ -1,16 +1,55 @@
 """Rotary position embeddings."""
 
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nybble.framework.names import look_up
 
-def rotate(x: jax.Array, positions: jax.Array, base: float) -> jax.Array:
-    """Turns x[batch, seq, heads, size] by positions[batch or 1, seq], pairing element i with i + size / 2."""
-    half = x.shape[-1] // 2
-    frequencies = (base ** -(np.arange(half) / half)).astype(np.float32)
-    angles = positions[..., None, None] * frequencies
-    # The barrier makes these a small table; XLA would otherwise compute them again for every head.
-    cos, sin = jax.lax.optimization_barrier((jnp.cos(angles), jnp.sin(angles)))
-    low, high = jnp.split(x.astype(jnp.float32), 2, -1)
-    return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """The fields after `base` are the keys of `model.rope_scaling`."""
+
+    base: float
+    kind: str = "none"
+    factor: float = 1.0
+    original_length: int = 8192
+    slow_turns: float = 1.0
+    fast_turns: float = 4.0
+    magnitude: float = 1.0
+
+    @classmethod
+    def of(cls, base: float, scaling: Mapping[str, Any] | None) -> "Rope":
+        rope = cls(base, **scaling or {})
+        look_up("kind of RoPE scaling", rope.kind, dict.fromkeys(("none", "linear", "llama3", "yarn")))
+        if rope.fast_turns <= rope.slow_turns:
+            raise ValueError(f"RoPE's fast_turns = {rope.fast_turns} must exceed its slow_turns = {rope.slow_turns}.")
+        if rope.kind == "none" and (rope.factor != 1 or rope.magnitude != 1):
+            raise ValueError("RoPE's factor and magnitude need a kind of scaling.")
+        return rope
+
+    def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
+        """Turns x[batch, seq, heads, size] by positions[batch or 1, seq], pairing element i with i + size / 2."""
+        angles = positions[..., None, None] * self._frequencies(x.shape[-1] // 2).astype(np.float32)
+        # The barrier makes these a small table; XLA would otherwise compute them again for every head.
+        cos, sin = jax.lax.optimization_barrier((jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude))
+        low, high = jnp.split(x.astype(jnp.float32), 2, -1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+
+    def _frequencies(self, pairs: int) -> np.ndarray:
+        """Pairs that turn seldom within the original length are slowed by `factor`, and fast ones are left alone."""
+        frequencies, slowed = self.base ** -(np.arange(pairs) / pairs), np.ones(pairs)
+        turns = frequencies * self.original_length / (2 * math.pi)
+        if self.kind == "llama3":
+            slowed = np.interp(turns, (self.slow_turns, self.fast_turns), (1, 0))
+        elif self.kind == "yarn":  # Its ramp is straight in a pair's number, between whole ones.
+            fast, slow = (pairs * math.log(turns[0] / each, self.base) for each in (self.fast_turns, self.slow_turns))
+            first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * pairs - 1)
+            slowed = np.clip((np.arange(pairs) - first) / (last - first or 1e-3), 0, 1)
+        return frequencies * (1 - slowed + slowed / self.factor)

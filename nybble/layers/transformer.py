@@ -15,7 +15,7 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
 from nybble.layers.latent_attention import LatentAttention
-from nybble.layers.linear import DEFAULT_INIT, Float32Param, Linear, override_recipes, subkey
+from nybble.layers.linear import DEFAULT_INIT, Linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
@@ -202,6 +202,9 @@ class Transformer(nnx.Module):
 
 
 def cast_matrices(state: nnx.State, dtype: DTypeLike) -> nnx.State:
-    """Linear layers would do this themselves, but only after a copy in float32 had been stacked."""
-    parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(Float32Param)), ...)
+    """Linear layers would do this themselves, but only after a copy in float32 had been stacked.
+
+    A router is used in float32, whatever the model's dtype.
+    """
+    parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("router"))), ...)
     return nnx.merge_state(jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, parameters), rest)

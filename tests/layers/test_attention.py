@@ -6,7 +6,8 @@ from attention_cases import by_definition
 from flax import nnx
 from helpers import normal, relative_error
 
-from nybble.layers import Attention, LatentAttention, rope
+from nybble.layers import Attention, LatentAttention
+from nybble.layers.rope import Rope
 
 SIZES = {"kv_rank": 12, "head_dim": 8, "rope_dim": 4, "value_dim": 6}
 
@@ -52,7 +53,7 @@ def test_attention_passes_its_options_on_and_learns_its_sinks():
     options = {"causal": False, "window": 3, "soft_cap": 2.0}
     layer, x = Attention(16, 2, sinks=True, **options, rngs=nnx.Rngs(0)), normal(2, 9, 16)
     q, k, v = jnp.unstack(layer.qkv(x).reshape(2, 9, 2, 3, 8), axis=3)
-    q, k = (rope.rotate(heads, jnp.arange(9)[None], 1e4) for heads in (q, k))
+    q, k = (Rope(1e4).rotate(heads, jnp.arange(9)[None]) for heads in (q, k))
     expected = layer.out(by_definition(q, k, v, jnp.zeros(2), **options)[0].reshape(x.shape))
     assert relative_error(layer(x), expected) < 1e-5
     assert nnx.grad(lambda layer: layer(x).var())(layer)["sinks"][...].all()
