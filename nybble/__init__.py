@@ -1,19 +1,21 @@
 """Train language models in MXFP8 and NVFP4 with JAX."""
 
 import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nybble.framework.block_sparse import BlockSparse
 from nybble.framework.qtensor import QTensor, quantize
 from nybble.framework.recipes import Quantizer, Recipe
 from nybble.parallel.attention import attention
 from nybble.parallel.block_sparse_matmul import block_sparse_matmul
+from nybble.parallel.flax_attention import attention_fn
 from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import matmul
 
 if TYPE_CHECKING:
     from nybble import layers
+    from nybble.layers.conversion import convert
+    from nybble.train.hugging_face.loading import from_pretrained
 
 __all__ = [
     "BlockSparse",
@@ -21,7 +23,10 @@ __all__ = [
     "Quantizer",
     "Recipe",
     "attention",
+    "attention_fn",
     "block_sparse_matmul",
+    "convert",
+    "from_pretrained",
     "grouped_matmul",
     "layers",
     "matmul",
@@ -29,8 +34,13 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """`nybble.layers` loads on first use, so that the operations alone do not pay for Flax."""
+_ON_FIRST_USE = {"convert": "nybble.layers.conversion", "from_pretrained": "nybble.train.hugging_face.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    """What needs Flax loads on first use, so that the operations alone do not pay for it."""
     if name == "layers":
         return importlib.import_module("nybble.layers")
+    if name in _ON_FIRST_USE:
+        return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'nybble' has no attribute {name!r}")

@@ -17,6 +17,7 @@ pytest_plugins = ["compiler", "interpreter"]
 
 def pytest_addoption(parser):
     parser.addoption("--reference-data", type=Path, help="A folder that holds golden/ and corpus/.")
+    parser.addoption("--transformers-python", type=Path, help="An interpreter that has PyTorch and transformers.")
 
 
 @pytest.fixture(scope="session")

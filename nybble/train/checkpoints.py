@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import orbax.checkpoint as ocp
+from flax.traverse_util import unflatten_dict
 
 from nybble.train.errors import UserError
 from nybble.train.storage import Remote
@@ -20,12 +22,14 @@ class Checkpoints:
     Orbax writes under a temporary name, renames once all is on disk, and only then deletes an older checkpoint.
     """
 
-    def __init__(self, folder: Path, keep: int | None) -> None:
+    def __init__(self, folder: Path, keep: int | None, read_only: bool = False) -> None:
         self._location: Path | Remote = folder
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
             cleanup_tmp_directories=True,
         )
+        if read_only:  # Cleaning up would delete what a live run is saving.
+            options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     def latest_step(self) -> int | None:
@@ -54,6 +58,14 @@ class Checkpoints:
             )
         how = ocp.args.PyTreeRestore(abstract_state, ocp.checkpoint_utils.construct_restore_args(abstract_state))
         return self._read(step, "state", how, abstract_state)
+
+    def weights(self, step: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The parameters and the buffers as NumPy arrays, without the optimizer's state."""
+        paths = (name.split("/") for name in self._record(step)["arrays"] if name.startswith(("parameters", "buffers")))
+        wanted = unflatten_dict({tuple(int(key) if key.isdigit() else key for key in path): 0 for path in paths})
+        as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
+        state = self._read(step, "state", ocp.args.PyTreeRestore(wanted, as_numpy, partial_restore=True))
+        return state["parameters"], state.get("buffers", {})
 
     def check(self) -> None:
         """Raise if a save has failed in the background, without waiting for one that is still going."""

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -12,6 +12,7 @@ from nybble.train.errors import INTERRUPTED, UserError, describe
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as quickstart.")]
+Source = Annotated[str, typer.Argument(metavar="RUN_DIR|MODEL", help="A run's folder, or a Hugging Face model.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys to override, such as run.steps=100.")
 ]
@@ -56,6 +57,45 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
 
     for summary in data.prepare(load_config(config, overrides or ()).data):
         print(summary)
+
+
+@app.command("eval")
+def evaluate(
+    source: Source,
+    overrides: Overrides = None,
+) -> None:
+    """Give the loss and perplexity on data.valid, under any precision.recipe."""
+    from nybble.train import evaluation
+
+    evaluation.evaluate(source, overrides or [])
+
+
+@app.command()
+def sample(
+    source: Source,
+    overrides: Overrides = None,
+    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    tokens: Annotated[int, typer.Option(min=1, help="The most to add.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=1, help="How many of the likeliest to draw from.")] = 40,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+) -> None:
+    """Generate text, on one device."""
+    from nybble.train.sampling import sample
+
+    print(sample(source, overrides or [], prompt, tokens, temperature=temperature, top_k=top_k, seed=seed))
+
+
+@app.command()
+def export(
+    run_dir: Annotated[Path, typer.Argument(help="A run's folder.")],
+    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of the weights.")] = "float32",
+) -> None:
+    """Write a run's newest checkpoint and its tokenizer as a model that transformers loads."""
+    from nybble.train.hugging_face.export import export
+
+    export(run_dir, out_dir, dtype)
 
 
 @app.command()

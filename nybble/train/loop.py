@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -14,14 +13,13 @@ from nybble.train.config import Config
 from nybble.train.data import Batch, Data
 from nybble.train.dispatch import run_ahead
 from nybble.train.errors import Diverged
+from nybble.train.evaluation import validation_loss
 from nybble.train.metrics import MetricsLog
 from nybble.train.numerics import Numerics
 from nybble.train.progress import Progress
 from nybble.train.run_folder import RunFolder
 from nybble.train.step import Program, TrainState
 from nybble.train.throughput import Throughput
-
-_STEPS_AHEAD = 2
 
 
 class Records(NamedTuple):
@@ -68,18 +66,13 @@ class Loop:
         measured = {steps[0]: program.numerics(self.state, first)} if self._measures(steps[0]) else {}
         throughput.resume()
         own = itertools.chain([first], itertools.islice(batches, len(steps) - 1))
-        results = run_ahead(self._dispatch(program, own), self._depth)
+        results = run_ahead(self._dispatch(program, own), program.steps_ahead)
         for step, (metrics, finished_at) in zip(steps, results, strict=True):
             throughput.count_step(finished_at)
             self._finish_step(step, metrics, measured.get(step), throughput)
 
     def _program(self, step: int) -> Program:
         return self.programs[max(first for first in self.programs if first <= step)]
-
-    @property
-    def _depth(self) -> int:
-        # CPU devices share the host's cores, so running ahead gains nothing, and JAX 0.11.2 can deadlock on it.
-        return 0 if self.programs[1].mesh.devices.flat[0].platform == "cpu" else _STEPS_AHEAD
 
     def _is_due(self, step: int, every: int) -> bool:
         return step % every == 0 or step == self.config.run.steps
@@ -115,7 +108,7 @@ class Loop:
             values = {name: float(metrics[name]) for name in ("loss", "grad_norm", "lr")}
             values["tokens_per_s"] = throughput.read()
             if self._validates(step):
-                values["valid_loss"] = self._validate(self._program(step))
+                values["valid_loss"] = validation_loss(self._program(step), self.state, self.data, self.config)
             others = {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
             if self.records:
                 self.records.log.write(step, values | others | ({"numerics": numerics} if numerics else {}))
@@ -136,14 +129,3 @@ class Loop:
             self.records.log.sync()
             self.records.folder.publish()
         self.checkpoints.save(step, self.state, self.description)
-
-    def _validate(self, program: Program) -> float:
-        """The mean loss per target, so that a short last batch weighs what it holds."""
-        total = targets = 0.0
-        with contextlib.closing(self.data.valid_batches(program.local_rows)) as batches:
-            chosen = itertools.islice(batches, self.config.validation.batches)
-            results = (program.eval_step(self.state, batch) for batch in chosen)
-            for (loss_sum, target_count), _ in run_ahead(results, self._depth):
-                total += float(loss_sum)
-                targets += float(target_count)
-        return total / targets if targets else math.nan

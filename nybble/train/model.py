@@ -1,6 +1,7 @@
 """The model that a config describes, and what there is to say about it."""
 
 import collections
+from typing import Any
 
 from flax import nnx
 
@@ -8,23 +9,28 @@ from nybble.layers import MoE, NormalizedTransformer, Transformer
 from nybble.layers.linear import layers_of, linear_layers
 from nybble.pallas_kernels import attention, devices
 from nybble.train.config import Config
-from nybble.train.config.model import GROUPED_HEADS_KEYS
+from nybble.train.config.model import GROUPED_HEADS_KEYS, ModelConfig
 from nybble.train.errors import UserError
 
 
-def build_model(config: Config, vocab_size: int) -> Transformer:
-    precision, moe, latent = config.precision, config.model.moe, config.model.latent
-    settings = config.model.model_dump(exclude={"architecture", "vocab_size", "moe", "latent"}, exclude_none=True)
+def build_transformer(model: ModelConfig, **options: Any) -> Transformer:
+    """`options` are further keywords of `Transformer`, and win."""
+    moe, latent = model.moe, model.latent
+    settings = model.model_dump(exclude={"init_from", "architecture", "moe", "latent"}, exclude_none=True)
     if latent.kv_rank:
         settings = {key: value for key, value in settings.items() if key not in GROUPED_HEADS_KEYS}
-    kind = NormalizedTransformer if config.model.architecture == "ngpt" else Transformer
-    return kind(
+        settings["latent"] = latent.model_dump()
+    if moe.experts:
+        settings["moe"] = moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True)
+    kind = NormalizedTransformer if model.architecture == "ngpt" else Transformer
+    return kind(dense_layers=moe.dense_layers, moe_every=moe.every, **settings | options)
+
+
+def build_model(config: Config, vocab_size: int) -> Transformer:
+    precision = config.precision
+    return build_transformer(
+        config.model,
         vocab_size=vocab_size,
-        **settings,
-        latent=latent.model_dump() if latent.kv_rank else None,
-        moe=moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True) if moe.experts else None,
-        dense_layers=moe.dense_layers,
-        moe_every=moe.every,
         sparsity=config.sparsity.pattern,
         deterministic=precision.deterministic_attention,
         recipe=precision.build(precision.recipe),

@@ -11,6 +11,7 @@ from nybble.train.errors import UserError
 # The rest of `model` decides what the weights mean. The `data` keys are free too, since a corpus may move: what
 # batch n holds is compared by the data's fingerprint.
 _FREE_MODEL_KEYS = (
+    "model.init_from",
     "model.remat",
     "model.scan",
     *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),

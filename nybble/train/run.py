@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from nybble.train.progress import Progress
 from nybble.train.remote_checkpoints import RemoteCheckpoints
 from nybble.train.remote_run_folder import RemoteRunFolder
 from nybble.train.run_folder import CHECKPOINTS, RunFolder
+from nybble.train.sampling import continue_text
 from nybble.train.step import Program
 from nybble.train.storage import Remote
 
@@ -69,7 +71,14 @@ def train(config: Config) -> None:
             log = MetricsLog(folder.metrics, folder.tensorboard if config.log.tensorboard else None, start)
             records = Records(folder, stack.enter_context(contextlib.closing(log)))
         with Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress:
-            Loop(config, programs, data, state, description, checkpoints, progress, records).run(start)
+            loop = Loop(config, programs, data, state, description, checkpoints, progress, records)
+            loop.run(start)
+    if config.log.sample_tokens and jax.process_count() == 1:
+        last = config.model_copy(update={"precision": phases[max(phases)]})
+        weights = jax.device_get([loop.state.parameters, loop.state.buffers])
+        print(
+            "A sample:", textwrap.indent(continue_text(last, weights, "", config.log.sample_tokens), "  | "), sep="\n"
+        )
     print(f"Finished {config.run.steps} steps; the run is in {location}")
 
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from nybble.layers.sharding import placements, shard
@@ -19,6 +20,7 @@ from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
 from nybble.train.gradients import Objective, Parameters, Statistics
+from nybble.train.hugging_face.loading import load_weights
 from nybble.train.layout import choose_axes, choose_stages, notes_on
 from nybble.train.model import abstract_model, build_model, describe_backends, flops_per_token
 from nybble.train.numerics import Numerics, Probes
@@ -73,8 +75,27 @@ class Program:
         held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
         return np.unique([rows[index] for index in held])
 
+    @property
+    def steps_ahead(self) -> int:
+        """How many the host may dispatch beyond the one whose results it waits for."""
+        # CPU devices share the host's cores, so running ahead gains nothing, and JAX 0.11.2 can deadlock on it.
+        return 0 if self.mesh.devices.flat[0].platform == "cpu" else 2
+
     def initial_state(self) -> TrainState:
-        return jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))()
+        state = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))()
+        if self._config.model.init_from is None:
+            return state
+        jax.tree.map(lambda array: array.delete(), state.parameters)  # So that the two are never held together.
+        return self.with_pretrained_weights(state)
+
+    def with_pretrained_weights(self, state: TrainState) -> TrainState:
+        """Those of `model.init_from`. Its own parameters are not read."""
+        source, flat = self._config.model.init_from, flatten_dict(self.abstract_state.parameters)
+        assert source is not None
+        buffers = flatten_dict(state.buffers)
+        loaded = flatten_dict(load_weights(source, self._objective.model, unflatten_dict(flat | buffers)))
+        parameters, buffers = (unflatten_dict({path: loaded[path] for path in each}) for each in (flat, buffers))
+        return state._replace(parameters=parameters, buffers=buffers)
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         """Consumes `state`. A step whose loss or gradient is not finite changes nothing but the step count."""

@@ -104,7 +104,12 @@ def test_a_resumed_run_keeps_its_biases_and_logs_the_load(tmp_path):
     def rows(folder, *stops):
         for steps in stops:
             settings = [f"run.dir={tmp_path / folder}", f"run.steps={steps}", "optimizer.decay_steps=4", "log.every=1"]
-            run.train(load_config("quickstart_moe", [*SMALL, "model.layers=1", "validation.batches=1", *settings]))
+            run.train(
+                load_config(
+                    "quickstart_moe",
+                    [*SMALL, "model.layers=1", "validation.batches=1", "log.sample_tokens=0", *settings],
+                )
+            )
         last = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[-1])
         return {name: value for name, value in last.items() if name != "tokens_per_s"}
 

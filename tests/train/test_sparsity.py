@@ -115,7 +115,9 @@ def test_a_resumed_run_keeps_its_masks(tmp_path, capsys):
     def last_row(folder, *stops):
         for stop in stops:
             settings = f"{BLOCKS} {ONE} run.steps={stop} optimizer.decay_steps=8 validation.batches=1 mesh.data=1"
-            run.train(load_config("quickstart", [*settings.split(), f"run.dir={tmp_path / folder}"]))
+            run.train(
+                load_config("quickstart", [*settings.split(), f"run.dir={tmp_path / folder}", "log.sample_tokens=0"])
+            )
         row = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[-1])
         return row | {"tokens_per_s": None}
 

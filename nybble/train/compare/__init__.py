@@ -43,7 +43,7 @@ def _config(name: str, overrides: list[str], recipe: str) -> Config:
     return config.model_copy(
         update={
             "run": config.run.model_copy(update={"dir": config.run.dir / "compare" / recipe}),
-            "log": config.log.model_copy(update={"numerics_every": every}),
+            "log": config.log.model_copy(update={"numerics_every": every, "sample_tokens": 0}),
         }
     )
 

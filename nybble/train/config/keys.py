@@ -25,6 +25,14 @@ def _register(section: type[Section], prefix: str = "") -> None:
 
 _register(Config)
 
+_OF_TRAINING = ("init_from", "dtype", "init_std", "scan", "remat", "balance_loss", "z_loss", "bias_rate")
+ARCHITECTURE_DEFAULTS = {
+    key: field.default
+    for key, field in KEYS.items()
+    if key.startswith("model.") and not key.endswith((*_OF_TRAINING, "capacity_factor", "token_rounding"))
+}
+"""The keys that say what function a model's weights stand for."""
+
 # What other trainers call these keys, where spelling alone would not lead to ours.
 _SYNONYMS = {
     "learning_rate": "optimizer.lr",

@@ -8,11 +8,13 @@ from pathlib import Path
 import pydantic
 from pydantic_core import ErrorDetails
 
-from nybble.train.config.keys import KEYS, nest
+from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, nest
 from nybble.train.config.schema import Config
 from nybble.train.config.sources import Setting, locate, read_file, read_override
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
+from nybble.train.hugging_face.files import read_config
+from nybble.train.hugging_face.settings import settings_of
 
 _PLACEHOLDER = "???"
 
@@ -27,7 +29,7 @@ def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Co
     written = [Setting("run.dir", f"runs/{path.stem}", str(path)), *read_file(path)]
     for argument in overrides:
         written += read_override(argument)
-    settings = _merge(written)
+    settings = _merge(_with_pretrained(written))
 
     if wanted := [setting for setting in settings.values() if setting.value == _PLACEHOLDER]:
         raise UserError("\n".join(f"{setting.origin}: {_describe_missing(setting.key)}" for setting in wanted))
@@ -36,6 +38,17 @@ def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Co
     except pydantic.ValidationError as error:
         faults = dict.fromkeys(_describe(fault, settings, path) for fault in error.errors())
         raise UserError("\n".join(faults)) from None
+
+
+def _with_pretrained(written: list[Setting]) -> list[Setting]:
+    """A pretrained model's settings go just ahead of the file, or the command line, that names it."""
+    named = next((each for each in reversed(written) if each.key == "model.init_from"), None)
+    if named is None or not isinstance(named.value, str) or named.value == _PLACEHOLDER:
+        return written
+    values = ARCHITECTURE_DEFAULTS | settings_of(read_config(named.value)) | {"data.tokenizer": named.value}
+    sources = [each.origin.partition(", line ")[0] for each in written]
+    first = sources.index(named.origin.partition(", line ")[0], 1)  # The very first is the default run.dir.
+    return [*written[:first], *(Setting(*entry, named.value) for entry in values.items()), *written[first:]]
 
 
 def _merge(written: Iterable[Setting]) -> dict[str, Setting]:

@@ -34,6 +34,8 @@ class MoEConfig(Section):
     """Equal groups that the experts are split into, for `top_groups`."""
     top_groups: PositiveInt | None = None
     """A token chooses within this many groups, its best; null sets no limit."""
+    group_best: PositiveInt | None = None
+    """A group is ranked by the sum of so many of its best scores; null takes `top_k / top_groups`, rounded up."""
     capacity_factor: PositiveFloat | None = None
     """An expert takes at most this many times its even share of a row, and drops the later tokens; null drops none."""
     token_rounding: bool = False
@@ -63,14 +65,36 @@ class LatentConfig(Section):
     """The rotary numbers that a query or key has besides its `model.head_dim`, which is 128 unless given."""
     value_dim: PositiveInt = 128
     """Size of a value."""
+    scale: PositiveFloat | None = None
+    """Multiplies attention's logits; null takes one over the root of a query's size."""
 
 
-GROUPED_HEADS_KEYS = ("kv_heads", "qk_norm", "window", "soft_cap", "sinks")
+class RopeScalingConfig(Section):
+    """Slower rotary positions, for rows longer than a model first had."""
+
+    kind: Literal["none", "linear", "llama3", "yarn"] = "none"
+    """`linear` slows every pair of a head, and the others only those that turn seldom."""
+    factor: PositiveFloat = 1.0
+    """How many times slower."""
+    original_length: PositiveInt = 8192
+    """The length within which turns are counted."""
+    slow_turns: PositiveFloat = 1.0
+    """A pair that turns less often than this is slowed in full."""
+    fast_turns: PositiveFloat = 4.0
+    """One that turns more often is left alone. YaRN's usual value is 32."""
+    magnitude: PositiveFloat = 1.0
+    """Multiplies the rotary parts of queries and keys."""
+
+
+GROUPED_HEADS_KEYS = ("kv_heads", "qk_norm", "qkv_bias", "window", "soft_cap", "sinks")
 
 
 class ModelConfig(Section):
     """A Llama-style decoder."""
 
+    init_from: str | None = None
+    """A [Hugging Face model](hugging_face.md), by its name or folder, whose weights the run starts from. It also sets
+    the model's keys and `data.tokenizer`, over those of any `base`."""
     architecture: Literal["llama", "ngpt"] = "llama"
     """[`ngpt`](precision.md#ngpt) keeps the residual stream and the weights on the unit sphere, with no RMSNorm."""
     vocab_size: PositiveInt | None = None
@@ -93,6 +117,8 @@ class ModelConfig(Section):
     """Use the embedding as the output head too."""
     qk_norm: bool = False
     """Apply RMSNorm to each head's queries and keys."""
+    qkv_bias: bool = False
+    """Add a learned bias to queries, keys and values."""
     window: PositiveInt | None = None
     """A query sees only this many keys, its own included; null sees the whole row or document."""
     soft_cap: PositiveFloat | None = None
@@ -110,6 +136,7 @@ class ModelConfig(Section):
     remat: Literal["none", "matmuls", "offload", "full"] = "none"
     """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block. `offload`
     is `matmuls` with those outputs in host memory."""
+    rope_scaling: RopeScalingConfig = RopeScalingConfig()
     moe: MoEConfig = MoEConfig()
     latent: LatentConfig = LatentConfig()
 

@@ -97,6 +97,8 @@ class LogConfig(Section):
     """Write the same rows as TensorBoard events."""
     numerics_every: PositiveInt | None = None
     """Steps between [measurements](numerics.md) of what quantisation does to each operand; null takes none."""
+    sample_tokens: NonNegativeInt = 0
+    """A run in one process ends by printing a sample this long. The model must fit one device."""
 
 
 class Config(Section):

@@ -27,6 +27,7 @@ class Tokenizer:
     vocab_size: int
     end_token: int
     encode_batch: Callable[[list[str]], list[np.ndarray]]
+    decode: Callable[[list[int]], str]
 
 
 def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
@@ -34,7 +35,13 @@ def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
     if name == BYTES:
         vocabulary = {chr(byte): byte for byte in range(128)}
         end = _token_id(_END_BYTE if end_token is None else end_token, vocabulary, 256)
-        return Tokenizer(BYTES, 256, end, lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts])
+        return Tokenizer(
+            BYTES,
+            256,
+            end,
+            lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
+            lambda ids: bytes(ids).decode(errors="replace"),
+        )
 
     path = _locate(name)
     specification = _read_json(path)
@@ -52,7 +59,36 @@ def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     identity = hashlib.sha256(json.dumps(specification).encode()).hexdigest()
-    return Tokenizer(identity, vocab_size, _token_id(end_token, vocabulary, vocab_size), encode_batch)
+    return Tokenizer(identity, vocab_size, _token_id(end_token, vocabulary, vocab_size), encode_batch, encoder.decode)
+
+
+def save_tokenizer(name: str, end_token: str | int | None, folder: Path) -> int:
+    """Writes the files that transformers reads, and gives the end token."""
+    end, settings = load_tokenizer(name, end_token).end_token, dict[str, Any]()
+    if name == BYTES:
+        specification = _byte_specification()
+    else:
+        specification, beside = _read_json(path := _locate(name)), path.with_name("tokenizer_config.json")
+        settings = _read_json(beside) if beside.exists() else {}
+    spelling = {token_id: token for token, token_id in _compile(specification, folder).get_vocab().items()}[end]
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": spelling}
+    for file, content in (("tokenizer.json", specification), ("tokenizer_config.json", settings)):
+        (folder / file).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+    return end
+
+
+def _byte_specification() -> dict[str, Any]:
+    """In GPT-2's spelling: a byte that prints stands for itself, and the others take the code points from 256 on."""
+    hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
+    vocabulary = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(_END_BYTE)}
+    bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+    return {
+        "version": "1.0",
+        "added_tokens": [],
+        "pre_tokenizer": bytewise,
+        "model": {"type": "BPE", "vocab": vocabulary | {_USUAL_END_TOKENS[0]: _END_BYTE}, "merges": []},
+        "decoder": bytewise,
+    }
 
 
 def _locate(name: str) -> Path:

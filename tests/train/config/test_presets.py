@@ -13,7 +13,7 @@ from nybble.train.step import Program
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_every_preset_loads(name):
-    assert load_config(name, ["data.train=a.txt", "data.valid=b.txt"]).run.dir.name == name
+    assert load_config(name, ["data.train=a.txt", "data.valid=b.txt", "model.init_from=null"]).run.dir.name == name
 
 
 @pytest.mark.parametrize(

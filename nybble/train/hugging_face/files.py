@@ -1,0 +1,116 @@
+"""A model's files, in a folder or on the Hub. Weights are read from safetensors alone, and nothing is executed."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from nybble.train.errors import UserError
+
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD_BYTES = 5 * 10**9
+
+
+def read_config(model: str) -> dict[str, Any]:
+    return _read_json(_fetch(model, "config.json") or _missing(model, "config.json"))
+
+
+class Tensors:
+    """A model's weights by name. Each is read, and its shard downloaded, when it is asked for."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+        if index := _fetch(model, _INDEX):
+            self.shards: dict[str, str] = _read_json(index).get("weight_map", {})
+            if not isinstance(self.shards, dict) or not all(map(_is_plain_name, self.shards.values())):
+                raise UserError(f"{index} must map each tensor to a .safetensors file in its own folder")
+        else:
+            with self._open(_SINGLE) as file:
+                self.shards = dict.fromkeys(file.keys(), _SINGLE)
+
+    def read(self, name: str) -> np.ndarray:
+        with self._open(self.shards[name]) as file:
+            try:
+                if (dtype := file.get_slice(name).get_dtype()) not in ("F32", "F16", "BF16"):
+                    raise UserError(f"{self.model}: {name} is in {dtype}, and only 16-bit and 32-bit floats are read")
+                return file.get_tensor(name)
+            except safetensors.SafetensorError as error:
+                raise UserError(f"{self.model}: cannot read {name} from {self.shards[name]}: {error}") from error
+
+    def _open(self, shard: str) -> Any:
+        path = _fetch(self.model, shard) or _missing(self.model, f"{shard}, and weights are read from safetensors only")
+        try:
+            return safetensors.safe_open(path, "numpy")
+        except (safetensors.SafetensorError, OSError) as error:
+            raise UserError(f"cannot read {path}: {error}") from error
+
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Holds one shard in memory at a time."""
+    shards: dict[str, str] = {}
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        name = f"model-{len(set(shards.values())) + 1:05}.safetensors"
+        safetensors.numpy.save_file(held, folder / name, {"format": "pt"})
+        shards.update(dict.fromkeys(held, name))
+        held.clear()
+
+    for name, tensor in tensors:
+        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > _SHARD_BYTES:
+            flush()
+        held[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
+    flush()
+    if len(names := set(shards.values())) == 1:
+        (folder / names.pop()).rename(folder / _SINGLE)
+    else:
+        write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": shards})
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def _fetch(model: str, name: str) -> Path | None:
+    """None if the model has no such file."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        return folder / name if (folder / name).is_file() else None
+    if model.startswith((".", "/", "~")):
+        raise UserError(f"there is no folder {model}")
+    import huggingface_hub
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(model, name))
+    except Exception as error:  # The client's network errors have no common base.
+        is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
+        if is_absent or (name == _INDEX and isinstance(error, LocalEntryNotFoundError)):
+            return None  # Offline, an index that was never fetched cannot be told from one that does not exist.
+        raise UserError(
+            f"{model!r} is no folder, and the Hugging Face Hub did not supply its {name}: {error}"
+        ) from error
+
+
+def _missing(model: str, what: str) -> Path:
+    raise UserError(f"{model} has no {what}")
+
+
+def _is_plain_name(shard: Any) -> bool:
+    return isinstance(shard, str) and shard.endswith(".safetensors") and not {"/", "\\", "\0"} & set(shard)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} is not a JSON object")
+    return content

@@ -1,0 +1,67 @@
+"""What transformers makes of small models. It runs as a program, in an environment that has PyTorch.
+
+`make FOLDER` writes a random model of each family, with its logits and, as a second model, its gradients.
+`read FOLDER...` writes each model's logits beside it, and what its tokenizer makes of a text.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+
+IDS = np.random.default_rng(0).integers(0, 256, (2, 24))
+TEXT = "Grüße, world"
+_SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
+_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
+_NARROW = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
+MODELS = {
+    "llama": {
+        "head_dim": 16,
+        "rope_parameters": _SCALED | {"rope_type": "llama3", "low_freq_factor": 0.5, "high_freq_factor": 2.0},
+    },
+    "mistral": {"sliding_window": 7, "rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 2.0}},
+    "qwen2": {"tie_word_embeddings": True, "rope_parameters": _SCALED | {"rope_type": "yarn", "beta_fast": 2.0}},
+    "qwen3": {"head_dim": 6},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1},
+    "qwen3_moe": _NARROW | {"head_dim": 8, "num_experts": 4, "mlp_only_layers": [0], "norm_topk_prob": False},
+    "deepseek_v3": _NARROW
+    | {"num_key_value_heads": 4, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+    | {"q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    | {"rope_parameters": _SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7}},
+}
+
+
+def make(folder):
+    for family, settings in MODELS.items():
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SIZES | settings), dtype=torch.float32)
+        biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
+        for tensor in (*model.parameters(), *biases):
+            tensor.data += 0.15 * torch.randn_like(tensor)
+        model.save_pretrained(folder / family, max_shard_size="40KB")
+        logits = model.eval()(torch.tensor(IDS)).logits
+        np.save(folder / family / "logits.npy", logits.detach().numpy())
+        logits.logsumexp(-1).sum().backward()
+        for parameter in model.parameters():
+            parameter.data = parameter.grad
+        model.save_pretrained(folder / f"{family}-gradients")
+
+
+def read(*folders):
+    for folder in folders:
+        model, report = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+        assert not any(report.values()), report
+        np.save(folder / "logits.npy", model(torch.tensor(IDS)).logits.detach().numpy())
+        if (folder / "tokenizer.json").exists():
+            tokenizer = AutoTokenizer.from_pretrained(folder)
+            ids = tokenizer(TEXT).input_ids
+            (folder / "tokens.json").write_text(json.dumps([ids, tokenizer.decode(ids), tokenizer.eos_token_id]))
+
+
+if __name__ == "__main__":
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    {"make": make, "read": read}[sys.argv[1]](*map(Path, sys.argv[2:]))
