@@ -1,4 +1,5 @@
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -21,3 +22,10 @@ def test_python_snippets_run_in_order(page):
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
     assert "nybble" in names
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
+def test_examples_learn(example):
+    losses = runpy.run_path(str(example))["losses"]
+    assert losses[-1] < losses[0] / 5

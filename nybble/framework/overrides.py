@@ -16,7 +16,7 @@ def match_overrides(paths: Sequence[str], overrides: Mapping[str, str | Recipe])
     chosen: dict[str, Recipe] = {}
     for pattern, recipe in overrides.items():
         glob = _resolve_negative_index(pattern.strip("/"), paths)
-        matches = [path for path in paths if _covers(glob, path)]
+        matches = [path for path in paths if covers(glob, path)]
         if not matches:
             examples = ", ".join(paths if len(paths) <= 5 else [*paths[:4], "...", paths[-1]])
             raise ValueError(f"The override {pattern!r} matches no layer. The paths are {examples}.")
@@ -24,7 +24,7 @@ def match_overrides(paths: Sequence[str], overrides: Mapping[str, str | Recipe])
     return chosen
 
 
-def _covers(glob: str, path: str) -> bool:
+def covers(glob: str, path: str) -> bool:
     return fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}/*")
 
 
@@ -33,7 +33,7 @@ def _resolve_negative_index(pattern: str, paths: Sequence[str]) -> str:
     for depth, part in enumerate(parts):
         if re.fullmatch(r"-\d+", part):
             parent = "/".join(parts[:depth]) or "*"
-            siblings = [path.split("/")[depth : depth + 1] for path in paths if _covers(parent, path)]
+            siblings = [path.split("/")[depth : depth + 1] for path in paths if covers(parent, path)]
             count = max((int(name) + 1 for names in siblings for name in names if name.isdigit()), default=0)
             parts[depth] = str(count + int(part))
     return "/".join(parts)

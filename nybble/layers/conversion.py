@@ -1,0 +1,162 @@
+"""`nybble.convert`: a recipe for the linear layers of a model that was written without nybble."""
+
+import dataclasses
+import functools
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from nybble.framework.overrides import covers, match_overrides
+from nybble.framework.recipes import Recipe, get_recipe
+from nybble.layers.linear import Projection, layers_of
+from nybble.parallel.matmul import matmul
+
+_NNX_LINEAR, _LINEN_LINEAR = (nnx.Linear, nnx.LinearGeneral), (nn.Dense, nn.DenseGeneral)
+_NNX_OTHERS, _LINEN_OTHERS = (nnx.Einsum, nnx.Conv, nnx.ConvTranspose), (nn.Einsum, nn.Conv, nn.ConvTranspose)
+
+
+def convert[M](
+    model: M,
+    recipe: str | Recipe,
+    *,
+    only: str | Sequence[str] = "*",
+    overrides: Mapping[str, str | Recipe] | None = None,
+    backend: str = "auto",
+    verbose: bool = True,
+) -> M:
+    """A Flax NNX or Linen model whose linear layers multiply under `recipe`. Its parameter tree is unchanged.
+
+    The model that is given stays as it was. An NNX one shares its variables with the result. A Linen one shows its
+    layers only when it is called, so the report and any error come then.
+
+    Args:
+        only: Patterns of paths, such as `blocks/*/mlp`. Other layers are left alone.
+        overrides: Other recipes, by pattern. A later one wins, and `bf16` leaves a layer alone.
+        verbose: Print what was converted, and what was skipped.
+    """
+    patterns = dict.fromkeys([only] if isinstance(only, str) else only, recipe)
+    for pattern, own in (overrides or {}).items():
+        patterns.pop(pattern, None)
+        patterns[pattern] = own
+    plan = _Plan({pattern: get_recipe(each) for pattern, each in patterns.items()}, backend, verbose)
+    if isinstance(model, nnx.Module):
+        return _convert_nnx(model, plan)
+    if isinstance(model, nn.Module):
+        return _convert_linen(model, plan)
+    raise TypeError(f"convert takes an instance of a Flax NNX or Linen module, not {model!r}.")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Product:
+    """In place of a layer's `dot_general`. It has no state, so no loop or transformation can repeat its noise: that is
+    seeded by the tensors themselves."""
+
+    recipe: Recipe
+    backend: str
+
+    def __call__(self, x: jax.Array, w: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
+        of_x, of_w = map(tuple, dimension_numbers[0])
+        x, w = jnp.moveaxis(x, of_x, range(-len(of_x), 0)), jnp.moveaxis(w, of_w, range(len(of_w)))
+        matrix = w.reshape(math.prod(w.shape[: len(of_w)]), -1)
+        y = matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, self.recipe, backend=self.backend)
+        y = y.reshape(*y.shape[:-1], *w.shape[len(of_w) :]).astype(options.get("preferred_element_type") or y.dtype)
+        return y if options.get("out_sharding") is None else jax.reshard(y, options["out_sharding"])
+
+
+@dataclasses.dataclass
+class _Plan:
+    patterns: dict[str, Recipe]
+    backend: str
+    verbose: bool
+
+    def settle(self, obstacles: dict[str, str | None]) -> dict[str, Recipe]:
+        """Checks the patterns against every layer's path, reports, and gives each converted layer's recipe."""
+        if not obstacles:
+            raise ValueError("The model has no linear layer to convert.")
+        matched = match_overrides(list(obstacles), self.patterns)
+        chosen = {path: recipe for path, recipe in matched.items() if not obstacles[path]}
+        outcomes = {
+            path: chosen[path].name if path in chosen else "skipped: no pattern matches it" for path in obstacles
+        }
+        outcomes |= {path: f"skipped: {obstacle}" for path, obstacle in obstacles.items() if obstacle}
+        report = "".join(f"\n  {path or '(the model itself)'}: {outcome}" for path, outcome in outcomes.items())
+        if not chosen:
+            raise ValueError(f"No layer could be converted.{report}")
+        if self.verbose:
+            print(
+                f"Converted {sum(bool(each.products) for each in chosen.values())} of {len(outcomes)} layers.{report}"
+            )
+        return chosen
+
+    def product(self, recipe: Recipe | None) -> _Product | None:
+        return _Product(recipe, self.backend) if recipe and recipe.products else None
+
+
+def _obstacle(layer: Any) -> str | None:
+    if isinstance(layer, Projection):
+        return None
+    if not isinstance(layer, _NNX_LINEAR + _LINEN_LINEAR):
+        return f"{type(layer).__name__} is no linear layer"
+    if getattr(layer, "batch_axis", None) or getattr(layer, "batch_dims", None):
+        return "it has batch axes"
+    is_stock = layer.dot_general in (None, jax.lax.dot_general) or isinstance(layer.dot_general, _Product)
+    return None if is_stock and getattr(layer, "dot_general_cls", None) is None else "it has a dot_general of its own"
+
+
+def _convert_nnx(model: Any, plan: _Plan) -> Any:
+    model = nnx.clone(model, variables=False)
+    layers: dict[str, Any] = layers_of(model, (Projection, *_NNX_LINEAR, *_NNX_OTHERS))  # type: ignore[arg-type]
+    for path, recipe in plan.settle({path: _obstacle(layer) for path, layer in layers.items()}).items():
+        if isinstance(layer := layers[path], Projection):
+            layer.recipe, layer.backend = recipe, plan.backend
+        else:
+            layer.dot_general = plan.product(recipe) or jax.lax.dot_general
+    return model
+
+
+def _convert_linen(model: Any, plan: _Plan) -> Any:
+    """A subclass of the same name, whose methods run under an interceptor."""
+    kind, reported = type(model), list[Any]()
+
+    def intercepted(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(kind, name), updated=())
+        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+            seen: dict[str, str | None] = {}
+            with nn.intercept_methods(functools.partial(_intercept, plan, len(self.path), seen)):
+                result = getattr(kind, name)(self, *arguments, **keywords)
+            if name == "__call__" and not reported:  # Another method may well reach only some of the layers.
+                reported.append(plan.settle(seen))
+            return result
+
+        return method
+
+    fields, of_flax = {field.name for field in dataclasses.fields(model)}, set(dir(nn.Module))
+    methods = (name for name, _ in inspect.getmembers(kind, inspect.isfunction) if name not in fields)
+    own = [name for name in methods if name == "__call__" or not (name.startswith("_") or name in of_flax)]
+    converted = type(kind.__name__, (kind,), {name: intercepted(name) for name in own})
+    return converted(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init})
+
+
+def _intercept(
+    plan: _Plan, depth: int, seen: dict[str, Any], call: Any, arguments: Any, keywords: Any, context: Any
+) -> Any:
+    layer = context.module
+    if context.method_name != "__call__" or not isinstance(layer, _LINEN_LINEAR + _LINEN_OTHERS):
+        return call(*arguments, **keywords)
+    path = "/".join(layer.path[depth:])
+    seen[path] = _obstacle(layer)
+    recipes = [recipe for pattern, recipe in plan.patterns.items() if covers(pattern.strip("/"), path)]
+    if seen[path] or not (product := plan.product(recipes[-1] if recipes else None)):
+        return call(*arguments, **keywords)
+    before = layer.dot_general
+    object.__setattr__(layer, "dot_general", product)  # Linen's modules are frozen.
+    try:
+        return call(*arguments, **keywords)
+    finally:
+        object.__setattr__(layer, "dot_general", before)

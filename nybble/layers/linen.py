@@ -1,0 +1,32 @@
+"""The layers as Linen modules: `linen.Linear(512, 2048, recipe="mxfp8", name="up")(x)`.
+
+Each takes its NNX namesake's arguments, but for `rngs`. State that is no parameter, such as a router's bias, is in a
+collection named after its type.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+from flax import nnx
+
+from nybble import layers
+
+
+def _wrapped(kind: type[nnx.Module]) -> Callable[..., nn.Module]:
+    def build(*arguments: Any, name: str | None = None, **keywords: Any) -> nn.Module:
+        return nnx.bridge.to_linen(kind, *arguments, name=name, skip_rng=kind is layers.RMSNorm, **keywords)
+
+    return build
+
+
+Attention = _wrapped(layers.Attention)
+Block = _wrapped(layers.Block)
+BlockSparseLinear = _wrapped(layers.BlockSparseLinear)
+LatentAttention = _wrapped(layers.LatentAttention)
+Linear = _wrapped(layers.Linear)
+MLP = _wrapped(layers.MLP)
+MoE = _wrapped(layers.MoE)
+NormalizedTransformer = _wrapped(layers.NormalizedTransformer)
+RMSNorm = _wrapped(layers.RMSNorm)
+Transformer = _wrapped(layers.Transformer)

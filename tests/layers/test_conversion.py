@@ -1,0 +1,173 @@
+"""nybble inside models that were written with stock Flax layers."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import normal, relative_error
+
+import nybble
+from nybble.layers import linen
+
+X = normal(2, 8, 32)
+KEY = jax.random.key(0)
+
+
+class Stock(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.heads = nnx.LinearGeneral((4, 8), (2, 16), axis=(-2, -1), rngs=rngs)
+        self.stack = nnx.List([nnx.Linear(32, 32, rngs=rngs) for _ in range(2)])
+        self.filter = nnx.Conv(32, 32, 1, rngs=rngs)
+
+    def __call__(self, x):
+        return self.stack[1](self.stack[0](self.heads(x.reshape(2, 8, 4, 8)).reshape(x.shape)))
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return nn.Dense(32, name="dense")(x), None
+
+
+class Scanned(nn.Module):
+    depth: int
+
+    def setup(self):
+        self.layers = nn.scan(
+            nn.remat(Layer), variable_axes={"params": 0}, split_rngs={"params": True}, length=self.depth
+        )()
+        self.head = nn.DenseGeneral((2, 3))
+
+    def encode(self, x):
+        return self.layers(x, None)[0]
+
+    def __call__(self, x):
+        return self.head(self.encode(x))
+
+
+def affine(x, kernel, bias, recipe):
+    return nybble.matmul(x, kernel.reshape(32, -1), recipe) + bias.ravel()
+
+
+def test_an_nnx_model(capsys):
+    model = Stock()
+    before, converted = model(X), nybble.convert(model, "mxfp8", overrides={"stack/-1": "bf16"})
+
+    @jax.jit
+    def by_hand(x):
+        for layer, recipe in ((model.heads, "mxfp8"), (model.stack[0], "mxfp8"), (model.stack[1], "bf16")):
+            x = affine(x, layer.kernel[...], layer.bias[...], recipe)
+        return x
+
+    assert relative_error(nnx.jit(Stock.__call__)(converted, X), by_hand(X)) < 1e-6
+    np.testing.assert_array_equal(model(X), before)
+    assert jax.tree.structure(nnx.state(converted)) == jax.tree.structure(nnx.state(model))
+    assert converted.heads.kernel is model.heads.kernel
+    report = capsys.readouterr().out
+    assert "Converted 2 of 4" in report and "filter: skipped: Conv is no linear layer" in report
+
+
+def test_a_linen_model_with_a_scan(capsys):
+    variables, converted = jax.jit(Scanned(2).init)(KEY, X), nybble.convert(Scanned(2), "mxfp8", only="layers")
+    assert jax.tree.structure(jax.eval_shape(converted.init, KEY, X)) == jax.tree.structure(variables)
+    x, dense = X, variables["params"]["layers"]["dense"]
+    for kernel, bias in zip(dense["kernel"], dense["bias"], strict=True):
+        x = jax.jit(affine, static_argnums=3)(x, kernel, bias, "mxfp8")
+    assert relative_error(jax.jit(functools.partial(converted.apply, method="encode"))(variables, X), x) < 1e-6
+    assert "layers/dense: mxfp8" in (report := capsys.readouterr().out) and "head: skipped: no pattern" in report
+
+
+@pytest.mark.slow
+def test_noise_is_fresh_in_each_step_under_jit_scan_and_remat():
+    """The inputs' gradient depends on the cotangent alone, so a nudge that changes it this much has drawn new noise."""
+    variables, converted = (
+        jax.jit(Scanned(2).init)(KEY, X),
+        nybble.convert(Scanned(2), "nvfp4", only="layers", verbose=False),
+    )
+    gradient = jax.jit(lambda dy: jax.vjp(lambda x: converted.apply(variables, x, method="encode"), X)[1](dy)[0])
+    np.testing.assert_array_equal(gradient(X), gradient(X))
+    assert 0.1 < relative_error(gradient(X.at[0, 0, 0].mul(1.001)), gradient(X)) < 0.5
+
+
+@pytest.mark.parametrize(
+    ("convert", "message"),
+    [
+        (lambda: nybble.convert(Stock(), "mxfp8", only="mlp"), "'mlp' matches no layer"),
+        (lambda: nybble.convert(Stock(), "mxfp8", only="filter"), "No layer could be converted"),
+        (lambda: nybble.convert(nnx.Dropout(0.1), "mxfp8"), "no linear layer"),
+        (lambda: jax.eval_shape(nybble.convert(Scanned(1), "mxfp8", only="mlp").init, KEY, X), "matches no layer"),
+        (lambda: nybble.convert(Stock, "mxfp8"), "an instance"),
+    ],
+)
+def test_converting_nothing_is_an_error(convert, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        convert()
+
+
+IDS = np.array([[1, 1, 1, 2, 2, 2, 2, 2], [1, 1, 1, 1, 1, 0, 0, 0]])
+SAME = (IDS[:, None, :, None] == IDS[:, None, None, :]) & (IDS > 0)[:, None, None, :]
+KEYS_ONLY = (IDS > 0)[:, None, None, :]
+
+
+@pytest.mark.parametrize(("causal", "mask"), [(True, np.tril(SAME)), (False, KEYS_ONLY)], ids=["packed", "padded"])
+def test_attention_as_flax_calls_it(causal, mask):
+    def outputs(**options):
+        in_nnx, in_linen = (
+            nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0), **options),
+            nn.MultiHeadAttention(2, **options),
+        )
+        return jnp.stack([in_nnx(X, mask=mask), in_linen.init_with_output(KEY, X, mask=mask)[0]])
+
+    actual, expected = jax.jit(lambda: (outputs(attention_fn=nybble.attention_fn(causal)), outputs()))()
+    assert relative_error(actual[:, IDS > 0], expected[:, IDS > 0]) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "mask", [np.tril(SAME, -1), SAME, np.triu(np.tril(SAME), -1)], ids=["strict", "both ways", "window"]
+)
+def test_any_other_mask_is_never_ignored(mask):
+    q, attend = X.reshape(2, 8, 2, 16), nybble.attention_fn(causal=True)
+    with pytest.raises(ValueError, match="The mask is not one of"):
+        attend(q, q, q, mask=mask)
+    assert np.isnan(jax.jit(lambda mask: attend(q, q, q, mask=mask))(mask)).all()
+    with pytest.raises(ValueError, match="no dropout"):
+        attend(q, q, q, dropout_rate=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "keywords"),
+    [
+        ("Linear", (32, 5), {"recipe": "mxfp8"}),
+        ("RMSNorm", (32,), {}),
+        ("MLP", (32, 16), {}),
+        ("BlockSparseLinear", (32, 32), {"block": 32}),
+        ("MoE", (32, 8), {"experts": 2, "top_k": 1, "bias_rate": 0.1}),
+        ("Attention", (32, 2), {}),
+        ("LatentAttention", (32, 2), {"q_rank": 8, "kv_rank": 8}),
+        ("Block", (32, 2, 16), {"moe": {"experts": 2, "top_k": 1}}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_each_layer_in_linen(name, arguments, keywords):
+    class Outer(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return getattr(linen, name)(*arguments, name="ours", **keywords)(x).sum()
+
+    variables = jax.eval_shape(Outer().init, KEY, X)
+    gradients = jax.eval_shape(
+        lambda all: jax.grad(lambda p: Outer().apply(all | {"params": p}, X))(all["params"]), variables
+    )
+    layer = nnx.eval_shape(
+        lambda: getattr(nybble.layers, name)(
+            *arguments, **keywords, **{"rngs": nnx.Rngs(0)} if name != "RMSNorm" else {}
+        )
+    )
+    assert jax.tree.map(jnp.shape, gradients["ours"]) == jax.tree.map(
+        jnp.shape, nnx.to_pure_dict(nnx.state(layer, nnx.Param))
+    )
