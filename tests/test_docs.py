@@ -16,7 +16,9 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+    "page",
+    [page for page in PAGES if re.search("^import nybble$", page.read_text(), re.MULTILINE)],
+    ids=lambda page: page.name,
 )
 def test_python_snippets_run_in_order(page):
     names = {}

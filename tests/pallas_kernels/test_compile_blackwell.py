@@ -73,7 +73,7 @@ def test_experts_under_fsdp(compile_for):
 
 
 @slow
-@pytest.mark.parametrize(("recipe", "block"), [("mxfp8", 128), ("bf16", 32)])
+@pytest.mark.parametrize(("recipe", "block"), [("mxfp8", 128), pytest.param("bf16", 32, marks=exhaustive)])
 def test_a_block_sparse_mlp(compile_for, recipe, block):
     def product(x, w):
         mask = w[::block, :1536:block] > 0

@@ -136,7 +136,7 @@ def test_a_nan_stays_in_its_group(recipe, backend):
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    "case", [pytest.param(SMALL, marks=slow), pytest.param(SKEWED, marks=gpu)], ids=["small", "skewed"]
+    "case", [pytest.param(SMALL, marks=exhaustive), pytest.param(SKEWED, marks=gpu)], ids=["small", "skewed"]
 )
 @pytest.mark.parametrize("key", [pytest.param(None, marks=gpu), 1])
 def test_the_kernels_draw_the_references_noise(case, key):

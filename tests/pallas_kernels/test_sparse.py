@@ -14,6 +14,7 @@ from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.sparse.schedule import deal
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
+exhaustive = pytest.mark.exhaustive
 BF16, F32 = jnp.bfloat16, jnp.float32
 KEY = jax.random.key(0)
 
@@ -65,9 +66,9 @@ def check(recipe, backend, shape, block, dtype):
     [
         ("bf16", "reference", 32),
         ("mxfp8", "reference_folded", 64),
-        pytest.param("nvfp4", "reference", 32, marks=slow),
+        pytest.param("nvfp4", "reference", 32, marks=exhaustive),
         pytest.param("fp8_per_token", "reference", 64, marks=slow),
-        pytest.param("fp8_blockwise", "reference", 128, marks=slow),
+        pytest.param("fp8_blockwise", "reference", 128, marks=exhaustive),
     ],
 )
 def test_the_reference(recipe, backend, block):

@@ -94,7 +94,9 @@ def test_all_axes_at_once(model, more):
         ("model.window=5 model.soft_cap=2 model.kv_heads=1", mesh(**ULYSSES | {"context": 4})),
         pytest.param(f"{MIXED} model.moe.capacity_factor=0.8", mesh(tensor=2, context=2, expert=2), marks=exhaustive),
         pytest.param(MIXED, mesh(fsdp=2, pipeline=2) + " model.remat=matmuls", marks=exhaustive),
-        (MIXED, mesh(tensor=2, fsdp=2, expert=2) + " model.remat=offload model.scan=true"),
+        pytest.param(
+            MIXED, mesh(tensor=2, fsdp=2, expert=2) + " model.remat=offload model.scan=true", marks=exhaustive
+        ),
     ],
     ids=["latent", "window", "capacity", "remat", "offload"],
 )
@@ -148,12 +150,12 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     [
         (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2, microbatches=2)),
         pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
-        (f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2)),
+        pytest.param(f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2), marks=exhaustive),
         pytest.param(f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2), marks=exhaustive),
         pytest.param(
             f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2), marks=exhaustive
         ),
-        (f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2)),
+        pytest.param(f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2), marks=exhaustive),
     ],
     ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )

@@ -51,7 +51,7 @@ def test_gradients_biases_and_statistics_do_not_depend_on_how_the_batch_is_split
     assert_trees_close(first_step(capacity, *split), first_step(capacity), 2e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_each_device_rounds_its_own_tokens():
     gradients, _, metrics = first_step("model.moe.token_rounding=true", "mesh.data=2", "model.moe.top_k=3")
     assert np.isfinite(metrics["grad_norm"]) and gradients["blocks"][0]["mlp"]["up"]["kernel"].any()

@@ -41,7 +41,7 @@ def test_an_unquantised_model_has_no_figures():
     assert program.numerics(state, batch) == {}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_experts_and_a_head_on_a_mesh():
     """Only the wgrad of experts blocks other tokens together when they travel."""
     model = "model.layers=2 model.moe.experts=4 model.moe.dense_layers=1 precision.overrides.blocks/1/mlp=mxfp8"
