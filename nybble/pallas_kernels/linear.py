@@ -88,11 +88,9 @@ class Quantization:
 
     def rounded(self, x: jax.Array, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
         """fprop's operand, as 16-bit values under its tensor scale."""
-        exact, side = (
-            dataclasses.replace(self, backend=linear_backends.EXACT.get(self.backend, self.backend)),
-            _forward_side(role),
-        )
-        operand: Any = exact.of(self.shard)._quantize(x, role, occasion, _only(side), grouping)[side]
+        backend, side = linear_backends.EXACT.get(self.backend, self.backend), _forward_side(role)
+        exact = dataclasses.replace(self, backend=backend, travels=False)
+        operand: Any = exact._quantize(x, role, occasion, _only(side), grouping)[side]
         return operand
 
     def requantize(

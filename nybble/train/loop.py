@@ -62,9 +62,11 @@ class Loop:
         self.checkpoints.finish()
 
     def _run_stretch(self, steps: range, batches: Iterator[Batch], throughput: Throughput) -> None:
-        program, first = self._program(steps[0]), next(batches)
-        measured = {steps[0]: program.numerics(self.state, first)} if self._measures(steps[0]) else {}
         throughput.resume()
+        program, first, measured = self._program(steps[0]), next(batches), {}
+        if self._measures(steps[0]):
+            measured[steps[0]] = program.numerics(self.state, first)
+            throughput.resume()
         own = itertools.chain([first], itertools.islice(batches, len(steps) - 1))
         results = run_ahead(self._dispatch(program, own), program.steps_ahead)
         for step, (metrics, finished_at) in zip(steps, results, strict=True):

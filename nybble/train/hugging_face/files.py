@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the Hub. Weights are read from safetensors alone, and nothing is executed."""
 
+import functools
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -24,7 +25,7 @@ class Tensors:
     """A model's weights by name. Each is read, and its shard downloaded, when it is asked for."""
 
     def __init__(self, model: str) -> None:
-        self.model = model
+        self.model, self._fetch = model, functools.cache(functools.partial(_fetch, model))
         if index := _fetch(model, _INDEX):
             self.shards: dict[str, str] = _read_json(index).get("weight_map", {})
             if not isinstance(self.shards, dict) or not all(map(_is_plain_name, self.shards.values())):
@@ -43,7 +44,7 @@ class Tensors:
                 raise UserError(f"{self.model}: cannot read {name} from {self.shards[name]}: {error}") from error
 
     def _open(self, shard: str) -> Any:
-        path = _fetch(self.model, shard) or _missing(self.model, f"{shard}, and weights are read from safetensors only")
+        path = self._fetch(shard) or _missing(self.model, f"{shard}, and weights are read from safetensors only")
         try:
             return safetensors.safe_open(path, "numpy")
         except (safetensors.SafetensorError, OSError) as error:

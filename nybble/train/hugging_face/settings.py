@@ -44,14 +44,14 @@ _COMMON = [
     ("tie_embeddings", "tie_word_embeddings", False),
 ]
 _HEADS = [("kv_heads", "num_key_value_heads", None), ("head_dim", "head_dim", None)]
-_TOP_K, _WINDOW = ("moe.top_k", "num_experts_per_tok", ...), ("window", "sliding_window", None)
+_TOP_K = "moe.top_k", "num_experts_per_tok", ...
 _NARROW = [_TOP_K, ("moe.ffn", "moe_intermediate_size", ...), ("moe.normalize", "norm_topk_prob", ...)]
 _RENAMED: dict[str, list[Any]] = {
     "llama": _HEADS,
-    "mistral": [*_HEADS, _WINDOW],
+    "mistral": [*_HEADS, ("window", "sliding_window", 4096)],
     "qwen2": _HEADS,
     "qwen3": _HEADS,
-    "mixtral": [*_HEADS, _WINDOW, _TOP_K, ("moe.experts", "num_local_experts", ...)],
+    "mixtral": [*_HEADS, _TOP_K, ("window", "sliding_window", None), ("moe.experts", "num_local_experts", ...)],
     "qwen3_moe": [*_HEADS, *_NARROW, ("moe.experts", "num_experts", ...), ("moe.every", "decoder_sparse_step", 1)],
     "deepseek_v3": [
         *_NARROW,
