@@ -39,7 +39,7 @@ def test_latent_attention(q_rank):
     assert relative_error(layer(x), [latent_attention_from_its_cache(weights, np.asarray(row)) for row in x]) < 1e-5
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_latent_attention_trains_in_low_precision_on_a_mesh():
     layer = LatentAttention(32, 2, q_rank=16, **SIZES, recipe="mxfp8", precision="mxfp8", rngs=nnx.Rngs(0))
     gradient, x = nnx.jit(nnx.grad(lambda layer, x: jnp.sum(layer(x) ** 2))), normal(4, 32, 32)

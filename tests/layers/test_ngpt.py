@@ -55,7 +55,8 @@ def test_the_logits_follow_the_paper():
 
 @pytest.mark.slow
 def test_training_in_nvfp4_learns_and_keeps_the_weights_on_the_sphere():
-    program, state, batch = meshes.on_mesh(f"{NGPT} model.layers=1 precision.recipe=nvfp4_ngpt optimizer.lr=0.03")
+    model = f"{NGPT} model.layers=1 precision.recipe=nvfp4_ngpt optimizer.lr=0.03"
+    program, state, batch = meshes.on_mesh(model, meshes.mesh(fsdp=2))
     losses = []
     for _ in range(20):
         state, metrics = program.train_step(state, batch)

@@ -102,7 +102,8 @@ def test_long_masks_of_blocks(check, sizes, causal):
 
 
 @pytest.mark.usefixtures("hopper")
-@pytest.mark.parametrize("precision", [pytest.param("mxfp8", marks=slow), pytest.param("nvfp4", marks=exhaustive)])
+@pytest.mark.parametrize("precision", ["mxfp8", "nvfp4"])
+@exhaustive
 def test_a_mask_of_blocks_for_each_key_value_head_in_low_precision(precision):
     options = {"causal": False, "precision": precision, "block_mask": np.stack([BLOCKS, BLOCKS.T])}
     arguments = inputs(384, BF16, heads=(4 if jax.default_backend() == "gpu" else 2, 2), batch=1)
@@ -122,7 +123,7 @@ def test_the_hopper_kernels_on_packed_documents(check):
         ((128, 128), (3, 1), True),
         ((192, 128), (2, 2), False),
         pytest.param((256, 256), (2, 1), False, marks=exhaustive),
-        ((80, 40), (4, 2), False),
+        pytest.param((80, 40), (4, 2), False, marks=exhaustive),
     ],
     ids=str,
 )

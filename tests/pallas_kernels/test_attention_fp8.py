@@ -54,7 +54,7 @@ def test_the_codes_of_v_are_the_references_transposed_and_reordered(size):
     np.testing.assert_array_equal(codes.reshape(expected.shape) * scales[0, ..., None, None], expected[..., KEY_ORDER])
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_any_magnitude():
     (q, k, v), factors = inputs(256, jnp.bfloat16, heads=(2, 2), batch=1), jnp.bfloat16([[1e-25], [1e25]])
     arguments = q * factors, k / factors, v.at[:, :128].multiply(factors**0.4)

@@ -83,7 +83,7 @@ SINKS = {"segment_ids": None, "sinks": [3.0, -1.0]}
     ("precision", "backend", "length", "heads", "sizes", "options"),
     [
         pytest.param("mxfp8", "hopper", 384, (2, 1), (64, 64), {}, marks=exhaustive),
-        pytest.param("nvfp4", "hopper", 384, (2, 1), (64, 64), {}, marks=slow),
+        pytest.param("nvfp4", "hopper", 384, (2, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("nvfp4_full", "hopper", 384, (1, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("mxfp8", "hopper_fp8", 384, (2, 1), (64, 64), {}, marks=slow),
         *(pytest.param(*kernel, 4092, (8, 4), (128, 128), {}, marks=gpu) for kernel in KERNELS),

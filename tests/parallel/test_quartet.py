@@ -39,6 +39,7 @@ def passes(recipe):
     return jax.jit(lambda key, *arrays: both_passes(functools.partial(nybble.matmul, recipe=recipe, key=key))(*arrays))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_the_error_of_an_averaged_gradient_falls_as_the_root_of_the_draws(recipe):
     y, *gradients = exact_products(recipe)
@@ -50,6 +51,7 @@ def test_the_error_of_an_averaged_gradient_falls_as_the_root_of_the_draws(recipe
         assert errors[0] < {"quartet": 0.25, "quartet2": 0.14}[recipe]  # What two operands' published errors add up to.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_hostile_values(recipe):
     run = functools.partial(passes(recipe), jax.random.key(0))

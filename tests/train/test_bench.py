@@ -73,7 +73,7 @@ def test_a_sparse_step_is_compared_with_itself_dense(monkeypatch):
     assert (result.name, result.target, result.ratio) == ("Training step, 75% sparse, mxfp8", 1.3, 1.5)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_step_alternates_with_its_peer():
     sizes = ["width=64", "layers=1", "heads=2", "kv_heads=1", "head_dim=32", "ffn=64", "vocab_size=256"]
     config = load_config("bench_dense", [*(f"model.{size}" for size in sizes), "data.seq_len=32", "mesh.data=1"])

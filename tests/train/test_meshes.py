@@ -50,10 +50,10 @@ def test_each_axis_alone_on_a_mixture(layout):
     assert_equals_one_device(MIXED, layout)
 
 
-QUICK_PAIR = {"fsdp": 2, "expert": 2}
+IN_CI = {"fsdp": 2, "expert": 2}
 
 
-@pytest.mark.parametrize("layout", [pytest.param(mesh(**p), marks=() if p == QUICK_PAIR else slow) for p in pairs()])
+@pytest.mark.parametrize("layout", [pytest.param(mesh(**p), marks=slow if p == IN_CI else exhaustive) for p in pairs()])
 def test_each_pair_of_axes(layout):
     assert_equals_one_device(MIXED, layout)
 
@@ -124,7 +124,11 @@ def test_no_token_is_dropped_when_all_choose_one_expert(layout):
 
 @slow
 @pytest.mark.parametrize(
-    "layout", [mesh(pipeline=2, tensor=2), mesh(fsdp=2, context=2, expert=2, offload_optimizer="true")]
+    "layout",
+    [
+        pytest.param(mesh(pipeline=2, tensor=2), marks=exhaustive),
+        mesh(fsdp=2, context=2, expert=2, offload_optimizer="true"),
+    ],
 )
 def test_whole_steps_and_validation(layout):
     """The norm counts a tied table once, and loads and biases add up over stages and microbatches."""

@@ -39,7 +39,7 @@ def first_step(*overrides):
     "split",
     [
         ("data.microbatches=4",),
-        ("mesh.fsdp=4", "model.scan=true", "model.remat=matmuls"),
+        pytest.param(("mesh.fsdp=4", "model.scan=true", "model.remat=matmuls"), marks=pytest.mark.exhaustive),
         pytest.param(
             ("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2", "model.remat=full"), marks=pytest.mark.exhaustive
         ),
@@ -100,6 +100,7 @@ def test_bad_configs(override, message):
         program(override)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_biases_and_logs_the_load(tmp_path):
     def rows(folder, *stops):
         for steps in stops:

@@ -9,7 +9,6 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from nybble.train import loop
 from nybble.train.compare import compare
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
@@ -109,7 +108,7 @@ def test_a_run_resumes_on_another_mesh(run, unbroken, interrupted, capsys):
 
 
 def test_running_ahead_changes_nothing(run, unbroken, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop.Loop, "_depth", 2)
+    monkeypatch.setattr(Program, "steps_ahead", 2)
     assert run(tmp_path) == metrics_of(unbroken)
 
 

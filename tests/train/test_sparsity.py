@@ -96,7 +96,9 @@ def test_two_four_refreshes_decays_and_finishes_dense():
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        (BLOCKS, mesh(fsdp=4, microbatches=2, offload_optimizer="true") + " model.scan=true"),
+        pytest.param(
+            BLOCKS, mesh(fsdp=4, microbatches=2, offload_optimizer="true") + " model.scan=true", marks=exhaustive
+        ),
         (BLOCKS, mesh(tensor=2, pipeline=2) + " model.remat=matmuls"),
         (TWO_FOUR, mesh(tensor=2, fsdp=2)),
         pytest.param(f"{TWO_FOUR} data.microbatches=2", mesh(fsdp=2, pipeline=2), marks=exhaustive),
