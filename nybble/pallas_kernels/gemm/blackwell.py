@@ -32,6 +32,8 @@ from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, launch
 _RING_BYTES = 194 * 1024
 _MOST_STAGES = 12
 _TENSOR_MEMORY_COLUMNS = 512
+_SWIGLU_COLUMNS = 64
+"""Gates and values in registers at a time. Twice as many would spill."""
 
 
 def obstacle(a: Storage, b: Storage) -> str | None:
@@ -82,7 +84,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         out_types=epilogue.out_types(out),
         rings=Ring.allocate(buffers, CONSUMERS, copies=copies, freed_by_tensor_core=True),
         scratch={
-            "staging": epilogue.allocate(out.dtype, tiles.columns, writers=1),
+            "staging": epilogue.allocate(out.dtype, _SWIGLU_COLUMNS if epilogue.swiglu else tiles.columns, writers=1),
             "scales": scales,
             "accumulators": _Accumulators.allocate(2 if has_room_for_two else 1, tiles.columns),
         },
