@@ -5,17 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from nybble.train.config import Config
-from nybble.train.config.keys import flatten
+from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
 from nybble.train.errors import UserError
-
-# The rest of `model` decides what the weights mean. The `data` keys are free too, since a corpus may move: what
-# batch n holds is compared by the data's fingerprint.
-_FREE_MODEL_KEYS = (
-    "model.init_from",
-    "model.remat",
-    "model.scan",
-    *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),
-)
 
 
 def describe(config: Config, fingerprint: Any) -> dict[str, Any]:
@@ -30,7 +21,8 @@ def check_changes(saved: dict[str, Any], current: dict[str, Any], folder: Path) 
     for key, value in current["config"].items():
         # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
         if (before := saved["config"].get(key, value)) != value:
-            fixed = key.startswith("model.") and key not in _FREE_MODEL_KEYS
+            # The `data` keys are free, since a corpus may move: the fingerprint compares what batch n holds.
+            fixed = key.startswith("model.") and key not in FREE_MODEL_KEYS
             (refused if fixed else allowed).append(_change(key, before, value))
     refused += _differences("the data's", saved["data"], current["data"])
     if refused:

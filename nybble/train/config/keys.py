@@ -25,11 +25,17 @@ def _register(section: type[Section], prefix: str = "") -> None:
 
 _register(Config)
 
-_OF_TRAINING = ("init_from", "dtype", "init_std", "scan", "remat", "balance_loss", "z_loss", "bias_rate")
+FREE_MODEL_KEYS = (
+    "model.init_from",
+    "model.remat",
+    "model.scan",
+    *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),
+)
+"""These say how a model is trained, and may change during a run."""
 ARCHITECTURE_DEFAULTS = {
     key: field.default
     for key, field in KEYS.items()
-    if key.startswith("model.") and not key.endswith((*_OF_TRAINING, "capacity_factor", "token_rounding"))
+    if key.startswith("model.") and key not in (*FREE_MODEL_KEYS, "model.dtype", "model.init_std")
 }
 """The keys that say what function a model's weights stand for."""
 
