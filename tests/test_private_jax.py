@@ -7,6 +7,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 from jax._src import distributed, xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -39,6 +40,12 @@ def test_the_names_that_a_gather_is_built_from_are_still_there():
     assert {"cp_size", "modifier"} <= set(inspect.signature(mgpu.utils.nvvm.cp_async_shared_global).parameters)
     assert all(map(callable, (mgpu.utils.getelementptr, mgpu.utils.memref_ptr, mgpu.utils.llvm.addrspacecast)))
     assert callable(mgpu.LaunchContext.await_cp_async_copy) and callable(mgpu.FragmentedArray.foreach)
+
+
+def test_cudnn_still_takes_documents_by_their_offsets():
+    taken = inspect.signature(fused_attention_stablehlo.dot_product_attention).parameters
+    assert {"q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "mask_type", "sliding_window_length"} <= set(taken)
+    assert {"NO_MASK", "CAUSAL", "PADDING", "PADDING_CAUSAL"} <= set(fused_attention_stablehlo.MaskType.__members__)
 
 
 def test_the_coordinator_and_gloo_are_still_reached_the_same_way():

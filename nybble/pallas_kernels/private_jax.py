@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax._src import distributed, xla_bridge
+from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -130,6 +131,26 @@ def _elements(array: Any) -> list[Any]:
     found: list[Any] = []
     array.foreach(lambda element, _: found.append(element))
     return found
+
+
+def cudnn_attention(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    *,
+    scale: float,
+    causal: bool,
+    window: int | None,
+    mask: jax.Array | None = None,
+    documents: tuple[jax.Array, jax.Array] | None = None,
+) -> jax.Array:
+    """JAX's public function takes neither the lengths and offsets of `documents`, nor values of a size of their own."""
+    kinds, (lengths, offsets) = fused_attention_stablehlo.MaskType, documents or (None, None)
+    kind = [[kinds.NO_MASK, kinds.CAUSAL], [kinds.PADDING, kinds.PADDING_CAUSAL]][documents is not None][causal]
+    packing: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
+    return fused_attention_stablehlo.dot_product_attention(
+        q, k, v, mask=mask, scale=scale, mask_type=kind, sliding_window_length=window, **packing
+    )
 
 
 def coordination_client() -> Any:

@@ -97,7 +97,7 @@ def attend(
     segment_ids = None if segment_ids is None else segment_ids.astype(jnp.int32)
     arrays = jax.tree.map(lambda x: reshard(x, region.rows, region.mesh), (q, k, v, segment_ids, block_mask))
     if chosen.name == "cudnn":
-        return region.run(functools.partial(cudnn.attend, call))(*arrays[:4]), None
+        return region.run(functools.partial(cudnn.attend, call, devices.current()))(*arrays[:4]), None
     arrays = (*arrays, None if sinks is None else gather(sinks.astype(jnp.float32)))
     arrays = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays)
     passes = AttentionPasses(call, chosen.name)

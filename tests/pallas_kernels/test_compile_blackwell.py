@@ -86,7 +86,7 @@ def test_a_block_sparse_mlp(compile_for, recipe, block):
 @slow
 def test_llama3_8b_on_eight(gpus, monkeypatch):
     """cuDNN compiles only on a GPU, so a sum of its inputs stands in for attention."""
-    monkeypatch.setattr(cudnn, "attend", lambda call, q, k, v, ids: q + jnp.repeat(k + v, q.shape[2] // k.shape[2], 2))
+    monkeypatch.setattr(cudnn, "attend", lambda _, __, q, k, v, ids: q + jnp.repeat(k + v, q.shape[2] // k.shape[2], 2))
     config = load_config("llama3_8b", ["data.train=builtin:random"])
     with jax.default_device(gpus[0]):
         program = Program(config, config.model.vocab_size, gpus)

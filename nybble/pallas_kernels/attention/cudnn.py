@@ -1,7 +1,11 @@
 """Attention through cuDNN's fused kernels.
 
-JAX's interface to them knows causal masks only. Any other mask is passed whole, at a cost quadratic in length.
+They know causal masks, causal windows, and documents given by their offsets. Offsets can describe only unbroken
+documents, and only so many, which is not known until the ids are. So the device picks, call by call, between them and a
+whole mask. That gives the same result, at a cost quadratic in length.
 """
+
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +14,11 @@ from nybble.framework.masks import Segments, pad_segments, visible
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.private_jax import cudnn_attention
+
+MOST_DOCUMENTS = 64
+"""In a row. cuDNN keeps a whole row's softmax statistics for each."""
+_LATENT_SIZES = 192, 128
 
 
 def obstacle(call: Call, device: Device) -> str | None:
@@ -17,8 +26,9 @@ def obstacle(call: Call, device: Device) -> str | None:
         return "needs an NVIDIA GPU, Ampere or later"
     if call.dtype not in (jnp.bfloat16, jnp.float16):
         return "needs bfloat16 or float16"
-    if call.head_size % 8 or call.head_size > 128 or call.value_size != call.head_size:
-        return "needs one head size for q, k and v, a multiple of 8 up to 128"
+    is_latent = (call.head_size, call.value_size) == _LATENT_SIZES and device.compute_capability >= (9, 0)
+    if not is_latent and (call.head_size % 8 or call.head_size > 128 or call.value_size != call.head_size):
+        return "needs one head size for q, k and v, a multiple of 8 up to 128; or, from Hopper on, 192 with 128 for v"
     wanted = {
         f"precision {call.mode.name!r}": call.mode.scores,
         "soft_cap": call.soft_cap,
@@ -31,15 +41,44 @@ def obstacle(call: Call, device: Device) -> str | None:
     return f"has no {' and no '.join(missing)}" if missing else None
 
 
-def attend(call: Call, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-    length, mask, band = q.shape[1], None, call.band
-    padded_ids = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
+def attend(
+    call: Call, device: Device, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None
+) -> jax.Array:
+    length, band = q.shape[1], call.band
+    segments = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
     q, k, v = (pad_to_multiple(x, 2, 1, 1) for x in (q, k, v))
-    if band.window is not None or padded_ids is not None:
+    fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=band.window)
+
+    def masked(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
         positions = jnp.arange(q.shape[1])
         # cuDNN has no empty rows, so padding sees itself, and is cleared below.
-        mask = (visible(band, q.shape[1], padded_ids, positions) | (positions[:, None] == positions))[:, None]
-    out = jax.nn.dot_product_attention(
-        q, k, v, mask=mask, scale=call.scale, is_causal=band.causal, implementation="cudnn"
-    )[:, :length]
+        mask = visible(band, q.shape[1], segments, positions) | (positions[:, None] == positions)
+        return fused(q, k, v, window=None, mask=mask[:, None])
+
+    knows_band = band.causal or band.window is None
+    has_offsets = (device.compute_capability or (0, 0)) >= (9, 0) and q.size < 2**31  # They count elements.
+    if knows_band and segments is None:
+        out = fused(q, k, v)
+    elif knows_band and segments is not None and has_offsets:
+        lengths, offsets, fit = find_documents(segments.queries)
+        # Recomputed, or the other branch would have to save a mask too.
+        out = jax.lax.cond(fit, functools.partial(fused, documents=(lengths, offsets)), jax.checkpoint(masked), q, k, v)
+    else:
+        out = masked(q, k, v)
+    out = out[:, :length]
     return out if segment_ids is None else jnp.where(segment_ids[..., None, None] >= 0, out, 0)
+
+
+def find_documents(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Each row's lengths and offsets, with -1 to fill, and whether they say all that `ids` do.
+
+    A run of padding counts as a document, so that every output is written.
+    """
+    length, most = ids.shape[1], min(MOST_DOCUMENTS, ids.shape[1])
+    ids = jnp.maximum(ids, -1)
+    is_first = (ids != jnp.roll(ids, 1, 1)).at[:, 0].set(True)
+    starts = jax.vmap(functools.partial(jnp.flatnonzero, size=most + 1, fill_value=length))(is_first)
+    owners = jnp.take_along_axis(ids, starts[:, :-1], 1, mode="fill", fill_value=-1)
+    resumed = jnp.triu(owners[:, :, None] == owners[:, None], 1) & (owners[:, None] >= 0)
+    lengths, offsets = jnp.where(starts[:, :-1] < length, jnp.diff(starts), -1), jnp.where(starts < length, starts, -1)
+    return lengths, offsets, jnp.all(starts[:, -1] == length) & ~jnp.any(resumed)
