@@ -51,6 +51,20 @@ def test_masked_tiles_are_skipped_and_the_rest_shared_evenly(row):
     assert max(loads) < 1.04 * np.mean(loads)
 
 
+@pytest.mark.parametrize("row", [None, UNEVEN], ids=["one", "uneven"])
+def test_resident_keys_are_shared_evenly_and_those_in_flight_stream_few_queries(row):
+    ids = row and (jnp.asarray(documents(row, row)),) * 2
+    least, greatest = Band(True, None).limits(8192)
+    worklist = plan((2, 8192, 8), (-greatest, -least), ids, None, 64, 132, keys_resident=True)
+    table, is_dealt = np.array(worklist.items), np.arange(8) < np.array(worklist.counts)[:, None]
+    items = Item(*table[is_dealt].T)
+    assert sorted(zip(items.batch, items.head, items.start // 128, strict=True)) == list(np.ndindex(2, 8, 64))
+    loads = np.sum(Item(*np.moveaxis(table, -1, 0)).steps * is_dealt, 1)
+    assert loads.max() < 1.04 * loads.mean()
+    first = Item(*table[:, 0].T)
+    assert len(set(zip(first.batch, first.head, first.first + first.steps, strict=True))) <= 12
+
+
 @pytest.mark.parametrize("step", [32, 128])
 def test_hidden_blocks_are_skipped_and_the_rest_shared_evenly(step):
     random = np.random.default_rng(0)

@@ -88,7 +88,7 @@ def backward(
     limits = (-greatest, -least) if by_keys else (least, greatest)
     ids = segments and (segments[::-1] if by_keys else segments)
     block_mask = block_mask.mT if by_keys and block_mask is not None else block_mask
-    worklist = plan(resident.first.shape[:3], limits, ids, block_mask, tiles.step, devices.current().cores)
+    worklist = plan(resident.first.shape[:3], limits, ids, block_mask, tiles.step, devices.current().cores, by_keys)
 
     def buffers(side: _Side, slots: int, rows: int) -> _Side:
         first, second = (mosaic.swizzled((slots, rows, x.shape[3]), q.dtype, depth=tiles.step) for x in (q, v))

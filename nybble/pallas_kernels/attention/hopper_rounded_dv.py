@@ -40,7 +40,7 @@ def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) 
     logits = Logits(call)
     least, greatest = limits = call.band.limits(length)
     by_keys = segments and segments[::-1], None if block_mask is None else block_mask.mT
-    worklist = plan(k.shape[:3], (-greatest, -least), *by_keys, BLOCK, devices.current().cores)
+    worklist = plan(k.shape[:3], (-greatest, -least), *by_keys, BLOCK, devices.current().cores, keys_resident=True)
 
     def produce(block: Block) -> None:
         tensors, ids, _, _, worklist = block.inputs

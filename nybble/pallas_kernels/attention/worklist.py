@@ -5,7 +5,7 @@ keys past queries or, for the gradients of keys and values, queries past keys. I
 to the last that its mask lets through, and names a run of them that needs no mask at all. Under a mask of blocks it has
 a list of its steps instead, and counts its turns through that.
 
-Items are sorted by cost and dealt out back and forth, which evens out the load with no atomic counter.
+`dealing.py` shares the items out.
 """
 
 import dataclasses
@@ -16,14 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from nybble.framework.padding import split_last_axis
 from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.attention import dealing
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
-
-_ROUNDS_PER_SECTION = 8
-"""Only this many rounds are sorted together, so that the items in flight share few heads, and those stay in L2."""
 
 _FIELDS = 8
 _CLEAR, _PARTIAL, _HIDDEN = range(3)
@@ -120,6 +117,7 @@ def plan(
     block_mask: jax.Array | None,
     step: int,
     workers: int,
+    keys_resident: bool = False,
 ) -> Worklist:
     """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's.
 
@@ -132,19 +130,20 @@ def plan(
     spans, heads_per_mask = xp.broadcast_to(spans, (batch, *spans.shape[1:])), heads // spans.shape[1]
 
     row, head, block = np.indices((batch, heads, length // TILE_ROWS)).reshape(3, -1)
-    spans = spans[row, head // heads_per_mask, block]
-    items, index = xp.column_stack([row, head, block * TILE_ROWS, spans]), np.arange(len(row))
-    workers = min(workers, len(items))
-    per_section = _ROUNDS_PER_SECTION * workers
-    section = np.minimum(index // per_section, max(len(items) // per_section - 1, 0))
-    order = xp.argsort(section * (length // step + 1) - spans[:, 1], stable=True)
+    place, workers = (row, head // heads_per_mask, block), min(workers, len(row))
+    items, costs = xp.column_stack([row, head, block * TILE_ROWS, spans[place]]), spans[place][:, 1]
+    if keys_resident and block_mask is None:
+        deal = dealing.deal_by_document(xp, costs, _longest_with_the_same_end(xp, spans)[place], workers)
+    else:
+        deal = dealing.deal_by_head(xp, costs, workers)
+    table = xp.concatenate([items[deal.items], deal.outward[..., None]], -1)
+    return Worklist(jnp.asarray(table, jnp.int32), jnp.asarray(deal.counts, jnp.int32), lists, heads_per_mask)
 
-    rounds = np.arange(pl.cdiv(len(items), workers))
-    outward = np.broadcast_to(rounds % 2 == 0, (workers, len(rounds)))
-    ranks = rounds * workers + np.where(outward, np.arange(workers)[:, None], np.arange(workers)[::-1, None])
-    table = xp.concatenate([items[order[ranks % len(items)]], outward[..., None]], -1)
-    counts = jnp.asarray(np.sum(ranks < len(items), 1), jnp.int32)
-    return Worklist(jnp.asarray(table, jnp.int32), counts, lists, heads_per_mask)
+
+def _longest_with_the_same_end(xp: Any, spans: Any) -> Any:
+    """The blocks of a document's keys all end at its last query, so this is the length of each one's document."""
+    steps, ends = spans[..., 1], spans[..., 0] + spans[..., 1]
+    return xp.max(xp.where(ends[..., None] == ends[..., None, :], steps[..., None, :], 0), -1)
 
 
 def _spans(xp: Any, needed: Any, clear: Any) -> Any:
