@@ -10,6 +10,7 @@ from attention_cases import by_definition, documents, inputs, with_gradients
 from helpers import assert_trees_close
 
 import nybble
+from nybble.pallas_kernels.attention import cudnn
 from nybble.pallas_kernels.attention.cudnn import MOST_DOCUMENTS, find_documents
 
 UNEVEN = documents([(4, 1), (2, 300), (-1, 9), (7, 2), (0, 129), (-3, 71)], [(1, 512)])
@@ -29,6 +30,19 @@ def test_lengths_and_offsets():
 @pytest.mark.parametrize(("ids", "fit"), [(UNEVEN, True), (MOST, True), (TOO_MANY, False), (RESUMED, False)])
 def test_offsets_are_used_only_where_they_say_all(ids, fit):
     assert find_documents(jnp.asarray(ids))[2] == fit
+
+
+def test_the_whole_mask_reaches_each_row_and_head(monkeypatch):
+    """With plain JAX where cuDNN would be."""
+
+    def stand_in(q, k, v, *, scale, causal, window, mask):
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, is_causal=causal)
+
+    monkeypatch.setattr(cudnn, "cudnn_attention", stand_in)
+    monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
+    arguments, options = inputs(512, jnp.float32, sizes=(16, 16)), {"segment_ids": UNEVEN, "window": 70}
+    actual = with_gradients(functools.partial(nybble.attention, backend="cudnn", **options), *arguments)
+    assert_trees_close(actual, with_gradients(lambda *qkv: by_definition(*qkv, **options)[0], *arguments), 1e-5)
 
 
 @pytest.mark.gpu

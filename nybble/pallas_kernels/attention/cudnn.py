@@ -2,7 +2,7 @@
 
 They know causal masks, causal windows, and documents given by their offsets. Offsets can describe only unbroken
 documents, and only so many, which is not known until the ids are. So the device picks, call by call, between them and a
-whole mask. That gives the same result, at a cost quadratic in length.
+whole mask. That gives the same result, at a cost quadratic in length. Values of a size of their own always take it.
 """
 
 import functools
@@ -48,25 +48,37 @@ def attend(
     segments = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
     q, k, v = (pad_to_multiple(x, 2, 1, 1) for x in (q, k, v))
     fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=band.window)
-
-    def masked(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        positions = jnp.arange(q.shape[1])
-        # cuDNN has no empty rows, so padding sees itself, and is cleared below.
-        mask = visible(band, q.shape[1], segments, positions) | (positions[:, None] == positions)
-        return fused(q, k, v, window=None, mask=mask[:, None])
-
+    masked = functools.partial(_under_whole_mask, call, segments)
     knows_band = band.causal or band.window is None
-    has_offsets = (device.compute_capability or (0, 0)) >= (9, 0) and q.size < 2**31  # They count elements.
+    # Offsets count elements, and JAX gives the values those of the keys.
+    has_offsets = (device.compute_capability or (0, 0)) >= (9, 0) and q.size < 2**31 and k.shape == v.shape
     if knows_band and segments is None:
         out = fused(q, k, v)
     elif knows_band and segments is not None and has_offsets:
         lengths, offsets, fit = find_documents(segments.queries)
-        # Recomputed, or the other branch would have to save a mask too.
-        out = jax.lax.cond(fit, functools.partial(fused, documents=(lengths, offsets)), jax.checkpoint(masked), q, k, v)
+        out = jax.lax.cond(fit, functools.partial(fused, documents=(lengths, offsets)), masked, q, k, v)
     else:
         out = masked(q, k, v)
     out = out[:, :length]
     return out if segment_ids is None else jnp.where(segment_ids[..., None, None] >= 0, out, 0)
+
+
+def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """One row and key-value head at a time, since cuDNN's workspace holds the scores of every head that it is given."""
+    (batch, length, heads, _), kv_heads, positions = q.shape, k.shape[2], jnp.arange(q.shape[1])
+
+    @jax.checkpoint
+    def attend_group(given: tuple[list[jax.Array], Segments | None]) -> jax.Array:
+        qkv, ids = jax.tree.map(lambda x: x[None], given)
+        # cuDNN has no empty rows, so padding sees itself, and the caller clears it.
+        mask = visible(call.band, length, ids, positions) | (positions[:, None] == positions)
+        return cudnn_attention(*qkv, scale=call.scale, causal=call.band.causal, window=None, mask=mask[:, None])[0]
+
+    groups = [
+        jax.lax.collapse(x.reshape(batch, length, kv_heads, -1, x.shape[3]).swapaxes(1, 2), 0, 2) for x in (q, k, v)
+    ]
+    out = jax.lax.map(attend_group, (groups, jax.tree.map(lambda ids: jnp.repeat(ids, kv_heads, 0), segments)))
+    return out.reshape(batch, kv_heads, length, -1, v.shape[3]).swapaxes(1, 2).reshape(batch, length, heads, -1)
 
 
 def find_documents(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
