@@ -125,11 +125,14 @@ def without_delay(
     return lax.cond(lax.optimization_barrier(counter) >= 0, function, never, x)
 
 
-def stage(arrays_and_buffers: Iterable[tuple[jax.Array, Ref]]) -> None:
+def stage(arrays_and_buffers: Iterable[tuple[jax.Array, Ref]], transposed: bool = False) -> None:
     """Makes arrays ready for TMA to read, once earlier writes to global memory have left shared memory."""
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
     for x, staging in arrays_and_buffers:
-        staging[...] = x
+        if transposed:
+            staging.transpose((1, 0))[...] = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
+        else:
+            staging[...] = x
     plgpu.commit_smem()
 
 

@@ -91,6 +91,8 @@ LARGE = 3000, 5000, 2200
             for block in (32, 64, 128)
         ),
         *(pytest.param(recipe, "hopper", LARGE, 128, F32, marks=gpu) for recipe in ("fp8_per_token", "fp8_blockwise")),
+        pytest.param("mxfp8", "hopper", (256, 512, 384), 128, BF16, marks=exhaustive),
+        pytest.param("bf16", "hopper", (300, 5000, 2200), 128, BF16, marks=gpu),  # Too few tokens to transpose.
         pytest.param("mxfp8", "hopper_exact", (128, 5000, 2200), 64, F32, marks=gpu),
     ],
     ids=lambda value: str(value) if isinstance(value, tuple) else None,

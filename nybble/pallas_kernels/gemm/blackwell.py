@@ -155,7 +155,7 @@ class _Warpgroup:
         def load_steps(tile: Tile, data: list[Ref], first_depth: Any, steps: Any, slot: jax.Array) -> jax.Array:
             def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
                 place = schedule.locate(tile, first_depth + step * tiles.step)
-                runs = tile.runs_of_a, self.epilogue.runs_of_b(place.column, tiles, 0, b.rows)
+                runs = place.runs_of_a, self.epilogue.runs_of_b(place.column, tiles, 0, b.rows)
                 sides = list(zip(data, (a, b), runs, place[:2], strict=True))
                 sources = [stages.sources(*side, tiles.step) for side in sides]
                 sources += [_scales(tile, *side[1:]) for side in sides if a.block_scales is not None]

@@ -27,6 +27,8 @@ class Epilogue:
     """Whether each tile's gates are followed by its own values instead."""
     packed_groups: int | None = None
     """How many groups the output holds, if it is packed. A tile then stores only its own rows, and spare ones zeros."""
+    transposed: bool = False
+    """Whether the output is the product's transpose. It must be in 16 bits, in which a warpgroup's pieces are square."""
 
     @property
     def parts(self) -> int:
@@ -86,12 +88,13 @@ class Writer:
         staging, tile, warpgroup = self.block.scratch["staging"], self.tile, self.block.warpgroup
         any_row, full_height = staging.for_tma.at[warpgroup], staging.shape[-2]
         top = warpgroup * full_height
-        height = tile.height - top
+        height, transposed = tile.height - top, self.epilogue.transposed
 
         def copy(first_piece: int, first_row: Any, count: int) -> None:
             rows = pl.ds(tile.out_row + top + first_row, count)
             for buffer in range(min(BUFFERS, len(pieces))):
-                destination = out.at[rows, pl.ds(columns[first_piece + buffer], self.width)]
+                place = rows, pl.ds(columns[first_piece + buffer], self.width)
+                destination = out.at[place[::-1] if transposed else place]
                 plgpu.copy_smem_to_gmem(any_row.at[buffer, pl.ds(first_row, count)], destination)
 
         def copy_in_parts(first_piece: int) -> None:
@@ -100,7 +103,8 @@ class Writer:
                 pl.when(height & count != 0)(functools.partial(copy, first_piece, height & -(2 * count), count))
 
         for first in range(0, len(pieces), BUFFERS):
-            mosaic.stage((piece, staging.at[warpgroup, i]) for i, piece in enumerate(pieces[first:][:BUFFERS]))
+            staged = [(piece, staging.at[warpgroup, i]) for i, piece in enumerate(pieces[first:][:BUFFERS])]
+            mosaic.stage(staged, transposed)
             pl.when(isinstance(tile.height, int) or height >= full_height)(
                 functools.partial(copy, first, 0, full_height)
             )

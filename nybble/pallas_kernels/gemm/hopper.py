@@ -131,7 +131,7 @@ class _Producer(_Warpgroup):
                 if scales := self.rings.scales:
                     place = self.schedule.locate_scales(tile, span, first_depth, a.span)
                     of_a, of_b = (tile.own(x.span_scales, 2).at[at] for x, at in zip((a, b), place, strict=False))
-                    sources = [of_a.at[rows] for rows in tile.runs_of_a], of_b.at[self.columns(place, panel)[0]]
+                    sources = [of_a.at[rows] for rows in place.runs_of_a], of_b.at[self.columns(place, panel)[0]]
                     slots = slots._replace(scales=scales.fill(slots.scales, *sources))
             return slots
 
@@ -145,7 +145,7 @@ class _Producer(_Warpgroup):
         def load_step(step: jax.Array, slots: _Streams) -> _Streams:
             place = self.schedule.locate(tile, first_depth + step * depth)
             if panel == 0:
-                parts = stages.sources(data[0], a, tile.runs_of_a, place.in_a, depth)
+                parts = stages.sources(data[0], a, place.runs_of_a, place.in_a, depth)
                 slots = slots._replace(a=self.rings.a.fill(slots.a, parts))
             parts = stages.sources(data[1], b, self.columns(place, panel), place.in_b, depth)
             return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.shares_b))

@@ -20,10 +20,9 @@ from nybble.pallas_kernels.warpgroups import TILE_ROWS
 class Tile(NamedTuple):
     """One block's share of the output, and where its operands lie."""
 
-    rows: list[Any]
-    """The first of each equal run of A's rows."""
+    rows: Any
     column: Any
-    """The first of B's rows, if that is the same in every step."""
+    """As in a Place, if they are the same in every step."""
     out_row: Any
     out_column: Any
     steps: Any
@@ -39,10 +38,6 @@ class Tile(NamedTuple):
     """How many of its steps, the last, are from the operands' tails."""
     spans: Any = None
     """How many it has, if that does not follow from its steps."""
-
-    @property
-    def runs_of_a(self) -> list[pl.Slice]:
-        return [pl.ds(row, TILE_ROWS // len(self.rows)) for row in self.rows]
 
     def own(self, ref: Ref, ndim: int) -> Ref:
         """Its group's part of an array that may have an axis of groups."""
@@ -62,7 +57,14 @@ class Place(NamedTuple):
     in_a: Any
     in_b: Any
     """Along the depth."""
+    rows: list[Any]
+    """The first of each equal run of A's rows."""
     column: Any
+    """The first of B's rows."""
+
+    @property
+    def runs_of_a(self) -> list[pl.Slice]:
+        return [pl.ds(row, TILE_ROWS // len(self.rows)) for row in self.rows]
 
 
 @jax.tree_util.register_dataclass
@@ -103,7 +105,7 @@ class Dense:
         return first_depth, jnp.minimum(tile.steps - index * per_span, per_span)
 
     def locate(self, tile: Tile, depth: Any) -> Place:
-        return Place(depth, depth, tile.column)
+        return Place(depth, depth, tile.rows, tile.column)
 
     def locate_scales(self, tile: Tile, index: jax.Array, depth: Any, span: int) -> Place:
         """Of the tile's span `index`, which starts at `depth`."""

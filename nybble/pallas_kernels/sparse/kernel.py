@@ -2,19 +2,23 @@
 
 Tokens are the 128 rows of a tile in fprop and dgrad, and its depth in wgrad. A tile is as wide as a block. Under a
 block of 128 bytes, the steps and the swizzle narrow to fit it, and the rings lengthen.
+
+Tiles of 128 x 128 load more than the L2 cache can deliver, and only their columns can grow. So where blocks are that
+size, Hopper computes the transposed product, with 256 tokens as the columns, and turns each tile back on its way out.
 """
 
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
-from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.sparse.schedule import KeptBlocks, SparseDepth
@@ -39,33 +43,38 @@ def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> j
         a = dataclasses.replace(a, data=a.data.T, depth_first=False)
     a, b = _with_whole_steps(a), _with_whole_steps(b)
     step = pattern.width if b.depth_first else mosaic.SWIZZLE_BYTES
-    tiles = _tiles(a, pattern, step, scales_in_every_stage=a.span == step)
+    tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.span == step)
     schedule, places = KeptBlocks.plan(tiles, a.depth // tiles.step, pattern)
-    out = jax.ShapeDtypeStruct((schedule.most_visits * tiles.cluster * TILE_ROWS, pattern.width), dtype)
+    out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, pattern.width), dtype)
     blocks = multiply("kept_blocks", a, b, schedule, Epilogue(), out)[0].reshape(-1, pattern.block, pattern.width)
     return blocks.at[places].get(mode="fill", fill_value=0)
 
 
 def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike) -> list[jax.Array]:
     a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
-    tiles = _tiles(a, pattern, pattern.block, scales_in_every_stage=a.span is not None)
-    cluster = 1 if a.rows % (tiles.cluster * TILE_ROWS) else tiles.cluster
-    band = min(max(_BAND_BYTES // (cluster * TILE_ROWS * a.depth * a.data.dtype.itemsize), 2), tiles.band)
-    tiles = dataclasses.replace(tiles, cluster=cluster, band=band)
-    schedule = SparseDepth.plan(tiles, a.rows, b, a.span or folding.SPAN)
+    transposed = _runs_transposed(a.rows, pattern, dtype)
+    tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.span is not None)
+    tokens = WIDE_COLUMNS if transposed else TILE_ROWS
+    band = min(max(_BAND_BYTES // (tokens * a.depth * a.data.dtype.itemsize), 2), tiles.band)
+    schedule = SparseDepth.plan(dataclasses.replace(tiles, band=band), a.rows, b, a.span or folding.SPAN, transposed)
     out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
-    return multiply("sparse_depth", a, b.operand, schedule, epilogue, out)
+    operands = (b.operand, a) if transposed else (a, b.operand)
+    return multiply("sparse_depth", *operands, schedule, dataclasses.replace(epilogue, transposed=transposed), out)
 
 
-def _tiles(a: Operand, pattern: Pattern, longest_step: int, scales_in_every_stage: bool) -> Tiles:
+def _runs_transposed(tokens: int, pattern: Pattern, dtype: DTypeLike) -> bool:
+    device, is_square = devices.current(), pattern.block == pattern.width == TILE_ROWS
+    fills_device = tokens % WIDE_COLUMNS == 0 and 2 * tokens // WIDE_COLUMNS * pattern.grid[1] > device.cores
+    return device.is_hopper and is_square and fills_device and jnp.dtype(dtype).itemsize == 2
+
+
+def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: bool) -> Tiles:
+    """With no clusters: blocks gain less from sharing a narrow load than they lose by waiting for each other."""
     itemsize, step = a.data.dtype.itemsize, min(mosaic.swizzle_width(a.data.dtype), longest_step)
-    panel = min(pattern.width, TILE_ROWS * itemsize)
+    panel = min(columns, TILE_ROWS * itemsize)
     stage_bytes = (TILE_ROWS + panel) * (step * itemsize + 4 * scales_in_every_stage)
     stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
-    panels = pattern.width // panel
-    # Sharing a narrow B saves little, and in FP8 a wide tile gains less than it loses by waiting for its neighbour.
-    cluster = 2 if pattern.block == TILE_ROWS and panels == 1 else 1
-    return fit(Tiles(panel, panels, stages, step, cluster, lead=2), a)
+    return fit(Tiles(panel, columns // panel, stages, step, cluster=1, lead=2), a)
 
 
 def _with_whole_steps(x: Operand) -> Operand:

@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Dense, Place, Tile
@@ -29,36 +28,41 @@ class SparseDepth(Dense):
     """
 
     block: int = dataclasses.field(metadata={"static": True})
+    transposed: bool = dataclasses.field(metadata={"static": True})
+    """Whether the kernel computes w.T @ a.T instead: the weight is its A, and the tokens are a tile's columns."""
     dealt: Any
     """int32[2, visits]: the rank of the column, and the row."""
     columns: Any
     """int32[5, ranks]: the column, its first block and their count, and its first span and their count."""
     blocks: Any
-    """int32[3, blocks]: the fields of a Place."""
+    """int32[3, blocks]: its depth in `a`, and its depth and first row in the weight's operand."""
     spans: Any
     """int32[spans + 1]: the first block of each. A span here has only the kept blocks of one of A's."""
 
     is_sparse = True
 
     @classmethod
-    def plan(cls, tiles: Tiles, rows: int, b: Weight, span: int) -> "SparseDepth":
+    def plan(cls, tiles: Tiles, rows: int, b: Weight, span: int, transposed: bool) -> "SparseDepth":
         pattern, runs = b.pattern, b.pattern.runs(span)
         owners = jnp.where(pattern.is_kept, pattern.columns, pattern.grid[1])[runs.slots]
         counts, spans = (_tally(owners, pattern.grid[1], each) for each in (1, runs.place == 0))
         columns = jnp.stack([jnp.arange(len(counts)), _starts(counts)[:-1], counts, _starts(spans)[:-1], spans])
         blocks = jnp.stack([pattern.rows * pattern.block, b.first_depths, b.first_rows])[:, runs.slots]
         tables: Any = columns[:, jnp.argsort(-counts)], blocks, _starts(_tally(runs.run, pattern.most_runs(span), 1))
-        grid = tiles.grid(rows, pattern.grid[1] * pattern.width)
+        grid = rows // (tiles.columns if transposed else TILE_ROWS), pattern.grid[1]
         tables = deal(grid, tiles.clusters(grid[0] * grid[1]), tiles.band), *tables
-        return cls(
-            tiles, grid, pattern.block // tiles.step, pattern.block, *(jnp.asarray(x, jnp.int32) for x in tables)
-        )
+        steps = pattern.block // tiles.step
+        return cls(tiles, grid, steps, pattern.block, transposed, *(jnp.asarray(x, jnp.int32) for x in tables))
 
     def tile(self, visit: jax.Array) -> Tile:
         rank, row = (mosaic.load_scalar(self.dealt, field, visit) for field in range(2))
         column, first, count, first_span, spans = (mosaic.load_scalar(self.columns, field, rank) for field in range(5))
-        row, depth = self._own(row) * TILE_ROWS, {"first_depth": first * self.block, "first_span": first_span}
-        return Tile([row], None, row, column * self.tiles.columns, count * self.steps, spans=spans, **depth)
+        depth = {"steps": count * self.steps, "first_depth": first * self.block, "first_span": first_span}
+        if self.transposed:
+            token = row * self.tiles.columns
+            return Tile(None, token, column * TILE_ROWS, token, spans=spans, **depth)
+        token = row * TILE_ROWS
+        return Tile([token], None, token, column * self.tiles.columns, spans=spans, **depth)
 
     def count_spans(self, tile: Tile, per_span: int) -> Any:
         return tile.spans
@@ -70,11 +74,13 @@ class SparseDepth(Dense):
     def locate(self, tile: Tile, depth: Any) -> Place:
         of_a, of_b, row = (mosaic.load_scalar(self.blocks, field, lax.div(depth, self.block)) for field in range(3))
         within = lax.rem(depth, self.block) if self.steps > 1 else 0
-        return Place(of_a + within, of_b + within, row)
+        if self.transposed:
+            return Place(of_b + within, of_a + within, [row], tile.column)
+        return Place(of_a + within, of_b + within, tile.rows, row)
 
     def locate_scales(self, tile: Tile, index: jax.Array, depth: Any, span: int) -> Place:
-        of_a, of_b, row = self.locate(tile, depth)
-        return Place(lax.div(of_a, span), lax.div(of_b, span), row)
+        place = self.locate(tile, depth)
+        return place._replace(in_a=lax.div(place.in_a, span), in_b=lax.div(place.in_b, span))
 
 
 @jax.tree_util.register_dataclass
@@ -85,24 +91,21 @@ class KeptBlocks(Dense):
     table: Any
     """int32[1 + blocks in a tile, tiles]: B's first row, and then A's for each block."""
     count: Any
-    """int32[1]: the tiles of clusters that are in use."""
+    """int32[1]: the tiles that are in use."""
 
     @classmethod
     def plan(cls, tiles: Tiles, steps: int, pattern: Pattern) -> tuple["KeptBlocks", jax.Array]:
         """Also gives where each slot's block will lie in the output, counted in blocks. A spare one's is beyond it."""
         per_tile = TILE_ROWS // pattern.block
         runs = pattern.runs(_BAND_ROWS, per_tile, spans_first=True)
-        most = pl.cdiv(
-            min(pattern.capacity // per_tile + pattern.most_runs(_BAND_ROWS), pattern.capacity), tiles.cluster
-        )
-        tile = jnp.where(runs.run < pattern.capacity, runs.run, most * tiles.cluster)
-        # What fills out a tile or a cluster multiplies the first rows, and its result is never read.
-        table = jnp.zeros((1 + per_tile, most * tiles.cluster), jnp.int32)
+        most = min(pattern.capacity // per_tile + pattern.most_runs(_BAND_ROWS), pattern.capacity)
+        tile = jnp.where(runs.run < pattern.capacity, runs.run, most)
+        # What fills out a tile multiplies the first rows, and its result is never read.
+        table = jnp.zeros((1 + per_tile, most), jnp.int32)
         table = table.at[0, tile].set(pattern.columns[runs.slots] * pattern.width, mode="drop")
         table = table.at[1 + runs.place, tile].set(pattern.rows[runs.slots] * pattern.block, mode="drop")
         count = jnp.sum((runs.place == 0) & (runs.run < pattern.capacity), keepdims=True, dtype=jnp.int32)
-        schedule = cls(tiles, (most, 1), steps, table, -(-count // tiles.cluster))
-        return schedule, runs.by_slot(tile * per_tile + runs.place)
+        return cls(tiles, (most, 1), steps, table, count), runs.by_slot(tile * per_tile + runs.place)
 
     @property
     def parts_of_a(self) -> int:
@@ -112,10 +115,8 @@ class KeptBlocks(Dense):
         return self.count[0]
 
     def tile(self, visit: jax.Array) -> Tile:
-        own = self._own(visit)
-        column, *rows = (mosaic.load_scalar(self.table, field, own) for field in range(self.table.shape[0]))
-        shares_b = self.tiles.cluster == 1 or column == self.table[0, own ^ 1]
-        return Tile(rows, column, own * TILE_ROWS, 0, self.steps, shares_b=shares_b)
+        column, *rows = (mosaic.load_scalar(self.table, field, visit) for field in range(self.table.shape[0]))
+        return Tile(rows, column, visit * TILE_ROWS, 0, self.steps)
 
 
 def deal(grid: tuple[int, int], clusters: int, band: int) -> np.ndarray:
