@@ -14,9 +14,8 @@ UNEVEN = list(enumerate((3000, 200, 1500, 92, 700, 2100, 600), 1))
 
 def dealt(shape, band, ids, step, workers, block_mask=None):
     """Each worker's items."""
-    worklist = plan(
-        shape, band.limits(shape[1]), None if ids is None else (jnp.asarray(ids),) * 2, block_mask, step, workers
-    )
+    ids, limits = None if ids is None else (ids, ids), band.limits(shape[1])
+    worklist = jax.jit(lambda ids, block_mask: plan(shape, limits, ids, block_mask, step, workers))(ids, block_mask)
     lists = None if block_mask is None else np.array(worklist.lists)
 
     def item(row):
@@ -55,7 +54,7 @@ def test_masked_tiles_are_skipped_and_the_rest_shared_evenly(row):
 def test_resident_keys_are_shared_evenly_and_those_in_flight_stream_few_queries(row):
     ids = row and (jnp.asarray(documents(row, row)),) * 2
     least, greatest = Band(True, None).limits(8192)
-    worklist = plan((2, 8192, 8), (-greatest, -least), ids, None, 64, 132, keys_resident=True)
+    worklist = jax.jit(lambda ids: plan((2, 8192, 8), (-greatest, -least), ids, None, 64, 132, keys_resident=True))(ids)
     table, is_dealt = np.array(worklist.items), np.arange(8) < np.array(worklist.counts)[:, None]
     items = Item(*table[is_dealt].T)
     assert sorted(zip(items.batch, items.head, items.start // 128, strict=True)) == list(np.ndindex(2, 8, 64))

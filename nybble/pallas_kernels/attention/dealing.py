@@ -21,7 +21,7 @@ class Deal(NamedTuple):
 
 def deal_by_head(xp: Any, costs: Any, workers: int) -> Deal:
     """For items that stream keys and values, of which the cache holds those of many heads."""
-    return _deal(xp, costs, np.arange(len(costs)), workers, section=8, levelled=0)
+    return _deal(xp, costs, xp.arange(len(costs)), workers, section=8, levelled=0)
 
 
 def deal_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) -> Deal:

@@ -16,7 +16,7 @@ def quantize_blocks(
     if passes.recipe.products:  # A spare slot must not reach a tensor scale.
         blocks = jnp.where(pattern.is_kept[:, None, None], blocks, 0)
     if passes.recipe.products and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
-        backward = _in_strips(passes, blocks.mT, pattern.transposed(), occasion, side=0) if for_backward else None
+        backward = _in_strips(passes, blocks, pattern.transposed(), occasion, side=0) if for_backward else None
         return backward, _in_strips(passes, blocks, pattern, occasion, side=1)
     plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, occasion, (for_backward, True))
     assert transposed is not None
@@ -26,12 +26,16 @@ def quantize_blocks(
 
 
 def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, occasion: Occasion, side: int) -> Weight:
-    """`blocks` are [slot, depth, column]. Those of a column that share a span are put in a strip, one span deep."""
+    """The blocks of a column of `pattern` that share a span are put in a strip, one span deep. None is transposed."""
     runs, block, per_span = pattern.runs(folding.SPAN), pattern.block, folding.SPAN // pattern.block
     strips, places = runs.by_slot(runs.run), pattern.rows % per_span
     sources = jnp.full((pattern.most_runs(folding.SPAN), per_span), pattern.capacity, jnp.int32)
     sources = sources.at[strips, places].set(jnp.arange(pattern.capacity, dtype=jnp.int32), mode="drop")
-    matrix = blocks.at[sources].get(mode="fill", fill_value=0).transpose(0, 3, 1, 2).reshape(-1, folding.SPAN)
-    operand = passes.quantize(matrix.T if side else matrix, Role.WEIGHT, occasion, (side == 0, side == 1))[side]
+    gathered = blocks.at[sources].get(mode="fill", fill_value=0)  # [strip, place, input, output]
+    if side:
+        matrix = gathered.transpose(1, 2, 0, 3).reshape(folding.SPAN, -1)
+    else:
+        matrix = gathered.transpose(0, 2, 1, 3).reshape(-1, folding.SPAN)
+    operand = passes.quantize(matrix, Role.WEIGHT, occasion, (side == 0, side == 1))[side]
     assert operand is not None
     return Weight(pattern, operand, strips * block, places * block)
