@@ -57,6 +57,7 @@ class LatentAttention(SelfAttention):
         self.kv_down = linear(width, kv_rank + rope_dim)
         self.kv_norm = RMSNorm(kv_rank, epsilon=norm_epsilon)
         self.kv_up = linear(kv_rank, heads * (head_dim + value_dim))
+        self.kv_down.fused, self.kv_up.fused = (kv_rank, rope_dim), (head_dim, value_dim)
         self.out = linear(heads * value_dim, width)
 
     def __call__(

@@ -49,6 +49,8 @@ class Projection(nnx.Module):
         if kernel.shape[-1] % parts:
             raise ValueError(f"parts = {parts} must divide the {kernel.shape[-1]} outputs.")
         self.recipe, self.backend, self.split = get_recipe(recipe), backend, UNSPLIT
+        self.fused: tuple[int, ...] = (kernel.shape[-1] // parts,) * parts
+        """The kernel stands for this many matrices, which take turns along its outputs, in runs of these widths."""
         self.kernel = nnx.Param(kernel if parts == 1 else kernel.reshape(*kernel.shape[:-1], parts, -1))
         self.quantized: QuantizedWeight | None = nnx.data(None)
         self.probe: Probe | None = nnx.data(None)

@@ -3,7 +3,9 @@
 import collections
 from typing import Any
 
+import jax
 from flax import nnx
+from jax.typing import ArrayLike
 
 from nybble.layers import MoE, NormalizedTransformer, Transformer
 from nybble.layers.linear import layers_of, linear_layers
@@ -26,7 +28,7 @@ def build_transformer(model: ModelConfig, **options: Any) -> Transformer:
     return kind(dense_layers=moe.dense_layers, moe_every=moe.every, **settings | options)
 
 
-def build_model(config: Config, vocab_size: int) -> Transformer:
+def build_model(config: Config, vocab_size: int, seed: ArrayLike | None = None) -> Transformer:
     precision = config.precision
     return build_transformer(
         config.model,
@@ -38,7 +40,7 @@ def build_model(config: Config, vocab_size: int) -> Transformer:
         backend=precision.backend,
         precision=precision.attention,
         attention_backend=precision.attention_backend,
-        rngs=nnx.Rngs(config.run.seed),
+        rngs=nnx.Rngs(jax.random.key(config.run.seed if seed is None else seed)),
     )
 
 

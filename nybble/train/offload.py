@@ -13,7 +13,7 @@ _IN_FLIGHT = 3
 def in_turns(update: Callable[..., Any], after_backward: jax.Array, *arguments: Any) -> tuple[Any, optax.OptState]:
     """`update(*arguments)`, given one parameter at a time, and none until `after_backward` has been computed.
 
-    The arguments are trees like the parameters, the parameters and the optimizer's state. It gives the last two anew.
+    The arguments are trees like the parameters, and the optimizer's state. It gives such a tree and the state.
     Left to itself, XLA fetches every moment as the step starts, and so saves no memory.
     """
     *trees, optimizer = arguments

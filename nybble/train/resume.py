@@ -22,12 +22,12 @@ def check_changes(saved: dict[str, Any], current: dict[str, Any], folder: Path) 
         # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
         if (before := saved["config"].get(key, value)) != value:
             # The `data` keys are free, since a corpus may move: the fingerprint compares what batch n holds.
-            fixed = key.startswith("model.") and key not in FREE_MODEL_KEYS
+            fixed = (key.startswith("model.") and key not in FREE_MODEL_KEYS) or key == "optimizer.name"
             (refused if fixed else allowed).append(_change(key, before, value))
     refused += _differences("the data's", saved["data"], current["data"])
     if refused:
         raise UserError(
-            f"{folder} holds a run with another model or other data:\n"
+            f"{folder} holds a run with another model, another optimizer or other data:\n"
             + "".join(f"- {change}\n" for change in refused)
             + "Undo that to resume it, or choose another run.dir to start afresh."
         )

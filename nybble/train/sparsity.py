@@ -30,7 +30,7 @@ class Restricted(NamedTuple):
     gradients: Parameters
     buffers: Parameters
     survivors: Parameters
-    """For each parameter, None or a mask outside which it and its moments are to be zero after the update."""
+    """As in the optimizer's `Gradients`."""
 
 
 @dataclasses.dataclass(frozen=True)

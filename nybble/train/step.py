@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from nybble.layers.sharding import placements, shard
 from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
-from nybble.train import mixtures, offload
+from nybble.train import mixtures
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
@@ -23,8 +23,9 @@ from nybble.train.gradients import Objective, Parameters, Statistics
 from nybble.train.hugging_face.loading import load_weights
 from nybble.train.layout import choose_axes, choose_stages, notes_on
 from nybble.train.model import abstract_model, build_model, describe_backends, flops_per_token
+from nybble.train.muon import Orthogonalizer
 from nybble.train.numerics import Numerics, Probes
-from nybble.train.optimizer import build_optimizer, build_schedule, clipped
+from nybble.train.optimizer import AdamW, Gradients, Muon, clipped
 from nybble.train.sparsity import build_sparsifier
 
 
@@ -42,9 +43,8 @@ class Program:
 
     def __init__(self, config: Config, vocab_size: int, devices: Sequence[jax.Device] | None = None) -> None:
         self._config, self._vocab_size, devices = config, vocab_size, devices or jax.devices()
-        # An argument of the step rather than a constant in it, so that runs with other seeds find it already compiled.
+        # An argument rather than a constant, so that runs with other seeds find their programs already compiled.
         self._seed = np.uint32(config.run.seed)
-        self._optimizer, self._schedule = build_optimizer(config), build_schedule(config)
         model = abstract_model(config, vocab_size)
         axes = choose_axes(config, model, len(devices))
         try:
@@ -59,7 +59,11 @@ class Program:
                 "processes with none. Start fewer, or set mesh.data=null."
             )
         self._objective = Objective(model, placements(model), choose_stages(config, model))
-        self._sparsifier = build_sparsifier(config, model, self._objective.placements[0], self.mesh.abstract_mesh)
+        layout = self._objective.placements[0], self.mesh.abstract_mesh
+        self._sparsifier = build_sparsifier(config, model, *layout)
+        self._optimizer = AdamW(config)
+        if config.optimizer.name == "muon":
+            self._optimizer = Muon(config, Orthogonalizer.of(model, *layout))
         self.notes = notes_on(config, axes, self._objective.placements[0], self._objective.stages)
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
         self.abstract_state = self._placed_state(self.mesh)
@@ -82,7 +86,7 @@ class Program:
         return 0 if self.mesh.devices.flat[0].platform == "cpu" else 2
 
     def initial_state(self) -> TrainState:
-        state = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))()
+        state = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))(self._seed)
         if self._config.model.init_from is None:
             return state
         jax.tree.map(lambda array: array.delete(), state.parameters)  # So that the two are never held together.
@@ -139,8 +143,8 @@ class Program:
     def _jit_update(self, state: TrainState) -> Any:
         return jax.jit(self._update, donate_argnums=0, out_shardings=(_shardings(state), None))
 
-    def _new_state(self) -> TrainState:
-        return self._state_of(*_arrays_of(build_model(self._config, self._vocab_size)))
+    def _new_state(self, seed: jax.Array) -> TrainState:
+        return self._state_of(*_arrays_of(build_model(self._config, self._vocab_size, seed)))
 
     def _state_of(self, parameters: Parameters, buffers: Parameters) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters), buffers)
@@ -156,7 +160,8 @@ class Program:
             memory = "pinned_host" if self._config.mesh.offload_optimizer else None
             if not isinstance(part, dict):
                 return place(part)
-            return jax.tree.map(functools.partial(place, memory=memory), part, self._objective.specs[0])
+            specs = flatten_dict(self._objective.specs[0])
+            return unflatten_dict({path: place(x, specs[path], memory) for path, x in flatten_dict(part).items()})
 
         state = jax.eval_shape(self._state_of, *_arrays_of(self._objective.model))
         optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
@@ -175,15 +180,6 @@ class Program:
         return jax.tree.map(place, batch)
 
     def _update(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[TrainState, dict[str, jax.Array]]:
-        def apply(gradients: Any, survivors: Any, parameters: Any, optimizer: optax.OptState) -> Any:
-            def clear(tree: Any) -> Any:
-                return jax.tree.map(lambda x, mask: x if mask is None else jnp.where(mask, x, 0), tree, survivors)
-
-            updates, updated = self._optimizer.update(gradients, optimizer, parameters)
-            updated = optax.tree.set(updated, **{name: clear(optax.tree.get(updated, name)) for name in ("mu", "nu")})
-            after = clear(optax.apply_updates(parameters, updates)), updated
-            return optax.tree.where(finite, after, (parameters, optimizer))
-
         def unless_skipped(new: jax.Array, old: jax.Array) -> jax.Array:
             return old if new is old else jnp.where(finite, new, old)
 
@@ -195,13 +191,11 @@ class Program:
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
         gradients = clipped(gradients, norm, self._config.optimizer.clip_norm)
         gradients = sparsifier.after_clipping(state.parameters, gradients, buffers)
-        run = functools.partial(offload.in_turns, apply, norm) if self._config.mesh.offload_optimizer else apply
-        parameters, optimizer = run(gradients, survivors, state.parameters, state.optimizer)
+        given = Gradients(gradients, survivors, norm, finite)
+        parameters, optimizer = self._optimizer.update(given, state.parameters, state.optimizer)
         settled = self._settled(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
         parameters, buffers = jax.tree.map(unless_skipped, settled, [parameters, state.buffers])
-        # The optimizer's own count, which leaves skipped steps out.
-        count = optax.tree.get_all_with_path(state.optimizer, "count")[0][-1]
-        metrics = {"loss": loss, "grad_norm": norm, "lr": jnp.asarray(self._schedule(count)), "skipped": ~finite}
+        metrics = {"loss": loss, "grad_norm": norm, "lr": self._optimizer.rate(state.optimizer), "skipped": ~finite}
         metrics |= mixtures.metrics(statistics) | sparsifier.metrics(buffers)
         return TrainState(step, parameters, optimizer, buffers), metrics
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 from nybble.train.config import load_config
-from nybble.train.optimizer import build_optimizer, build_schedule, clipped
+from nybble.train.optimizer import build_adamw, build_schedule, clipped
 
 
 def configure(steps=100, **settings):
@@ -40,7 +40,7 @@ def test_schedules(settings, expected):
 
 
 def test_updates_equal_optax_s_clipped_adamw_with_decay_on_matrices():
-    ours = build_optimizer(configure(schedule="constant", warmup_steps=0, lr=0.1))
+    ours = build_adamw(configure(schedule="constant", warmup_steps=0, lr=0.1))
     theirs = optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(0.1, b2=0.95, weight_decay=0.1, mask={"matrix": True, "gain": False}),
@@ -60,5 +60,5 @@ def test_updates_equal_optax_s_clipped_adamw_with_decay_on_matrices():
 
 def test_the_state_s_structure_does_not_depend_on_the_settings():
     configs = configure(), configure(clip_norm="null", schedule="constant", weight_decay=0)
-    first, second = (jax.tree.structure(build_optimizer(config).init({"w": jnp.ones(2)})) for config in configs)
+    first, second = (jax.tree.structure(build_adamw(config).init({"w": jnp.ones(2)})) for config in configs)
     assert first == second

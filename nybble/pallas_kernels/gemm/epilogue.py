@@ -28,7 +28,7 @@ class Epilogue:
     packed_groups: int | None = None
     """How many groups the output holds, if it is packed. A tile then stores only its own rows, and spare ones zeros."""
     transposed: bool = False
-    """Whether the output is the product's transpose. It must be in 16 bits, in which a warpgroup's pieces are square."""
+    """Whether the output is the product's transpose. That needs 16 bits, in which a warpgroup's pieces are square."""
 
     @property
     def parts(self) -> int:

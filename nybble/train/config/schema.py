@@ -42,8 +42,8 @@ class RunConfig(Section):
 class OptimizerConfig(Section):
     """The update rule and the learning rate's schedule."""
 
-    name: Literal["adamw"] = "adamw"
-    """The update rule."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """The update rule. [Muon](training.md#muon) takes the blocks' projections, and leaves the rest to AdamW."""
     lr: PositiveFloat = 3e-4
     """The peak learning rate."""
     schedule: Literal["cosine", "stable_decay", "constant"] = "cosine"
@@ -57,9 +57,11 @@ class OptimizerConfig(Section):
     final_lr_fraction: Fraction = 0.0
     """The floor of the rate, as a share of `lr`."""
     beta1: Decay = 0.9
-    """Decay of the gradient's running mean."""
+    """In AdamW, the decay of the gradient's running mean."""
     beta2: Decay = 0.95
-    """Decay of the squared gradient's running mean."""
+    """In AdamW, the decay of the squared gradient's running mean."""
+    momentum: Decay = 0.95
+    """In Muon, the decay of the gradient's running sum."""
     epsilon: PositiveFloat = 1e-8
     """Added to the root of the second moment."""
     weight_decay: NonNegativeFloat = 0.1
