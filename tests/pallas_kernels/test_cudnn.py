@@ -10,6 +10,7 @@ from attention_cases import by_definition, documents, inputs, with_gradients
 from helpers import assert_trees_close
 
 import nybble
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import cudnn
 from nybble.pallas_kernels.attention.cudnn import MOST_DOCUMENTS, find_documents
 
@@ -32,17 +33,24 @@ def test_offsets_are_used_only_where_they_say_all(ids, fit):
     assert find_documents(jnp.asarray(ids))[2] == fit
 
 
-def test_the_whole_mask_reaches_each_row_and_head(monkeypatch):
+@pytest.mark.parametrize("ids", [UNEVEN, RESUMED], ids=["offsets", "mask"])
+def test_documents_reach_each_row_and_head(ids, monkeypatch):
     """With plain JAX where cuDNN would be."""
 
-    def stand_in(q, k, v, *, scale, causal, window, mask):
+    def stand_in(q, k, v, *, scale, causal, window, mask=None, documents=None):
+        if documents is not None:
+            offsets = documents[1][:, None]
+            owners = jnp.sum((offsets >= 0) & (offsets <= jnp.arange(q.shape[1])[:, None]), -1)
+            mask = (owners[:, :, None] == owners[:, None])[:, None]
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, is_causal=causal)
 
     monkeypatch.setattr(cudnn, "cudnn_attention", stand_in)
+    arguments = inputs(512, jnp.float32, sizes=(16, 16))
     monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
-    arguments, options = inputs(512, jnp.float32, sizes=(16, 16)), {"segment_ids": UNEVEN, "window": 70}
-    actual = with_gradients(functools.partial(nybble.attention, backend="cudnn", **options), *arguments)
-    assert_trees_close(actual, with_gradients(lambda *qkv: by_definition(*qkv, **options)[0], *arguments), 1e-5)
+    monkeypatch.setattr(devices, "current", lambda: devices.Device("B200", (10, 0)))
+    actual = with_gradients(functools.partial(nybble.attention, backend="cudnn", segment_ids=ids), *arguments)
+    wanted = with_gradients(lambda *qkv: by_definition(*qkv, segment_ids=ids)[0], *arguments)
+    assert_trees_close(actual, wanted, 1e-5)
 
 
 @pytest.mark.gpu

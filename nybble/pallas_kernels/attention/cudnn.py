@@ -6,6 +6,8 @@ whole mask. That gives the same result, at a cost quadratic in length. Values of
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.private_jax import cudnn_attention
 
 MOST_DOCUMENTS = 64
-"""In a row. cuDNN keeps a whole row's softmax statistics for each."""
+"""In a row. Each costs cuDNN as much workspace as if it filled the row."""
 _LATENT_SIZES = 192, 128
 
 
@@ -48,7 +50,7 @@ def attend(
     segments = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
     q, k, v = (pad_to_multiple(x, 2, 1, 1) for x in (q, k, v))
     fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=band.window)
-    masked = functools.partial(_under_whole_mask, call, segments)
+    masked = functools.partial(_in_groups, jax.checkpoint(functools.partial(_under_whole_mask, call)), segments)
     knows_band = band.causal or band.window is None
     # Offsets count elements, and JAX gives the values those of the keys.
     has_offsets = (device.compute_capability or (0, 0)) >= (9, 0) and q.size < 2**31 and k.shape == v.shape
@@ -56,7 +58,8 @@ def attend(
         out = fused(q, k, v)
     elif knows_band and segments is not None and has_offsets:
         lengths, offsets, fit = find_documents(segments.queries)
-        out = jax.lax.cond(fit, functools.partial(fused, documents=(lengths, offsets)), masked, q, k, v)
+        packed = functools.partial(_in_groups, lambda given, *qkv: fused(*qkv, documents=given), (lengths, offsets))
+        out = jax.lax.cond(fit, packed, masked, q, k, v)
     else:
         out = masked(q, k, v)
     out = out[:, :length]
@@ -64,20 +67,23 @@ def attend(
 
 
 def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """One row and key-value head at a time, since cuDNN's workspace holds the scores of every head that it is given."""
-    (batch, length, heads, _), kv_heads, positions = q.shape, k.shape[2], jnp.arange(q.shape[1])
+    positions = jnp.arange(q.shape[1])
+    # cuDNN has no empty rows, so padding sees itself, and the caller clears it.
+    mask = visible(call.band, len(positions), segments, positions) | (positions[:, None] == positions)
+    return cudnn_attention(q, k, v, scale=call.scale, causal=call.band.causal, window=None, mask=mask[:, None])
 
-    @jax.checkpoint
-    def attend_group(given: tuple[list[jax.Array], Segments | None]) -> jax.Array:
-        qkv, ids = jax.tree.map(lambda x: x[None], given)
-        # cuDNN has no empty rows, so padding sees itself, and the caller clears it.
-        mask = visible(call.band, length, ids, positions) | (positions[:, None] == positions)
-        return cudnn_attention(*qkv, scale=call.scale, causal=call.band.causal, window=None, mask=mask[:, None])[0]
 
+def _in_groups(function: Callable[..., jax.Array], rows: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """`function(rows, q, k, v)` on one row and key-value head at a time, which bounds the memory that it needs.
+
+    A mask is as large as a head's scores. With offsets, cuDNN's workspace grows with heads times `MOST_DOCUMENTS`.
+    """
+    (batch, length, heads, _), kv_heads = q.shape, k.shape[2]
     groups = [
         jax.lax.collapse(x.reshape(batch, length, kv_heads, -1, x.shape[3]).swapaxes(1, 2), 0, 2) for x in (q, k, v)
     ]
-    out = jax.lax.map(attend_group, (groups, jax.tree.map(lambda ids: jnp.repeat(ids, kv_heads, 0), segments)))
+    rows = jax.tree.map(lambda x: jnp.repeat(x, kv_heads, 0), rows)
+    out = jax.lax.map(lambda given: function(*jax.tree.map(lambda x: x[None], given))[0], (rows, *groups))
     return out.reshape(batch, kv_heads, length, -1, v.shape[3]).swapaxes(1, 2).reshape(batch, length, heads, -1)
 
 
