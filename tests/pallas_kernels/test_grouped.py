@@ -106,9 +106,11 @@ SKEWED = 9000, 1100, 1536, [0, 1, 63, 64, 65, 5000, 0, 127, 128, 129, 1025, 512,
         pytest.param("bf16", "hopper", (7, 20, 30, [3, 4]), BF16, marks=slow),
         *[
             pytest.param(name, "hopper", SMALL, BF16, marks=exhaustive)
-            for name in ("nvfp4", "fp8_per_token", "fp8_blockwise", "quartet", "quartet2")
+            for name in ("nvfp4", "fp8_per_token", "fp8_blockwise", "quartet2")
         ],
-        *[pytest.param(name, "hopper", SKEWED, BF16, marks=gpu) for name in RECIPES],
+        # The loop changes basis in float32, and `quartet` in its inputs' type, which moves codes.
+        pytest.param("quartet", "hopper", SMALL, F32, marks=exhaustive),
+        *[pytest.param(name, "hopper", SKEWED, F32 if "quartet" in name else BF16, marks=gpu) for name in RECIPES],
         pytest.param("mxfp8", "hopper_exact", SKEWED, F32, marks=gpu),
         pytest.param("bf16", "hopper", (40000, 384, 640, [300, 17, 0, 683] * 40), BF16, marks=gpu),
     ],
