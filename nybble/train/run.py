@@ -27,7 +27,7 @@ from nybble.train.step import Program
 from nybble.train.storage import Remote
 
 # Machines may keep these in places of their own; the tokens are compared instead.
-_LOCAL_KEYS = ("data.train", "data.valid", "data.tokenizer", "data.cache_dir", "run.compile_cache")
+_LOCAL_KEYS = "data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "run.compile_cache"
 
 
 def train(config: Config) -> None:

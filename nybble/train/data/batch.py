@@ -12,8 +12,8 @@ class Batch(NamedTuple):
 
     Attributes:
         inputs: Token ids.
-        targets: The next token, or -1 where there is nothing to predict: in padding and, when documents are masked,
-            at a document's last token.
+        targets: The next token, or -1 where there is nothing to predict: in padding, in prompts and, when
+            documents are masked, at a document's last token.
         segment_ids: Numbers each row's documents from 1, in order; padding is 0. None when documents are not masked.
         positions: Counts from 0 in each segment; padding is 0. None when documents are not masked.
     """

@@ -8,7 +8,7 @@ import grain
 import numpy as np
 
 from nybble.train.data.batch import Batch
-from nybble.train.data.rows import Packer, Rows, Share
+from nybble.train.data.rows import Marked, Packer, Rows, Share
 from nybble.train.data.shuffle import shuffled_index
 
 # Packing holds the interpreter lock, so more threads would only take it from the training loop.
@@ -32,11 +32,13 @@ def ordered_batches(sources: Sequence[Rows], packer: Packer, share: Share) -> Ge
         yield from _prefetch(rows, packer, share, start=0)
 
 
-def _epochs(rows: Rows, key: str) -> grain.MapDataset[np.ndarray]:
+def _epochs(rows: Rows, key: str) -> grain.MapDataset[np.ndarray | Marked]:
     return grain.MapDataset.range(sys.maxsize).map(lambda position: rows[shuffled_index(position, len(rows), key)])
 
 
-def _prefetch(rows: grain.MapDataset[np.ndarray], packer: Packer, share: Share, start: int) -> Generator[Batch]:
+def _prefetch(
+    rows: grain.MapDataset[np.ndarray | Marked], packer: Packer, share: Share, start: int
+) -> Generator[Batch]:
     row_count = len(rows)
 
     def batch_from(first: int) -> Batch:

@@ -1,15 +1,21 @@
 """The token cache on disk.
 
-An entry is a folder. `tokens.bin` holds every document's ids, each document followed by the end token, as
-little-endian unsigned integers. `manifest.json` holds the format version, the integer type, the counts and the SHA-256
-of `tokens.bin`. The folder appears by a rename once both are on disk, so an entry that exists is whole.
+An entry is a folder, which appears by a rename once all of it is on disk. Integers are little-endian.
+
+- `tokens.bin`: every document's ids, as unsigned integers. Absent if the manifest names files to read in place.
+- `ends.bin`: how many tokens there are up to each document's end, as int64. Without it, end tokens end documents.
+- `answers.bin`: a byte for each token, 1 if it is to be learnt. Without it, all are.
+- `manifest.json`: the format version, the integer type, the counts, and a SHA-256 of all the above.
 """
 
+import bisect
+import contextlib
 import hashlib
+import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
 
@@ -22,12 +28,21 @@ from nybble.train.errors import UserError
 FORMAT = 1
 
 
+class TokenFile(NamedTuple):
+    path: str
+    dtype: str
+
+
 class Manifest(pydantic.BaseModel):
     format: int
     dtype: Literal["|u1", "<u2", "<u4"]
     documents: pydantic.PositiveInt
     tokens: pydantic.PositiveInt
     sha256: str
+    in_place: list[TokenFile] = []
+    has_ends: bool = False
+    has_answers: bool = False
+    skipped: pydantic.NonNegativeInt = 0
 
 
 class Chunk(NamedTuple):
@@ -35,11 +50,35 @@ class Chunk(NamedTuple):
 
     tokens: np.ndarray
     documents: int
+    ends: np.ndarray | None = None
+    """Counted from the chunk's start."""
+    answers: np.ndarray | None = None
+    skipped: int = 0
+    """Bad records."""
+
+
+class Joined:
+    """Arrays that are sliced as one."""
+
+    def __init__(self, parts: Sequence[np.ndarray]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        touched = range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop))
+        return np.concatenate(
+            [self._parts[n][max(start - self._starts[n], 0) : stop - self._starts[n]] for n in touched]
+        )
 
 
 class Entry(NamedTuple):
     manifest: Manifest
-    tokens: np.ndarray
+    tokens: np.ndarray | Joined
+    ends: np.ndarray | None
+    answers: np.ndarray | None
 
 
 def entry_folder(cache_dir: Path | None, key: Any) -> Path:
@@ -51,8 +90,13 @@ def entry_folder(cache_dir: Path | None, key: Any) -> Path:
     return cache_dir.expanduser() / f"v{FORMAT}-{digest[:32]}"
 
 
-def ensure_entry(folder: Path, vocab_size: int, make_chunks: Callable[[], Iterable[Chunk]]) -> bool:
-    """Writes the entry unless it exists or another process writes it first. Returns whether it was reused."""
+def ensure_entry(
+    folder: Path, vocab_size: int, make_chunks: Callable[[], Iterable[Chunk]], in_place: Sequence[TokenFile] = ()
+) -> bool:
+    """Writes the entry unless it exists or another process writes it first. Returns whether it was reused.
+
+    If the files `in_place` hold the chunks' tokens, these are not copied.
+    """
     try:
         if folder.exists():  # Checked before locking too, so that a read-only cache serves.
             return True
@@ -63,7 +107,7 @@ def ensure_entry(folder: Path, vocab_size: int, make_chunks: Callable[[], Iterab
             partial = folder.with_suffix(".partial")
             partial.mkdir(exist_ok=True)  # A writer that was killed leaves one, whose files are overwritten.
             try:
-                _write(partial, vocab_size, make_chunks())
+                _write(partial, vocab_size, make_chunks(), in_place)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -80,37 +124,65 @@ def open_entry(folder: Path) -> Entry:
         manifest = Manifest.model_validate_json((folder / "manifest.json").read_bytes())
         if manifest.format != FORMAT:
             raise _unusable(folder, f"it has format {manifest.format}, and this version reads format {FORMAT}")
-        tokens = np.memmap(folder / "tokens.bin", manifest.dtype, mode="r")
+        parts = [_map(*file) for file in manifest.in_place or [TokenFile(str(folder / "tokens.bin"), manifest.dtype)]]
+        tokens = parts[0] if len(parts) == 1 else Joined(parts)
+        ends = _map(folder / "ends.bin", "<i8") if manifest.has_ends else None
+        answers = _map(folder / "answers.bin", "?") if manifest.has_answers else None
     except pydantic.ValidationError as error:
         raise _unusable(folder, "manifest.json is damaged") from error
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise _unusable(folder, str(error)) from error
-    if len(tokens) != manifest.tokens:
-        raise _unusable(folder, f"tokens.bin holds {len(tokens):,} tokens of {manifest.tokens:,}")
-    # A plain view is several times quicker to slice than a memmap.
-    return Entry(manifest, np.asarray(tokens))
+    sizes = (
+        ("tokens", tokens, manifest.tokens),
+        ("ends", ends, manifest.documents),
+        ("answers", answers, manifest.tokens),
+    )
+    for name, array, size in sizes:
+        if array is not None and len(array) != size:
+            raise _unusable(folder, f"{name}.bin holds {len(array):,} {name} of {size:,}")
+    return Entry(manifest, tokens, ends, answers)
 
 
-def _write(folder: Path, vocab_size: int, chunks: Iterable[Chunk]) -> None:
+def _map(path: Path | str, dtype: str) -> np.ndarray:
+    if np.dtype(dtype).kind not in "biu":
+        raise ValueError(f"{dtype} is not a type of integer")
+    return np.asarray(np.memmap(path, dtype, mode="r"))  # A plain view is several times quicker to slice.
+
+
+def _write(folder: Path, vocab_size: int, chunks: Iterable[Chunk], in_place: Sequence[TokenFile]) -> None:
     dtype = np.min_scalar_type(vocab_size - 1).newbyteorder("<")
-    digest, documents, tokens = hashlib.sha256(), 0, 0
-    with (folder / "tokens.bin").open("wb") as file:
+    documents = tokens = skipped = 0
+    digests: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        files: dict[str, IO[bytes]] = {}
+
+        def append(name: str, array: np.ndarray) -> None:
+            digests.setdefault(name, hashlib.sha256()).update(data := array.tobytes())
+            if name != "tokens" or not in_place:
+                if name not in files:
+                    files[name] = stack.enter_context((folder / f"{name}.bin").open("wb"))
+                files[name].write(data)
+
         for chunk in chunks:
-            data = chunk.tokens.astype(dtype).tobytes()
-            file.write(data)
-            digest.update(data)
-            documents += chunk.documents
-            tokens += len(chunk.tokens)
-        _sync(file)
-    manifest = {
-        "format": FORMAT,
-        "dtype": dtype.str,
-        "documents": documents,
-        "tokens": tokens,
-        "sha256": digest.hexdigest(),
-    }
+            append("tokens", chunk.tokens.astype(dtype))
+            if chunk.ends is not None:
+                append("ends", chunk.ends.astype("<i8") + tokens)
+            if chunk.answers is not None:
+                append("answers", chunk.answers)
+            documents, tokens, skipped = (
+                documents + chunk.documents,
+                tokens + len(chunk.tokens),
+                skipped + chunk.skipped,
+            )
+        for each in files.values():
+            _sync(each)
+    whole, *others = digests.values()
+    for digest in others:
+        whole.update(digest.digest())
+    manifest = {"format": FORMAT, "dtype": dtype.str, "documents": documents, "tokens": tokens}
+    extras = {"in_place": in_place, "has_ends": "ends" in files, "has_answers": "answers" in files, "skipped": skipped}
     with (folder / "manifest.json").open("w") as file:
-        json.dump(manifest, file, indent=2)
+        json.dump(manifest | {"sha256": whole.hexdigest()} | {k: v for k, v in extras.items() if v}, file, indent=2)
         _sync(file)
 
 

@@ -82,7 +82,12 @@ class DataConfig(Section):
     end_token: pydantic.StrictStr | pydantic.StrictInt | None = None
     """The token, or its id, that ends each document. By default the tokenizer's own."""
     text_field: str = "text"
-    """The JSON Lines field or Parquet column that holds a document's text."""
+    """The JSON Lines field or Parquet column that holds a document's text. A record without it may be a
+    [chat, or a prompt and its completion](data.md#chats-and-completions)."""
+    chat_template: PathText | None = None
+    """How a chat is laid out: `chatml`, or a file with a Jinja template. By default the tokenizer's own."""
+    skip_bad_records: bool = False
+    """Pass over records that cannot be read, and count them, rather than stop at the first."""
     seq_len: pydantic.PositiveInt = 1024
     """Tokens in a row."""
     batch_size: pydantic.PositiveInt = 16

@@ -3,7 +3,7 @@
 import io
 import logging
 import zlib
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +12,8 @@ import rich.markup
 import rich.progress
 
 from nybble.train.data.decoding import File
-from nybble.train.data.readers import Piece, read_pieces
+from nybble.train.data.readers import read_records
+from nybble.train.data.records import BadRecord, Record
 from nybble.train.errors import UserError
 from nybble.train.storage import Remote
 
@@ -22,7 +23,7 @@ _STAMPED_BYTES = 1 << 16
 _log = logging.getLogger(__name__)
 
 
-def read_files(files: list[File], text_field: str, name: str) -> Generator[Piece]:
+def read_files(files: list[File], text_field: str, name: str, reject: Callable[[BadRecord], None]) -> Generator[Record]:
     """Reads the files of the source `name` in turn, with a progress bar if that may take a while."""
     sizes = [path.size() if isinstance(path, Remote) else path.stat().st_size for path in files]
     console = rich.console.Console(stderr=True)
@@ -32,8 +33,8 @@ def read_files(files: list[File], text_field: str, name: str) -> Generator[Piece
         task = progress.add_task(f"Tokenising {rich.markup.escape(name)}", total=sum(sizes))
         for path, size in zip(files, sizes, strict=True):
             with _open(path) as file:
-                for piece in read_pieces(file, path, text_field):
-                    yield piece
+                for record in read_records(file, path, text_field, reject):
+                    yield record
                     blank.pop(path, None)
                     if not quiet and not file.closed:
                         progress.update(task, completed=done + file.tell())

@@ -4,7 +4,7 @@ import glob
 import os
 from pathlib import Path
 
-from nybble.train.data import stdlib
+from nybble.train.data import megatron, stdlib
 from nybble.train.data.config import RANDOM, Source
 from nybble.train.data.decoding import File
 from nybble.train.data.readers import CORPUS_SUFFIXES, format_suffix
@@ -17,6 +17,7 @@ def find_files(source: Source) -> list[File]:
     files: dict[str, File] = {}
     for pattern in source.path:
         for file in _remote_files(pattern) if is_url(pattern) else _local_files(pattern):
+            file = megatron.index_of(file) or file
             # A link is kept rather than its target, since the name gives the format.
             files.setdefault(identity(file), file)
     return list(files.values())
@@ -69,6 +70,8 @@ def _expand(pattern: str) -> list[Path]:
         return _corpus_files(path, _glob_files(f"{glob.escape(str(path))}/**"))
     if path.exists(follow_symlinks=False):
         return [path]
+    if index := megatron.index_of(path):
+        return [index]
     looked_in = "" if path.is_absolute() else f" (from {Path.cwd()})"
     if glob.escape(expanded) == expanded:
         raise UserError(f"{pattern}: no such file or folder{looked_in}")
@@ -87,7 +90,7 @@ def _builtin_files(name: str) -> list[Path]:
 
 def _corpus_files[T: (Path, Remote)](folder: T, everything: list[T]) -> list[T]:
     """Takes only corpus formats, so that a README or a download script beside the data is not trained on."""
-    if files := [path for path in everything if format_suffix(path) in CORPUS_SUFFIXES]:
+    if files := [path for path in everything if format_suffix(path) in CORPUS_SUFFIXES or megatron.index_of(path)]:
         return files
     raise UserError(
         f"{folder}: holds no file ending in {', '.join(CORPUS_SUFFIXES)}; "

@@ -1,18 +1,23 @@
 """From a `DataConfig` to the batches of a run."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Generator, Iterable
 from typing import Any
+
+import numpy as np
 
 from nybble.train.data import cache
 from nybble.train.data.batch import Batch
 from nybble.train.data.config import RANDOM, DataConfig
 from nybble.train.data.preparation import prepare_with
-from nybble.train.data.rows import Packer, RandomRows, Rows, Share, StreamRows
+from nybble.train.data.rows import MarkedRows, Packer, RandomRows, Rows, Share, StreamRows
 from nybble.train.data.tokenizer import load_tokenizer
 from nybble.train.errors import UserError
 
 _RANDOM_BATCHES = {"train": 1 << 32, "valid": 4}
+
+_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Data:
 
 def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Data:
     """Opens the data, and first tokenises whatever the cache lacks. `vocab_size` is the model's, if the user set it."""
-    tokenizer = load_tokenizer(config.tokenizer, config.end_token)
+    tokenizer = load_tokenizer(config.tokenizer, config.end_token, config.chat_template)
     if vocab_size is None:
         vocab_size = tokenizer.vocab_size
     elif vocab_size < tokenizer.vocab_size:
@@ -65,11 +70,15 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Dat
         split: [cache.open_entry(source.folder) for source in prepared if source.split == split]
         for split in ("train", "valid")
     }
+    rows_of = {
+        split: [_cut(entry, source.name, config) for entry, source in zip(each, getattr(config, split), strict=False)]
+        for split, each in entries.items()
+    }
 
     def open_split(split: str, share: Share) -> tuple[list[Rows], Packer]:
         packer = Packer(len(share.rows), config.seq_len, tokenizer.end_token, config.mask_documents)
         if not any(source.is_random for source in getattr(config, split)):
-            return [StreamRows(entry.tokens, config.seq_len) for entry in entries[split]], packer
+            return rows_of[split], packer
         rows = RandomRows(_RANDOM_BATCHES[split] * config.batch_size, config.seq_len, vocab_size, stream=split)
         # End tokens drawn by chance would shorten attention, and so flatter a benchmark.
         return [rows], dataclasses.replace(packer, end_token=None)
@@ -98,3 +107,19 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Dat
 
     valid_fingerprint = [entry.manifest.sha256 for entry in entries["valid"]]
     return Data(vocab_size, fingerprint, valid_fingerprint, config.batch_size, train, valid)
+
+
+def _cut(entry: cache.Entry, name: str, config: DataConfig) -> Rows:
+    if entry.ends is None:
+        return StreamRows(entry.tokens, config.seq_len)
+    if entry.answers is not None:
+        if not config.mask_documents:
+            raise UserError(f"{name}: examples with answers need data.mask_documents=true")
+        if long := np.count_nonzero(np.diff(entry.ends, prepend=0) > config.seq_len + 1):
+            _log.warning(
+                "%s: %d of %d examples are longer than data.seq_len; each goes on in a row that does not see its start",
+                *(name, long, len(entry.ends)),
+            )
+    if not len(rows := MarkedRows(entry, config.seq_len)):
+        raise UserError(f"{name}: holds a single token, so there is nothing to predict")
+    return rows

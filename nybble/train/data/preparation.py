@@ -2,24 +2,23 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from nybble.train.data import cache
+from nybble.train.data import cache, megatron
 from nybble.train.data.config import DataConfig, Source
 from nybble.train.data.corpus import read_files, stamp
 from nybble.train.data.decoding import File
+from nybble.train.data.encoding import encode
 from nybble.train.data.files import find_files, identity
-from nybble.train.data.readers import Piece
+from nybble.train.data.records import BadRecord
 from nybble.train.data.tokenizer import Tokenizer, load_tokenizer
 from nybble.train.errors import UserError
 
-# One call of the tokenizer takes this much: enough to occupy every core, and the bound on memory.
-_GROUP_CHARACTERS = 1 << 21
-_GROUP_PIECES = 1 << 13
+_FAULTS_SHOWN = 5
 
 _log = logging.getLogger(__name__)
 
@@ -35,6 +34,7 @@ class Prepared:
     tokens: int
     folder: Path
     reused: bool
+    skipped: int
 
     def __str__(self) -> str:
         return (
@@ -46,7 +46,7 @@ class Prepared:
 
 def prepare(config: DataConfig) -> list[Prepared]:
     """Brings the cache up to date. Lists the training sources, then the validation ones; random tokens need none."""
-    return prepare_with(config, load_tokenizer(config.tokenizer, config.end_token))
+    return prepare_with(config, load_tokenizer(config.tokenizer, config.end_token, config.chat_template))
 
 
 def prepare_with(config: DataConfig, tokenizer: Tokenizer) -> list[Prepared]:
@@ -74,41 +74,47 @@ def _warn_of_overlap(found: list[tuple[str, Source, list[File]]]) -> None:
 def _prepare_source(
     split: str, source: Source, files: list[File], config: DataConfig, tokenizer: Tokenizer
 ) -> Prepared:
-    stamps = [stamp(path) for path in files]
+    indices = [index for index in map(megatron.index_of, files) if index]
+    if 0 < len(indices) < len(files):
+        raise UserError(f"{source.name}: holds both Megatron's files and others; name only the one kind or the other")
+    watched = [*files, *(index.with_suffix(".bin") for index in indices)]
+    stamps = [stamp(path) for path in watched]
 
     def chunks() -> Iterator[cache.Chunk]:
-        empty = True
-        with closing(read_files(files, config.text_field, source.name)) as pieces:
-            for group in _groups(pieces):
-                chunk = _encode(group, tokenizer)
-                empty = empty and len(chunk.tokens) == chunk.documents
-                yield chunk
-        if empty:
-            raise UserError(f"{source.name}: holds no text")
-        for path, before in zip(files, stamps, strict=True):
+        for index in indices:
+            yield from megatron.read_chunks(index, tokenizer.vocab_size)
+        if not indices:
+            yield from _tokenise(files, config, tokenizer, source.name)
+        for path, before in zip(watched, stamps, strict=True):
             if stamp(path) != before:
                 raise UserError(f"{path}: changed while it was being read; start again once it is complete")
 
-    folder = cache.entry_folder(config.cache_dir, [tokenizer.identity, tokenizer.end_token, config.text_field, stamps])
-    reused = cache.ensure_entry(folder, tokenizer.vocab_size, chunks)
+    template = tokenizer.chat_template and [tokenizer.chat_template.source, tokenizer.chat_template.special_tokens]
+    key = [tokenizer.identity, tokenizer.end_token, template, config.text_field, config.skip_bad_records, stamps]
+    folder = cache.entry_folder(config.cache_dir, key)
+    reused = cache.ensure_entry(folder, tokenizer.vocab_size, chunks, [megatron.token_file(index) for index in indices])
     manifest = cache.open_entry(folder).manifest
-    return Prepared(split, source.name, len(files), manifest.documents, manifest.tokens, folder, reused)
+    if manifest.skipped:
+        _log.warning("%s: bad records skipped: %s", source.name, f"{manifest.skipped:,}")
+    return Prepared(
+        split, source.name, len(files), manifest.documents, manifest.tokens, folder, reused, manifest.skipped
+    )
 
 
-def _groups(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
-    group: list[Piece] = []
-    characters = 0
-    for piece in pieces:
-        group.append(piece)
-        characters += len(piece.text)
-        if characters >= _GROUP_CHARACTERS or len(group) >= _GROUP_PIECES:
-            yield group
-            group, characters = [], 0
-    if group:
-        yield group
+def _tokenise(files: list[File], config: DataConfig, tokenizer: Tokenizer, name: str) -> Iterator[cache.Chunk]:
+    skipped, empty = 0, True
 
+    def reject(fault: BadRecord) -> None:
+        nonlocal skipped
+        if not config.skip_bad_records:
+            raise fault
+        if (skipped := skipped + 1) <= _FAULTS_SHOWN:
+            _log.warning("skipping %s", fault)
 
-def _encode(group: list[Piece], tokenizer: Tokenizer) -> cache.Chunk:
-    encoded = tokenizer.encode_batch([piece.text for piece in group])
-    ends = np.cumsum([len(ids) for ids in encoded])[[piece.ends_document for piece in group]]
-    return cache.Chunk(np.insert(np.concatenate(encoded), ends, tokenizer.end_token), len(ends))
+    with closing(read_files(files, config.text_field, name, reject)) as records:
+        for chunk in encode(records, tokenizer, name, reject):
+            empty = empty and len(chunk.tokens) == chunk.documents
+            yield chunk
+    if empty:
+        raise UserError(f"{name}: holds no text" + f" but for {skipped:,} bad records" * bool(skipped))
+    yield cache.Chunk(np.empty(0, int), 0, skipped=skipped)

@@ -1,13 +1,14 @@
-"""Streams the documents of a text, JSON Lines or Parquet file."""
+"""Streams the records of a text, JSON Lines or Parquet file."""
 
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import Any
 
-from nybble.train.data.decoding import COMPRESSION_SUFFIXES, File, check_text, find_surrogate, open_text
+from nybble.train.data.decoding import COMPRESSION_SUFFIXES, File, check_text, open_text
+from nybble.train.data.records import BadRecord, Piece, Record, choose_fields, describe, interpret
 from nybble.train.errors import UserError
 
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -21,31 +22,34 @@ _PARQUET_BATCH_ROWS = 256
 _UP_TO_LAST_SPACE = re.compile(r".*\S(?= \S)", re.DOTALL)
 
 
-class Piece(NamedTuple):
-    """A document, or a part of one that may be too long to hold in memory."""
-
-    text: str
-    ends_document: bool = True
-
-
 def format_suffix(path: File) -> str:
     """The suffix that names the format: `.jsonl` for `books.JSONL.gz`."""
     name = PurePath(path.name.lower())
     return (name.with_suffix("") if name.suffix in COMPRESSION_SUFFIXES else name).suffix
 
 
-def read_pieces(file: io.BufferedReader, path: File, text_field: str) -> Iterator[Piece]:
-    """Reads `file`, which was opened from `path`, and leaves out blank documents."""
+def read_records(
+    file: io.BufferedReader, path: File, text_field: str, reject: Callable[[BadRecord], None]
+) -> Iterator[Record]:
+    """Reads `file`, which was opened from `path`, less blank documents. `reject` may raise what it is given."""
     suffix = format_suffix(path)
     if suffix in (".csv", ".tsv"):
         raise UserError(f"{path}: tables are not read; convert it to JSON Lines or Parquet")
-    if suffix == ".parquet":
-        texts = _read_parquet(file, path, text_field)
-    elif suffix in _JSON_LINES_SUFFIXES:
-        texts = _read_json_lines(file, path, text_field)
-    else:
-        return _read_text(file, path)
-    return (Piece(text) for text in texts if text.strip())
+    if suffix in (".bin", ".idx"):
+        raise UserError(f"{path}: Megatron's data needs both its .bin and its .idx, side by side on a disk or a mount")
+    if suffix not in (".parquet", *_JSON_LINES_SUFFIXES):
+        yield from _read_text(file, path)
+        return
+    entries = _read_parquet(file, path, text_field) if suffix == ".parquet" else _read_lines(file, path)
+    for number, entry in entries:
+        place = f"{path}, {'line' if isinstance(entry, str) else 'row'} {number}"
+        try:
+            record = interpret(_parse_line(entry, path, number) if isinstance(entry, str) else entry, text_field, place)
+        except BadRecord as fault:
+            reject(fault)
+            continue
+        if not isinstance(record, Piece) or record.text.strip():
+            yield record
 
 
 def _read_text(file: io.BufferedReader, path: File) -> Iterator[Piece]:
@@ -66,37 +70,38 @@ def _read_text(file: io.BufferedReader, path: File) -> Iterator[Piece]:
         yield Piece(pending)
 
 
-def _read_json_lines(file: io.BufferedReader, path: File, text_field: str) -> Iterator[str]:
+def _read_lines(file: io.BufferedReader, path: File) -> Iterator[tuple[int, Any]]:
     with open_text(file, path) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS), ""), start=1):
-            place = f"{path}, line {number}"
             if len(line) == MAX_LINE_CHARACTERS:
-                raise UserError(f"{place}: a line must be shorter than {MAX_LINE_CHARACTERS:,} characters")
-            check_text(line, path, number)
+                raise UserError(
+                    f"{path}, line {number}: a line must be shorter than {MAX_LINE_CHARACTERS:,} characters"
+                )
             # Files joined by `cat` keep their byte-order marks.
             if line := line.removeprefix("\ufeff").rstrip():
-                record = _parse_record(line, place)
-                if text_field not in record:
-                    raise _missing_field(place, text_field, record)
-                yield _checked_string(record[text_field], place, text_field)
+                yield number, line
 
 
-def _parse_record(line: str, place: str) -> dict[str, Any]:
-    expected = "JSON Lines has one whole object on each line"
+def _parse_line(line: str, path: File, number: int) -> dict[str, Any]:
+    place, expected = f"{path}, line {number}", "JSON Lines has one whole object on each line"
+    try:
+        check_text(line, path, number)
+    except UserError as error:
+        raise BadRecord(str(error)) from error
     if line.startswith("["):
-        raise UserError(f"{place}: found a JSON array; {expected}, which `jq -c '.[]'` makes from an array")
+        raise BadRecord(f"{place}: found a JSON array; {expected}, which `jq -c '.[]'` makes from an array")
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise UserError(f"{place}, column {error.colno}: {error.msg.removesuffix(' at')}; {expected}") from error
+        raise BadRecord(f"{place}, column {error.colno}: {error.msg.removesuffix(' at')}; {expected}") from error
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{place}: the JSON is nested too deeply or holds too long a number") from error
+        raise BadRecord(f"{place}: the JSON is nested too deeply or holds too long a number") from error
     if not isinstance(record, dict):
-        raise UserError(f"{place}: found {_describe(record)}; {expected}")
+        raise BadRecord(f"{place}: found {describe(record)}; {expected}")
     return record
 
 
-def _read_parquet(file: io.BufferedReader, path: File, text_field: str) -> Iterator[str]:
+def _read_parquet(file: io.BufferedReader, path: File, text_field: str) -> Iterator[tuple[int, Any]]:
     try:
         import pyarrow
         import pyarrow.parquet
@@ -108,28 +113,8 @@ def _read_parquet(file: io.BufferedReader, path: File, text_field: str) -> Itera
         table = pyarrow.parquet.ParquetFile(
             file, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
         )
-        if text_field not in table.schema_arrow.names:
-            raise _missing_field(str(path), text_field, table.schema_arrow.names)
-        batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=[text_field], use_threads=False)
-        values = (value for batch in batches for value in batch.column(0).to_pylist())
-        for number, value in enumerate(values, start=1):
-            yield _checked_string(value, f"{path}, row {number}", text_field)
+        columns = choose_fields(table.schema_arrow.names, text_field, str(path))
+        batches = table.iter_batches(_PARQUET_BATCH_ROWS, columns=columns, use_threads=False)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
     except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
         raise UserError(f"{path}: truncated, damaged or not Parquet: {error}") from error
-
-
-def _checked_string(value: Any, place: str, text_field: str) -> str:
-    if not isinstance(value, str):
-        raise UserError(f"{place}: {text_field!r} must be a string, but is {_describe(value)}")
-    if (index := find_surrogate(value)) >= 0:
-        raise UserError(f"{place}: {text_field!r} holds {value[index]!a}, which is only half of a Unicode character")
-    return value
-
-
-def _missing_field(place: str, text_field: str, fields: Iterable[str]) -> UserError:
-    found = ", ".join(map(repr, fields)) or "none"
-    return UserError(f"{place}: no field {text_field!r} (found {found}); data.text_field names the one with the text")
-
-
-def _describe(value: Any) -> str:
-    return "null" if value is None else f"a value of type {type(value).__name__}"

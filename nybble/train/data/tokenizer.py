@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from nybble.train.data.config import BYTES
+from nybble.train.data.chat import CHATML, ChatTemplate
+from nybble.train.data.config import BYTES, DataConfig
 from nybble.train.errors import UserError
 
 # UTF-8 never uses this byte, so it can end documents without a 257th token.
 _END_BYTE = 0xFF
+_TEMPLATE_FILE = "chat_template.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>")
 
 
@@ -28,10 +30,11 @@ class Tokenizer:
     end_token: int
     encode_batch: Callable[[list[str]], list[np.ndarray]]
     decode: Callable[[list[int]], str]
+    chat_template: ChatTemplate | None
 
 
-def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
-    """Loads what `data.tokenizer` names; `end_token` is `data.end_token`."""
+def load_tokenizer(name: str, end_token: str | int | None = None, chat_template: str | None = None) -> Tokenizer:
+    """Loads what `data.tokenizer` names. The other arguments are the `data` keys of their names."""
     if name == BYTES:
         vocabulary = {chr(byte): byte for byte in range(128)}
         end = _token_id(_END_BYTE if end_token is None else end_token, vocabulary, 256)
@@ -41,6 +44,7 @@ def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
             end,
             lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
             lambda ids: bytes(ids).decode(errors="replace"),
+            _chat_template(chat_template, None),
         )
 
     path = _locate(name)
@@ -59,17 +63,20 @@ def load_tokenizer(name: str, end_token: str | int | None = None) -> Tokenizer:
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     identity = hashlib.sha256(json.dumps(specification).encode()).hexdigest()
-    return Tokenizer(identity, vocab_size, _token_id(end_token, vocabulary, vocab_size), encode_batch, encoder.decode)
+    end = _token_id(end_token, vocabulary, vocab_size)
+    return Tokenizer(identity, vocab_size, end, encode_batch, encoder.decode, _chat_template(chat_template, path))
 
 
-def save_tokenizer(name: str, end_token: str | int | None, folder: Path) -> int:
+def save_tokenizer(config: DataConfig, folder: Path) -> int:
     """Writes the files that transformers reads, and gives the end token."""
-    end, settings = load_tokenizer(name, end_token).end_token, dict[str, Any]()
-    if name == BYTES:
+    tokenizer = load_tokenizer(config.tokenizer, config.end_token, config.chat_template)
+    end, settings = tokenizer.end_token, dict[str, Any]()
+    if config.tokenizer == BYTES:
         specification = _byte_specification()
     else:
-        specification, beside = _read_json(path := _locate(name)), path.with_name("tokenizer_config.json")
-        settings = _read_json(beside) if beside.exists() else {}
+        specification, settings = _read_json(path := _locate(config.tokenizer)), _settings_beside(path)
+    if tokenizer.chat_template:
+        settings["chat_template"] = tokenizer.chat_template.source
     spelling = {token_id: token for token, token_id in _compile(specification, folder).get_vocab().items()}[end]
     settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": spelling}
     for file, content in (("tokenizer.json", specification), ("tokenizer_config.json", settings)):
@@ -106,8 +113,9 @@ def _download(name: str) -> Path:
 
     try:
         path = huggingface_hub.hf_hub_download(name, "tokenizer.json")
-        with contextlib.suppress(EntryNotFoundError):  # Optional; it lands beside the other.
-            huggingface_hub.hf_hub_download(name, "tokenizer_config.json")
+        for optional in ("tokenizer_config.json", _TEMPLATE_FILE):  # They land beside it.
+            with contextlib.suppress(EntryNotFoundError):
+                huggingface_hub.hf_hub_download(name, optional)
     except Exception as error:  # The client's network errors have no common base.
         raise UserError(
             f"data.tokenizer: {name!r} is not `{BYTES}`, a file or a folder, "
@@ -141,11 +149,33 @@ def _compile(specification: dict[str, Any], path: Path) -> Any:
         raise UserError(f"data.tokenizer: {path}: not a Hugging Face tokenizer.json: {error}") from error
 
 
-def _infer_end_token(path: Path, vocabulary: Mapping[str, int]) -> str:
+def _settings_beside(path: Path) -> dict[str, Any]:
     settings = path.with_name("tokenizer_config.json")
-    declared = _read_json(settings).get("eos_token") if settings.exists() else None
-    if isinstance(declared, dict):
-        declared = declared.get("content")
+    return _read_json(settings) if settings.exists() else {}
+
+
+def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in settings.items()}
+    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
+
+
+def _chat_template(choice: str | None, tokenizer: Path | None) -> ChatTemplate | None:
+    settings = _settings_beside(tokenizer) if tokenizer else {}
+    if choice is None and tokenizer and tokenizer.with_name(_TEMPLATE_FILE).exists():
+        choice = str(tokenizer.with_name(_TEMPLATE_FILE))
+    source = CHATML if choice else settings.get("chat_template")
+    if choice and choice != "chatml":
+        try:
+            source = Path(choice).expanduser().read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"data.chat_template is `chatml` or a file in UTF-8: {error}") from error
+    elif isinstance(source, list):
+        source = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}.get("default")
+    return ChatTemplate(source, _special_tokens(settings)) if isinstance(source, str) else None
+
+
+def _infer_end_token(path: Path, vocabulary: Mapping[str, int]) -> str:
+    declared = _special_tokens(_settings_beside(path)).get("eos_token")
     names = [declared] if isinstance(declared, str) else _USUAL_END_TOKENS
     candidates = [name for name in names if name in vocabulary]
     if len(candidates) == 1:

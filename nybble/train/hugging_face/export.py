@@ -33,7 +33,7 @@ def export(run: Path, out: Path, dtype: str) -> None:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
             (draft := Path(scratch, "model")).mkdir()
-            end_token = save_tokenizer(config.data.tokenizer, config.data.end_token, draft)
+            end_token = save_tokenizer(config.data, draft)
             more = {"dtype": dtype, "max_position_embeddings": length, "bos_token_id": None, "eos_token_id": end_token}
             write_json(draft / "config.json", theirs | more)
             write_tensors(draft, tensors_of(abstract_model(config, vocab_size), arrays, theirs, dtype))

@@ -3,7 +3,7 @@ import tracemalloc
 
 import pytest
 
-from nybble.train.data import cache, preparation, prepare, readers
+from nybble.train.data import cache, encoding, prepare, readers
 from nybble.train.errors import UserError
 
 
@@ -26,7 +26,7 @@ def test_documents_are_joined_by_the_end_token_once(write_corpus, make_config):
 
 def test_pieces_and_groups_leave_no_trace(tmp_path, make_config, write_tokenizer, monkeypatch):
     monkeypatch.setattr(readers, "PIECE_CHARACTERS", 16)
-    monkeypatch.setattr(preparation, "_GROUP_CHARACTERS", 40)
+    monkeypatch.setattr(encoding, "_GROUP_CHARACTERS", 40)
     (tmp_path / "a.txt").write_text("one two\nthree " * 50)
     (source,) = prepare(make_config(train=tmp_path / "a.txt", tokenizer=write_tokenizer()))
     assert (source.documents, tokens(source)) == (1, [1, 2, 3] * 50 + [4])
@@ -52,10 +52,21 @@ def test_changed_setting_or_tokenizer_is_noticed(tmp_path, make_config, write_to
 
 
 def test_file_that_changes_while_read_is_refused(write_corpus, make_config, monkeypatch):
-    encode = preparation._encode
-    monkeypatch.setattr(preparation, "_encode", lambda *args: write_corpus("a.jsonl", ["a", "b"]) and encode(*args))
+    encode = encoding._encode_text
+    monkeypatch.setattr(encoding, "_encode_text", lambda *args: write_corpus("a.jsonl", ["a", "b"]) and encode(*args))
     with pytest.raises(UserError, match="changed while it was being read"):
         prepare(make_config(train=write_corpus("a.jsonl", ["a"])))
+
+
+def test_bad_records_are_skipped_only_on_request_and_counted_at_every_start(tmp_path, make_config, caplog):
+    (path := tmp_path / "a.jsonl").write_bytes(b'{"text": "a"}\n{"text"\n{"text": "\xff"}\n{"text": 1}\n{"text": "b"}')
+    for reused in (False, True):
+        caplog.clear()
+        (source,) = prepare(make_config(train=path, skip_bad_records=True))
+        assert (tokens(source), source.skipped, source.reused) == (list(b"a\xffb\xff"), 3, reused)
+        assert "bad records skipped: 3" in caplog.text
+    with pytest.raises(UserError, match="line 2"):
+        prepare(make_config(train=path))
 
 
 @pytest.mark.parametrize("texts", [[], ["", " "]])

@@ -25,11 +25,14 @@ COMPRESSORS = {
 
 @pytest.fixture
 def read(tmp_path):
+    def reject(fault):
+        raise fault
+
     def read(name, content, text_field="text"):
         path = tmp_path / name
         path.write_bytes(content)
         with path.open("rb") as file:
-            return list(readers.read_pieces(file, path, text_field))
+            return list(readers.read_records(file, path, text_field, reject))
 
     return read
 

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nybble.train.data import cache, load, preparation, prepare
+from nybble.train.data import cache, encoding, load, prepare
 from nybble.train.data.config import Source
 from nybble.train.data.files import find_files
 from nybble.train.errors import UserError
@@ -79,8 +79,8 @@ def test_a_replaced_object_is_tokenised_again(bucket, make_config):
 
 
 def test_an_object_replaced_while_read_is_refused(bucket, make_config, monkeypatch):
-    encode = preparation._encode
-    monkeypatch.setattr(preparation, "_encode", lambda *args: bucket.update({"b/set/a.txt": b"z"}) or encode(*args))
+    encode = encoding._encode_text
+    monkeypatch.setattr(encoding, "_encode_text", lambda *args: bucket.update({"b/set/a.txt": b"z"}) or encode(*args))
     with pytest.raises(UserError, match="changed while it was being read"):
         prepare(make_config(train="gs://b/set/a.txt"))
 
