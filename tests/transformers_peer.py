@@ -2,8 +2,10 @@
 
 `make FOLDER` writes a random model of each family, with its logits and, as a second model, its gradients.
 `read FOLDER...` writes each model's logits beside it, and what its tokenizer makes of a text.
+`unpack FOLDER...` loads quantised models, and writes the weights that compressed-tensors unpacks from each.
 """
 
+import collections
 import json
 import sys
 from pathlib import Path
@@ -60,8 +62,32 @@ def read(*folders):
             (folder / "tokens.json").write_text(json.dumps([ids, tokenizer.decode(ids), tokenizer.eos_token_id]))
 
 
+def unpack(*folders):
+    from compressed_tensors import BaseCompressor, QuantizationConfig
+
+    for folder in folders:
+        config = QuantizationConfig(**json.loads((folder / "config.json").read_text())["quantization_config"])
+        (scheme,), compressor = config.config_groups.values(), BaseCompressor.get_value_from_registry(config.format)
+        modules = collections.defaultdict(dict)
+        for name, tensor in load_file(folder / "model.safetensors").items():
+            module, _, part = name.rpartition(".")
+            modules[module][part] = tensor
+        weights = {
+            f"{name}.weight": (compressor.decompress(parts, scheme) if len(parts) > 1 else parts)["weight"].float()
+            for name, parts in modules.items()
+        }
+        save_file(weights, folder / "unpacked.safetensors")
+        how = CompressedTensorsConfig(dequantize=True)
+        model, report = AutoModelForCausalLM.from_pretrained(folder, quantization_config=how, output_loading_info=True)
+        assert not any(report.values()), report
+        for name, weight in model.state_dict().items():
+            if name in weights:  # Not so experts, which transformers fuses.
+                torch.testing.assert_close(weight.float(), weights[name], atol=0, rtol=1e-2)
+
+
 if __name__ == "__main__":
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from safetensors.torch import load_file, save_file
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
-    {"make": make, "read": read}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"make": make, "read": read, "unpack": unpack}[sys.argv[1]](*map(Path, sys.argv[2:]))

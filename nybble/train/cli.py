@@ -90,12 +90,23 @@ def sample(
 def export(
     run_dir: Annotated[Path, typer.Argument(help="A run's folder.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
-    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of the weights.")] = "float32",
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of unquantised weights.")] = "float32",
+    quantize: Annotated[
+        Literal["nvfp4", "fp8"] | None, typer.Option(help="Pack the blocks' weights, as compressed-tensors does.")
+    ] = None,
 ) -> None:
     """Write a run's newest checkpoint and its tokenizer as a model that transformers loads."""
     from nybble.train.hugging_face.export import export
 
-    export(run_dir, out_dir, dtype)
+    export(run_dir, out_dir, dtype, quantize)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config file, for editors."""
+    from nybble.train.config.json_schema import render
+
+    print(render(), end="")
 
 
 @app.command()

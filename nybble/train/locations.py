@@ -21,4 +21,6 @@ def parse_location(value: Any) -> Path | Remote:
 
 
 Folder = Annotated[Path, pydantic.BeforeValidator(_refuse_url), pydantic.AfterValidator(Path.expanduser)]
-Location = Annotated[Path | Remote, pydantic.PlainValidator(parse_location), pydantic.PlainSerializer(str)]
+Location = Annotated[
+    Path | Remote, pydantic.PlainValidator(parse_location, json_schema_input_type=str), pydantic.PlainSerializer(str)
+]

@@ -16,6 +16,7 @@ from nybble.train.errors import Diverged
 from nybble.train.evaluation import validation_loss
 from nybble.train.metrics import MetricsLog
 from nybble.train.numerics import Numerics
+from nybble.train.profile import Profile
 from nybble.train.progress import Progress
 from nybble.train.run_folder import RunFolder
 from nybble.train.step import Program, TrainState
@@ -44,6 +45,7 @@ class Loop:
     description: dict[str, Any]
     checkpoints: Checkpoints
     progress: Progress
+    profile: Profile
     records: Records | None
     """Only the leader has them."""
     _skipped_in_a_row: int = 0
@@ -53,8 +55,10 @@ class Loop:
         with (
             contextlib.closing(self.data.train_batches(start, self._program(start + 1).local_rows)) as batches,
             Throughput(self.config.data.batch_size * self.config.data.seq_len) as throughput,
+            self.profile,
         ):
             for stop in filter(self._ends_stretch, range(start + 1, self.config.run.steps + 1)):
+                self.profile.prepare(start + 1)
                 self._run_stretch(range(start + 1, stop + 1), batches, throughput)
                 if self._saves(stop):
                     self._save(stop)
@@ -89,12 +93,13 @@ class Loop:
         return (every := self.config.log.numerics_every) is not None and self._is_due(step, every)
 
     def _ends_stretch(self, step: int) -> bool:
-        is_next_special = step + 1 in self.programs or self._measures(step + 1)
+        is_next_special = step + 1 in self.programs or self._measures(step + 1) or self.profile.changes_after(step)
         return self._validates(step) or self._saves(step) or is_next_special or step == self.config.run.steps
 
     def _dispatch(self, program: Program, batches: Iterator[Batch]) -> Iterator[dict[str, jax.Array]]:
         for batch in batches:
-            self.state, metrics = program.train_step(self.state, batch)
+            with jax.profiler.TraceAnnotation("train"):
+                self.state, metrics = program.train_step(self.state, batch)
             yield metrics
 
     def _finish_step(

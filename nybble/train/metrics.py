@@ -1,54 +1,50 @@
-"""`metrics.jsonl` and its copy for TensorBoard."""
+"""`metrics.jsonl`, and the dashboards that get a copy of it."""
 
 import json
 import math
 import operator
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tensorboardX
 from flax.traverse_util import flatten_dict
 
+from nybble.train.dashboards import Dashboard
 from nybble.train.errors import UserError
 from nybble.train.files import replace_text
 
 
 class MetricsLog:
-    """Appends one row a logged step, after forgetting the steps beyond `start`, which the run will now repeat."""
+    """Appends one row a logged step, from the step after `start`."""
 
-    def __init__(self, path: Path, tensorboard_folder: Path | None, start: int) -> None:
-        if path.exists():
-            rows = read_rows(path.read_bytes(), path)
-            replace_text(path, "".join(f"{json.dumps(row)}\n" for row in rows if row["step"] <= start))
-        self._file = path.open("a", encoding="utf-8")
-        self._events = None
-        if tensorboard_folder is not None:
-            # The writer reads a name with a colon as a URL, unless the path is absolute.
-            self._events = tensorboardX.SummaryWriter(str(tensorboard_folder.resolve()), purge_step=start + 1)
+    def __init__(self, path: Path, start: int, dashboards: Sequence[Dashboard] = ()) -> None:
+        self._path, self._dashboards = path, dashboards
+        path.touch()
+        self.rewind(start)
+
+    def rewind(self, step: int) -> None:
+        """Forget the steps beyond this one, which the run will now repeat."""
+        rows = read_rows(self._path.read_bytes(), self._path)
+        replace_text(self._path, "".join(f"{json.dumps(row)}\n" for row in rows if row["step"] <= step))
+        for dashboard in self._dashboards:
+            dashboard.rewind(step)
 
     def write(self, step: int, values: dict[str, Any]) -> None:
         """Add a row of floats, lists of counts and such rows. JSON has no NaN or infinity, so those become null."""
         row = _without_non_finite(values)
-        print(json.dumps({"step": step} | row), file=self._file, flush=True)
-        if self._events is not None:
-            for name, value in flatten_dict(row, sep="/").items():
-                if isinstance(value, list):
-                    self._events.add_histogram(name, np.ravel(value), step, bins=32)
-                elif value is not None:
-                    self._events.add_scalar(name, value, step)
+        with self._path.open("a", encoding="utf-8") as file:
+            print(json.dumps({"step": step} | row), file=file)
+        finite = {name: value for name, value in flatten_dict(row, sep="/").items() if value is not None}
+        for dashboard in self._dashboards:
+            dashboard.write(step, finite)
 
     def sync(self) -> None:
         """Put the rows on disk, as they must be before a checkpoint makes their steps final."""
-        os.fsync(self._file.fileno())
-        if self._events is not None:
-            self._events.flush()
-
-    def close(self) -> None:
-        self._file.close()
-        if self._events is not None:
-            self._events.close()
+        with self._path.open("a") as file:
+            os.fsync(file.fileno())
+        for dashboard in self._dashboards:
+            dashboard.flush()
 
 
 def read_rows(content: bytes, origin: object) -> list[dict[str, Any]]:

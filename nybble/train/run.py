@@ -10,14 +10,15 @@ from typing import Any
 import jax
 
 from nybble.pallas_kernels.devices import peak_flops
+from nybble.train import dashboards, processes, resume, xla_flags
 from nybble.train import data as datasets
-from nybble.train import processes, resume, xla_flags
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
 from nybble.train.errors import UserError
 from nybble.train.loop import Loop, Records
 from nybble.train.metrics import MetricsLog
+from nybble.train.profile import Profile
 from nybble.train.progress import Progress
 from nybble.train.remote_checkpoints import RemoteCheckpoints
 from nybble.train.remote_run_folder import RemoteRunFolder
@@ -68,10 +69,12 @@ def train(config: Config) -> None:
         records = None
         if folder:
             _announce(config, programs, folder, start)
-            log = MetricsLog(folder.metrics, folder.tensorboard if config.log.tensorboard else None, start)
-            records = Records(folder, stack.enter_context(contextlib.closing(log)))
+            records = Records(
+                folder, MetricsLog(folder.metrics, start, stack.enter_context(dashboards.opened(config, folder)))
+            )
         with Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress:
-            loop = Loop(config, programs, data, state, description, checkpoints, progress, records)
+            profile = Profile(config.log.profile_steps, folder.tensorboard if folder else None)
+            loop = Loop(config, programs, data, state, description, checkpoints, progress, profile, records)
             loop.run(start)
     if config.log.sample_tokens and jax.process_count() == 1:
         last = config.model_copy(update={"precision": phases[max(phases)]})

@@ -6,6 +6,7 @@ import io
 import itertools
 import json
 import platform
+import secrets
 from pathlib import Path
 from typing import Any, Self
 
@@ -47,13 +48,19 @@ class RunFolder:
     def __exit__(self, *_: object) -> None:
         self._lock.release()
 
+    @property
+    def run_id(self) -> str:
+        """Tells this run from all others. A start keeps it if it resumes, and not if it starts over."""
+        return self._starts[-1]["id"]
+
     def record_start(self, config: Config, step: int, facts: dict[str, Any]) -> None:
         """Save the resolved config, and add this start to the earlier ones: each may have had other hardware."""
         yaml, text = YAML(), io.StringIO()
         yaml.dump(config.model_dump(mode="json"), text)
         replace_text(self._config, text.getvalue())
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        self._starts.append({"time": now, "step": step, "versions": _versions(), **facts})
+        run_id = self.run_id if step and self._starts else secrets.token_hex(8)
+        self._starts.append({"id": run_id, "time": now, "step": step, "versions": _versions(), **facts})
         self._write_record(self._starts)
         self.publish()
 

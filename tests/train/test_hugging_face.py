@@ -13,15 +13,20 @@ import transformers_peer
 from flax import nnx
 from flax.traverse_util import flatten_dict
 from helpers import assert_trees_close, relative_error
+from safetensors import safe_open
+from safetensors.numpy import load_file
 from transformers_peer import IDS, MODELS, TEXT
 
 import nybble
+from nybble.layers.linear import linear_layers
 from nybble.train import evaluation, run, sampling, trained
 from nybble.train.config import load_config
 from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, flatten
 from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
+from nybble.train.hugging_face.compressed import Compression
 from nybble.train.hugging_face.export import export, tensors_of
+from nybble.train.hugging_face.links import links
 from nybble.train.hugging_face.settings import config_of
 from nybble.train.model import abstract_model
 
@@ -41,12 +46,21 @@ def peer(request):
     return call
 
 
-def write(folder, config, model):
+def write(folder, config, model, compression=None):
     theirs = config_of(flatten(config), ARCHITECTURE_DEFAULTS)
+    if compression:
+        theirs["quantization_config"] = compression.config(links(model, theirs))
     folder.mkdir()
     files.write_json(folder / "config.json", theirs)
-    files.write_tensors(folder, tensors_of(model, flatten_dict(nnx.to_pure_dict(nnx.state(model))), theirs, "float32"))
+    arrays = flatten_dict(nnx.to_pure_dict(nnx.state(model)))
+    files.write_tensors(folder, tensors_of(model, arrays, theirs, "float32", compression))
     return folder
+
+
+def random_model(config):
+    graph, state = nnx.split(abstract_model(config, 256))
+    state = jax.tree.map(lambda x: np.random.default_rng(x.size).normal(0.1, 0.3, x.shape).astype(np.float32), state)
+    return nnx.merge(graph, state)
 
 
 def logits(model):
@@ -84,9 +98,39 @@ def test_each_family_both_ways(peer, tmp_path, monkeypatch):
 def pretrained(tmp_path):
     """A small Qwen2 that we wrote ourselves."""
     config = load_config("quickstart", [*SMALL, "model.qkv_bias=true"])
-    graph, state = nnx.split(abstract_model(config, 256))
-    state = jax.tree.map(lambda x: np.random.default_rng(x.size).normal(0.1, 0.3, x.shape).astype(np.float32), state)
-    return write(tmp_path / "pretrained", config, nnx.merge(graph, state))
+    return write(tmp_path / "pretrained", config, random_model(config))
+
+
+@slow
+def test_compressed_tensors_unpacks_the_values_that_we_quantised(peer, tmp_path):
+    dense = [*SMALL, "model.width=32", "model.ffn=48", "model.layers=2", "model.heads=4", "model.kv_heads=2"]
+    cases = {
+        "nvfp4": ("nvfp4", "nvfp4_16x16", ["precision.recipe=nvfp4", "precision.overrides.blocks/1/mlp=bf16"]),
+        "fp8": ("fp8", "fp8_per_token", ["precision.recipe=bf16"]),
+        "experts": ("nvfp4", "nvfp4", ["model.moe={experts: 4, top_k: 2, ffn: 16}"]),
+    }
+    for name, (scheme, format, settings) in cases.items():
+        config = load_config("quickstart", [*dense, *settings])
+        model = random_model(config)
+        write(tmp_path / name, config, model, Compression.of(model, scheme))
+        for path, layer in linear_layers(model).items():
+            if path != "head" and not (name == "nvfp4" and path.startswith("blocks/1/mlp")):
+                matrices = layer.matrix(jnp.float32)
+                rounded = [
+                    nybble.quantize(x, format, 0).dequantize() for x in matrices.reshape(-1, *matrices.shape[-2:])
+                ]
+                layer.kernel[...] = jnp.stack(rounded).reshape(layer.kernel.shape)
+        write(tmp_path / f"{name}-rounded", config, model)
+    peer("unpack", *(tmp_path / name for name in cases))
+    for name in cases:
+        actual = load_file(tmp_path / name / "unpacked.safetensors")
+        expected = load_file(tmp_path / f"{name}-rounded/model.safetensors")
+        assert_trees_close(actual, expected, 3e-3)  # That library unpacks to bfloat16.
+
+
+def test_packing_refuses_a_partial_block():
+    with pytest.raises(UserError, match="blocks/0/mlp/down has 8 inputs"):
+        Compression.of(abstract_model(load_config("quickstart", SMALL), 256), "nvfp4")
 
 
 @slow
@@ -120,6 +164,11 @@ def test_a_run_on_a_mesh_starts_from_a_model_and_is_evaluated_and_exported(peer,
     )
     assert relative_error(logits(model), np.load(out / "logits.npy")) < 1e-5
     assert json.loads((out / "tokens.json").read_text()) == [list(TEXT.encode()), TEXT, 0xFF]
+    export(tmp_path / "run", tmp_path / "packed", "bfloat16", "fp8")
+    assert files.read_config(str(tmp_path / "packed"))["quantization_config"]["format"] == "float-quantized"
+    with safe_open(tmp_path / "packed/model.safetensors", "numpy") as file:
+        types = [file.get_slice(f"{name}.weight").get_dtype() for name in ("lm_head", "model.layers.0.mlp.up_proj")]
+    assert types == ["BF16", "F8_E4M3"]
     with pytest.raises(UserError, match="not an empty folder"):
         export(tmp_path / "run", out, "float32")
 

@@ -1,4 +1,3 @@
-import contextlib
 import json
 import math
 import struct
@@ -6,15 +5,19 @@ import struct
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+from nybble.train.dashboards import TensorBoard
 from nybble.train.errors import UserError
 from nybble.train.metrics import MetricsLog
 
 
 def log_steps(path, start, steps, events=None, **values):
-    with contextlib.closing(MetricsLog(path, events, start)) as log:
-        for step in steps:
-            log.write(step, {"loss": 1 / step} | values)
-        log.sync()
+    dashboards = [TensorBoard(events)] if events else []
+    log = MetricsLog(path, start, dashboards)
+    for step in steps:
+        log.write(step, {"loss": 1 / step} | values)
+    log.sync()
+    for dashboard in dashboards:
+        dashboard.close(failed=False)
 
 
 def rows(path):

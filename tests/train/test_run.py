@@ -107,9 +107,13 @@ def test_a_run_resumes_on_another_mesh(run, unbroken, interrupted, capsys):
     assert "mesh.fsdp was 1 and is now 2" in capsys.readouterr().out
 
 
-def test_running_ahead_changes_nothing(run, unbroken, tmp_path, monkeypatch):
+def test_running_ahead_and_profiling_change_nothing(run, unbroken, tmp_path, monkeypatch):
     monkeypatch.setattr(Program, "steps_ahead", 2)
-    assert run(tmp_path) == metrics_of(unbroken)
+    assert run(tmp_path, "log.profile_steps=[2, 5]") == metrics_of(unbroken)
+    (trace,) = (tmp_path / "tensorboard").glob("plugins/profile/*/*.xplane.pb")
+    lines = (line for plane in jax.profiler.ProfileData.from_file(str(trace)).planes for line in plane.lines)
+    starts = {event.start_ns for line in lines for event in line.events if event.name == "train"}
+    assert len(starts) == 4
 
 
 def test_a_finished_run_says_so_and_stays_as_it_is(run, finished, capsys):

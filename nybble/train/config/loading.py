@@ -16,7 +16,7 @@ from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import read_config
 from nybble.train.hugging_face.settings import settings_of
 
-_PLACEHOLDER = "???"
+PLACEHOLDER = "???"
 
 
 def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -31,7 +31,7 @@ def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Co
         written += read_override(argument)
     settings = _merge(_with_pretrained(written))
 
-    if wanted := [setting for setting in settings.values() if setting.value == _PLACEHOLDER]:
+    if wanted := [setting for setting in settings.values() if setting.value == PLACEHOLDER]:
         raise UserError("\n".join(f"{setting.origin}: {_describe_missing(setting.key)}" for setting in wanted))
     try:
         return Config.model_validate(nest({key: setting.value for key, setting in settings.items()}))
@@ -43,7 +43,7 @@ def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Co
 def _with_pretrained(written: list[Setting]) -> list[Setting]:
     """A pretrained model's settings go just ahead of the file, or the command line, that names it."""
     named = next((each for each in reversed(written) if each.key == "model.init_from"), None)
-    if named is None or not isinstance(named.value, str) or named.value == _PLACEHOLDER:
+    if named is None or not isinstance(named.value, str) or named.value == PLACEHOLDER:
         return written
     values = ARCHITECTURE_DEFAULTS | settings_of(read_config(named.value)) | {"data.tokenizer": named.value}
     sources = [each.origin.partition(", line ")[0] for each in written]

@@ -25,7 +25,11 @@ class _Operand(Section):
     stochastic: bool = False
 
 
-_OperandOrFormat = Annotated[_Operand, BeforeValidator(lambda x: {"format": x} if isinstance(x, str) else x)] | None
+def _as_operand(value: Any) -> Any:
+    return {"format": value} if isinstance(value, str) else value
+
+
+_OperandOrFormat = Annotated[_Operand, BeforeValidator(_as_operand, json_schema_input_type=str | _Operand)] | None
 
 
 class _Product(Section):

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -90,6 +91,12 @@ class CheckpointConfig(Section):
     """How many of the newest checkpoints stay; null keeps all."""
 
 
+def _in_order(steps: tuple[int, int]) -> tuple[int, int]:
+    if steps[0] > steps[1]:
+        raise ValueError("the first step comes after the last")
+    return steps
+
+
 class LogConfig(Section):
     """What the run reports."""
 
@@ -97,6 +104,10 @@ class LogConfig(Section):
     """Steps between rows of `metrics.jsonl`; validated steps and the last step always get one."""
     tensorboard: bool = True
     """Write the same rows as TensorBoard events."""
+    wandb_project: str | None = None
+    """Also send them to this [Weights & Biases](training.md#dashboards) project."""
+    profile_steps: Annotated[tuple[PositiveInt, PositiveInt], AfterValidator(_in_order)] | None = None
+    """The first and last step of a [profiler trace](training.md#profiling), such as `[10, 12]`."""
     numerics_every: PositiveInt | None = None
     """Steps between [measurements](numerics.md) of what quantisation does to each operand; null takes none."""
     sample_tokens: NonNegativeInt = 0

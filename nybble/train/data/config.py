@@ -21,12 +21,13 @@ def _as_list(value: Any) -> Any:
 
 
 PathText = Annotated[str, pydantic.Field(min_length=1), pydantic.BeforeValidator(_path_as_text)]
+_Paths = str | list[str]
 
 
 class Source(Section):
     """Files that are read as one stream of documents."""
 
-    path: Annotated[tuple[PathText, ...], pydantic.BeforeValidator(_as_list)]
+    path: Annotated[tuple[PathText, ...], pydantic.BeforeValidator(_as_list, json_schema_input_type=_Paths)]
     """A file, a folder, a glob or a built-in source, or a list of them."""
     weight: pydantic.PositiveFloat = 1.0
     """This source's share of the training rows, relative to the other sources' weights."""
@@ -65,7 +66,9 @@ def _check_random_is_alone(sources: tuple[Source, ...]) -> tuple[Source, ...]:
 
 
 Sources = Annotated[
-    tuple[Source, ...], pydantic.BeforeValidator(_as_sources), pydantic.AfterValidator(_check_random_is_alone)
+    tuple[Source, ...],
+    pydantic.BeforeValidator(_as_sources, json_schema_input_type=_Paths | Source | list[Source] | None),
+    pydantic.AfterValidator(_check_random_is_alone),
 ]
 
 
