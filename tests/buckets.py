@@ -46,6 +46,9 @@ class Bucket(fsspec.AbstractFileSystem):
         with fsspec.open(lpath) as file:
             self.pipe_file(rpath, file.read())
 
+    def cp_file(self, path1, path2, **_):
+        self.pipe_file(path2, self.cat_file(path1))
+
     def rm_file(self, path):
         del self.objects[path]
 

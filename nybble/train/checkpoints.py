@@ -1,19 +1,34 @@
-"""Asynchronous checkpoints: the state's arrays, and a description by which a resumed run is checked."""
+"""Asynchronous checkpoints: the state's arrays, and a record by which they and a resumed run are checked."""
 
 import contextlib
+import hashlib
+import itertools
 import json
+import logging
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+from etils import epath
 from flax.traverse_util import unflatten_dict
 
+from nybble.train import processes
+from nybble.train.checksums import checksum
 from nybble.train.errors import UserError
 from nybble.train.storage import Remote
 
 FORMAT = 1
+SET_ASIDE = "set-aside"
+_NOT_THE_FILES_FAULT = jax.errors.JaxRuntimeError, MemoryError, UserError
+
+_log = logging.getLogger(__name__)
+
+
+class Damaged(UserError):
+    """A checkpoint cannot be read, or is not as it was written."""
 
 
 class Checkpoints:
@@ -23,6 +38,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path, keep: int | None, read_only: bool = False) -> None:
+        self._folder = folder
         self._location: Path | Remote = folder
         options = ocp.CheckpointManagerOptions(
             preservation_policy=ocp.checkpoint_managers.LatestN(keep),
@@ -32,15 +48,37 @@ class Checkpoints:
             options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
-    def latest_step(self) -> int | None:
-        """The step of the newest whole checkpoint."""
-        return self._manager.latest_step()
+    def steps(self) -> list[int]:
+        """Of the whole checkpoints, oldest first."""
+        return sorted(self._manager.all_steps())
 
     def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
         record = {"format": FORMAT, "description": description, "arrays": _signature(state)}
+        record["checksums"] = _by_name(checksum, state)
+        record["sha256"] = _digest(record)
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(state), record=ocp.args.JsonSave(record))
-        self._manager.save(step, args=items, force=True)
+        with self._saving():
+            self._manager.save(step, args=items, force=True)
+
+    def recover[T](self, read: Callable[[int], T], up_to: float = float("inf")) -> T | None:
+        """What `read` gives for the newest step in which it meets no damage. None if there is no checkpoint.
+
+        The checkpoints after that one are moved out of the run's way. If all are damaged, they stay.
+        """
+        steps = processes.gather(self.steps())[0]
+        candidates = [step for step in reversed(steps) if step <= up_to]
+        for step in candidates:
+            try:
+                result = read(step)
+            except Damaged as error:
+                _log.warning("%s", error)
+            else:
+                self._set_aside([later for later in steps if later > step])
+                return result
+        if candidates:
+            raise UserError(f"no checkpoint in {self._location} is sound; move them away to start the run over")
+        return None
 
     def description(self, step: int) -> dict[str, Any]:
         """What was saved beside the state."""
@@ -57,56 +95,119 @@ class Checkpoints:
                 f"{name}: {saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
             )
         how = ocp.args.PyTreeRestore(abstract_state, ocp.checkpoint_utils.construct_restore_args(abstract_state))
-        return self._read(step, "state", how, abstract_state)
+        return self._arrays(step, how, abstract_state)
 
     def weights(self, step: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
         """The parameters and the buffers as NumPy arrays, without the optimizer's state."""
         paths = (name.split("/") for name in self._record(step)["arrays"] if name.startswith(("parameters", "buffers")))
         wanted = unflatten_dict({tuple(int(key) if key.isdigit() else key for key in path): 0 for path in paths})
         as_numpy = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), wanted)
-        state = self._read(step, "state", ocp.args.PyTreeRestore(wanted, as_numpy, partial_restore=True))
+        state = self._arrays(step, ocp.args.PyTreeRestore(wanted, as_numpy, partial_restore=True))
         return state["parameters"], state.get("buffers", {})
 
     def check(self) -> None:
         """Raise if a save has failed in the background, without waiting for one that is still going."""
-        self._manager.check_for_errors()
+        with self._saving():
+            self._manager.check_for_errors()
 
     def finish(self) -> None:
         """Wait until every process's part of the last save is in place."""
-        self._manager.wait_until_finished()
+        with self._saving():
+            self._manager.wait_until_finished()
 
     def close(self) -> None:
         """Wait until this process's part of the last save is in place."""
-        self._manager.close()
+        with self._saving():
+            self._manager.close()
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except _NOT_THE_FILES_FAULT:
+            raise
+        except Exception as error:  # Orbax and TensorStore fail with many types, plain Exception among them.
+            raise UserError(
+                f"cannot save a checkpoint in {self._location}: {_gist(error)}\n"
+                "The earlier ones are intact, and the same command resumes from the newest."
+            ) from error
 
     def _record(self, step: int) -> dict[str, Any]:
-        record = self._read(step, "record", ocp.args.JsonRestore())
-        if record.get("format") != FORMAT:
+        with self._reading(step, "record") as folder:
+            record = json.loads((folder / "metadata").read_bytes())
+            # Every format seals its record in this way, so that damage cannot pass for a later format.
+            if record.pop("sha256", None) != _digest(record):
+                raise ValueError("its record fails its checksum")
+        if record["format"] != FORMAT:
             raise UserError(
-                f"{self._location / str(step)} has checkpoint format {json.dumps(record.get('format'))}, "
+                f"{self._location / str(step)} has checkpoint format {json.dumps(record['format'])}, "
                 f"and this version of nybble reads format {FORMAT}"
             )
         return record
 
-    def _read(self, step: int, item: str, how: ocp.args.CheckpointArgs, abstract_state: Any = None) -> Any:
-        try:
-            with self._at_hand(step, item, abstract_state):
-                return self._manager.restore(step, args=ocp.args.Composite(**{item: how}))[item]
-        except (jax.errors.JaxRuntimeError, UserError):
-            raise  # The fault of the device or the network, and not of the checkpoint.
-        except Exception as error:  # Orbax and TensorStore report damage with many types, plain Exception among them.
-            raise UserError(
-                f"cannot read {self._location / str(step)}: {error}\n"
-                "If it is damaged, move it out of that folder to resume from the checkpoint before it."
-            ) from error
+    def _arrays(self, step: int, how: ocp.args.PyTreeRestore, abstract_state: Any = None) -> Any:
+        expected = self._record(step)["checksums"]
+        # The manager would end with a barrier, at which the others would await a process that has met damage.
+        with self._reading(step, "state", abstract_state) as folder:
+            state = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder.resolve()), args=how)
+        if wrong := [name for name, actual in _by_name(checksum, state).items() if actual != expected[name]]:
+            raise self._damaged(step, f"{len(wrong)} of its arrays fail their checksums, such as {wrong[0]}")
+        return state
 
-    def _at_hand(self, step: int, item: str, abstract_state: Any) -> contextlib.AbstractContextManager[None]:
-        """Has what this process will read of an item in the manager's folder, for the length of a block."""
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _reading(self, step: int, item: str, abstract_state: Any = None) -> Iterator[Path]:
+        """Gives the item's folder. If the block fails in any process, all of them raise Damaged."""
+        fault = None
+        with self._at_hand(step, item, abstract_state) as folder:
+            try:
+                yield folder
+            except _NOT_THE_FILES_FAULT:
+                raise
+            except Exception as error:
+                fault = _gist(error)
+        if fault := next(filter(None, processes.gather(fault)), None):
+            raise self._damaged(step, fault)
+
+    def _damaged(self, step: int, fault: str) -> Damaged:
+        return Damaged(f"{self._location / str(step)} is damaged: {fault}")
+
+    def _set_aside(self, steps: list[int]) -> None:
+        if not steps:
+            return
+        with processes.leader_first():
+            for step in steps if processes.is_leader() else ():
+                names = (f"{SET_ASIDE}/{step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+                self._move(step, name := next(itertools.filterfalse(self._exists, names)))
+                _log.warning("Checkpoint %d is kept as %s", step, self._location / name)
+        self._manager.reload()
+
+    def _at_hand(self, step: int, item: str, abstract_state: Any) -> contextlib.AbstractContextManager[Path]:
+        """A folder with what this process will read of an item, for the length of a block."""
+        return contextlib.nullcontext(self._folder / str(step) / item)
+
+    def _exists(self, name: str) -> bool:
+        return (self._folder / name).exists()
+
+    def _move(self, step: int, name: str) -> None:
+        (self._folder / SET_ASIDE).mkdir(exist_ok=True)
+        (self._folder / str(step)).rename(self._folder / name)
+
+
+def _by_name(describe: Callable[[Any], str], state: Any) -> dict[str, str]:
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): describe(array) for path, array in leaves}
 
 
 def _signature(state: Any) -> dict[str, str]:
-    return {
-        jax.tree_util.keystr(path, simple=True, separator="/"): f"{array.dtype}{list(array.shape)}"
-        for path, array in jax.tree.leaves_with_path(state)
-    }
+    return _by_name(lambda array: f"{array.dtype}{list(array.shape)}", state)
+
+
+def _digest(record: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(record, sort_keys=True).encode()).hexdigest()
+
+
+def _gist(error: Exception) -> str:
+    """The first cause, less the places in its own source that TensorStore appends."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return str(error).partition(" [source locations=")[0].partition(" [tensorstore_spec=")[0] or type(error).__name__

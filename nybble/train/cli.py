@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from nybble.pallas_kernels.backends import KernelFault
-from nybble.train.errors import INTERRUPTED, UserError, describe
+from nybble.train.errors import INTERRUPTED, outcome
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -42,11 +41,13 @@ def launch(
     processes: Annotated[int, typer.Option("--processes", "-n", min=1, help="How many; they divide the GPUs.")],
     config: ConfigName,
     overrides: Overrides = None,
+    restarts: Annotated[int, typer.Option(min=0, help="How often to start again after a crash or a hang.")] = 3,
 ) -> None:
     """Train in several processes on this machine."""
     from nybble.train.launch import launch
 
-    raise typer.Exit(launch([sys.executable, "-m", "nybble", "train", config, *(overrides or ())], processes))
+    command = [sys.executable, "-m", "nybble", "train", config, *(overrides or ())]
+    raise typer.Exit(launch(command, processes, restarts))
 
 
 @app.command()
@@ -172,6 +173,7 @@ def main() -> None:
     """Run the command line, and report the user's own mistakes without a traceback."""
     try:
         app(prog_name="nybble")
-    except (UserError, KernelFault) as error:
-        print(describe(error), file=sys.stderr)
-        sys.exit(1)
+    except Exception as error:
+        status, message = outcome(error)
+        print(message, file=sys.stderr)
+        sys.exit(status)

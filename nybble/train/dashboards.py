@@ -1,13 +1,16 @@
 """Copies of a run's metrics for TensorBoard and for Weights & Biases."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
-import tensorboardX
+from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary
+from tensorboardX.summary import histogram, scalar
 
 from nybble.train.config import Config
 from nybble.train.errors import UserError
@@ -23,8 +26,6 @@ class Dashboard(Protocol):
         """The steps after this one will be written, perhaps for a second time."""
 
     def write(self, step: int, values: Values) -> None: ...
-
-    def flush(self) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
@@ -47,25 +48,30 @@ def opened(config: Config, folder: RunFolder) -> Iterator[list[Dashboard]]:
 
 
 class TensorBoard:
+    """Writes in the caller's thread. tensorboardX's own would die of a full disk, and leave the caller waiting."""
+
     def __init__(self, folder: Path) -> None:
+        folder.mkdir(exist_ok=True)
         # The writer reads a name with a colon as a URL, unless the path is absolute.
-        self._events = tensorboardX.SummaryWriter(str(folder.resolve()))
+        self._writer = EventsWriter(str(folder.resolve() / "events"))
 
     def rewind(self, step: int) -> None:
-        self._events.file_writer.add_event(Event(session_log=SessionLog(status=SessionLog.START)), step + 1)
+        self._write(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def write(self, step: int, values: Values) -> None:
+        summary = Summary()
         for name, value in values.items():
-            if isinstance(value, list):
-                self._events.add_histogram(name, np.ravel(value), step, bins=_BINS)
-            else:
-                self._events.add_scalar(name, value, step)
-
-    def flush(self) -> None:
-        self._events.flush()
+            summary.MergeFrom(
+                histogram(name, np.ravel(value), _BINS) if isinstance(value, list) else scalar(name, value)
+            )
+        self._write(step, summary=summary)
 
     def close(self, failed: bool) -> None:
-        self._events.close()
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+        self._writer.flush()
 
 
 class WeightsAndBiases:
@@ -101,9 +107,6 @@ class WeightsAndBiases:
             return self._histogram(np.ravel(value).tolist(), num_bins=_BINS) if isinstance(value, list) else value
 
         self._run.log({"step": step} | {name: as_logged(value) for name, value in values.items()})
-
-    def flush(self) -> None:
-        """A process of its own does the writing, and outlives a crash of this one."""
 
     def close(self, failed: bool) -> None:
         self._run.finish(exit_code=int(failed))

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Callable
 
 import jax
 
@@ -14,7 +15,13 @@ from nybble.train.errors import UserError
 from nybble.train.step import Program, TrainState
 
 
-def validation_loss(program: Program, state: TrainState, data: datasets.Data, config: Config) -> float:
+def validation_loss(
+    program: Program,
+    state: TrainState,
+    data: datasets.Data,
+    config: Config,
+    after_batch: Callable[[], None] = lambda: None,
+) -> float:
     """The mean loss per target, so that a short last batch weighs what it holds."""
     total = targets = 0.0
     with contextlib.closing(data.valid_batches(program.local_rows)) as batches:
@@ -22,6 +29,7 @@ def validation_loss(program: Program, state: TrainState, data: datasets.Data, co
         for (loss_sum, target_count), _ in run_ahead(results, program.steps_ahead):
             total += float(loss_sum)
             targets += float(target_count)
+            after_batch()
     return total / targets if targets else math.nan
 
 

@@ -9,7 +9,6 @@ import signal
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
@@ -18,7 +17,8 @@ import jax
 
 from nybble.pallas_kernels.private_jax import bind_cpu_collectives, coordination_client
 from nybble.train import cluster, processes
-from nybble.train.errors import INTERRUPTED, UserError, describe
+from nybble.train.errors import CRASHED, REFUSED, outcome
+from nybble.train.watchdog import whereabouts
 
 _OUTCOME = "nybble/outcome"
 _GRACE_SECONDS = 3
@@ -47,7 +47,7 @@ def joined() -> Iterator[None]:
 
 
 def _connect(membership: cluster.Membership) -> None:
-    # The service swallows SIGTERM, for programs that save a checkpoint before they obey it.
+    # The service would swallow SIGTERM, which the training loop obeys.
     jax.config.update("jax_enable_preemption_service", False)
     jax.distributed.initialize(**dataclasses.asdict(membership))
     if membership.coordinator_bind_address:
@@ -88,11 +88,9 @@ class _Ending:
     def fail(self, error: BaseException) -> None:
         """Does not return."""
         self._unwound.set()
-        if isinstance(error, KeyboardInterrupt):
-            self._report(128 + signal.SIGINT, INTERRUPTED)
-        else:
-            message = describe(error) if isinstance(error, UserError) else "".join(traceback.format_exception(error))
-            self._report(1, message.rstrip() + (f" (in process {self._process_id})" if self._process_id else ""))
+        status, message = outcome(error)
+        is_fault = status in (REFUSED, CRASHED)
+        self._report(status, message + (f" (in process {self._process_id})" if self._process_id and is_fault else ""))
         self._watcher.join()
 
     def _report(self, status: int, message: str) -> None:
@@ -103,8 +101,9 @@ class _Ending:
         try:
             status, message = json.loads(self._client.blocking_key_value_get(_OUTCOME, processes.FOREVER_MS))
         except jax.errors.JaxRuntimeError as error:
-            print(f"error: process {self._process_id} lost the coordinator: {error}", file=sys.stderr, flush=True)
-            os._exit(1)
+            message = f"error: process {self._process_id} lost the coordinator: {error}\n{whereabouts()}"
+            print(message, file=sys.stderr, flush=True)
+            os._exit(CRASHED)
         if status == 0:
             return
         # A fault that all processes meet should let each close its files, though another got there sooner.

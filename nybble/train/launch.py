@@ -9,30 +9,43 @@ import time
 from collections.abc import Sequence
 
 from nybble.train import cluster, gpus
+from nybble.train.errors import REFUSED
+from nybble.train.signals import PEER_IS_GONE, STOPS, handling
 
-_FORWARDED = (signal.SIGINT, signal.SIGTERM)
 _POLL_SECONDS = 0.05
-_SECONDS_TO_OBEY = 30
-"""After a forwarded signal: time to finish writing a checkpoint."""
 _SECONDS_TO_FOLLOW = 2
-"""After a failure: time for the others to exit of their own accord."""
+"""After a failure: time for the others to exit of their own accord, and then again to say where they were."""
+_BAD_USAGE = 2
+_FINAL = 0, REFUSED, _BAD_USAGE, *(128 + number for number in STOPS)
+"""Statuses that a further start would not change, or that somebody asked for."""
 
 
-def launch(command: Sequence[str], count: int) -> int:
-    """Returns the exit status: that of the first process to fail, or else 0."""
-    environments = _environments(count)
+def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
+    """Returns the exit status: that of the first process to fail in the last start, or else 0."""
     children: list[subprocess.Popen[bytes]] = []
     received: list[int] = []
-    handlers = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _FORWARDED}
-    try:
-        children.extend(subprocess.Popen(command, env=environment) for environment in environments)
-        return _supervise(children, received)
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+
+    def forward(number: int) -> None:
+        received.append(number)
+        _send(children, number)
+
+    with handling(STOPS, forward):
+        for restart in range(restarts + 1):
+            if restart:
+                print(f"Restart {restart} of {restarts}", file=sys.stderr)
+            try:
+                children.clear()
+                children.extend(subprocess.Popen(command, env=environment) for environment in _environments(count))
+                if received:  # It came before all were there to get it.
+                    _send(children, received[0])
+                status = _supervise(children)
+            finally:
+                _send(children, signal.SIGKILL)
+                for child in children:
+                    child.wait()
+            if received or status in _FINAL:
+                break
+    return status
 
 
 def _environments(count: int) -> list[dict[str, str]]:
@@ -46,8 +59,8 @@ def _environments(count: int) -> list[dict[str, str]]:
     return environments
 
 
-def _supervise(children: list[subprocess.Popen[bytes]], signals: list[int]) -> int:
-    while not signals:
+def _supervise(children: list[subprocess.Popen[bytes]]) -> int:
+    while True:
         statuses = [child.poll() for child in children]
         if all(status == 0 for status in statuses):
             return 0
@@ -55,14 +68,16 @@ def _supervise(children: list[subprocess.Popen[bytes]], signals: list[int]) -> i
             status, index = min(failed)  # One that was killed comes before those that failed for lack of it.
             if status < 0:
                 print(f"error: process {index} died: {signal.strsignal(-status)}", file=sys.stderr)
-                return 128 - status
             _wait(children, _SECONDS_TO_FOLLOW)
-            return status
+            _send(children, PEER_IS_GONE)
+            _wait(children, _SECONDS_TO_FOLLOW)
+            return 128 - status if status < 0 else status
         time.sleep(_POLL_SECONDS)
+
+
+def _send(children: list[subprocess.Popen[bytes]], number: int) -> None:
     for child in children:
-        child.send_signal(signals[0])
-    _wait(children, _SECONDS_TO_OBEY)
-    return 128 + signals[0]
+        child.send_signal(number)
 
 
 def _wait(children: list[subprocess.Popen[bytes]], seconds: float) -> None:

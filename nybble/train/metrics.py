@@ -2,17 +2,17 @@
 
 import json
 import math
+import mmap
 import operator
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from flax.traverse_util import flatten_dict
 
 from nybble.train.dashboards import Dashboard
 from nybble.train.errors import UserError
-from nybble.train.files import replace_text
 
 
 class MetricsLog:
@@ -25,8 +25,8 @@ class MetricsLog:
 
     def rewind(self, step: int) -> None:
         """Forget the steps beyond this one, which the run will now repeat."""
-        rows = read_rows(self._path.read_bytes(), self._path)
-        replace_text(self._path, "".join(f"{json.dumps(row)}\n" for row in rows if row["step"] <= step))
+        with self._path.open("r+b") as file:
+            file.truncate(_end_of_step(file, step))
         for dashboard in self._dashboards:
             dashboard.rewind(step)
 
@@ -43,22 +43,44 @@ class MetricsLog:
         """Put the rows on disk, as they must be before a checkpoint makes their steps final."""
         with self._path.open("a") as file:
             os.fsync(file.fileno())
-        for dashboard in self._dashboards:
-            dashboard.flush()
 
 
 def read_rows(content: bytes, origin: object) -> list[dict[str, Any]]:
     # What follows the last newline is empty, or a row that a crash tore.
-    *lines, _ = content.decode(errors="replace").split("\n")
-    rows = []
-    for number, line in enumerate(lines, start=1):
-        try:
-            if line.strip():
-                rows.append(row := json.loads(line))
-                operator.index(row["step"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{origin}, line {number}: not a row of metrics; mend or delete the line") from error
-    return rows
+    *lines, _ = content.split(b"\n")
+    rows = {number: _row(line) for number, line in enumerate(lines, start=1) if line.strip()}
+    if broken := [number for number, row in rows.items() if row is None]:
+        raise _not_a_row(origin, broken[0])
+    return list(filter(None, rows.values()))
+
+
+def _end_of_step(file: BinaryIO, step: int) -> int:
+    """Where the rows up to that step end. It reads backwards, so a long run resumes as quickly as a short one."""
+    if not os.fstat(file.fileno()).st_size:
+        return 0
+    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        end = content.rfind(b"\n") + 1
+        while end:
+            start = content.rfind(b"\n", 0, end - 1) + 1
+            if (line := content[start:end]).strip():
+                if (row := _row(line)) is None:
+                    raise _not_a_row(file.name, content[:end].count(b"\n"))
+                if row["step"] <= step:
+                    break
+            end = start
+    return end
+
+
+def _row(line: bytes) -> dict[str, Any] | None:
+    try:
+        operator.index((row := json.loads(line))["step"])
+    except (ValueError, KeyError, TypeError):
+        return None
+    return row
+
+
+def _not_a_row(origin: object, line: int) -> UserError:
+    return UserError(f"{origin}, line {line}: not a row of metrics; mend or delete the line")
 
 
 def _without_non_finite(value: Any) -> Any:

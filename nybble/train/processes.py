@@ -32,13 +32,13 @@ def wait_for_all() -> None:
         coordination_client().wait_at_barrier(f"nybble/barrier/{next(_calls)}", FOREVER_MS)
 
 
-def gather(value: Any) -> list[Any]:
-    """Every process's JSON value, in order."""
+def gather(value: Any, name: str | None = None) -> list[Any]:
+    """Every process's JSON value, in order. A call from another thread has no place in line, and needs a `name`."""
     if jax.process_count() == 1:
         return [value]
-    client, folder = coordination_client(), f"nybble/gather/{next(_calls)}"
+    client, folder = coordination_client(), name or f"nybble/gather/{next(_calls)}"
     client.key_value_set(f"{folder}/{jax.process_index():09}", json.dumps(value))
-    wait_for_all()
+    client.wait_at_barrier(folder, FOREVER_MS)
     return [json.loads(text) for _, text in sorted(client.key_value_dir_get(folder))]
 
 

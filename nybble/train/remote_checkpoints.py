@@ -43,8 +43,8 @@ class RemoteCheckpoints(Checkpoints):
         self._uploader = ThreadPoolExecutor(1, thread_name_prefix="upload")
         self._upload: Future[None] | None = None
 
-    def latest_step(self) -> int | None:
-        return next(filter(self._is_whole, reversed(self._steps())), None)
+    def steps(self) -> list[int]:
+        return list(filter(self._is_whole, self._steps()))
 
     def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
         self._wait()
@@ -74,7 +74,7 @@ class RemoteCheckpoints(Checkpoints):
             upload.result()
 
     def _send(self, step: int) -> None:
-        self._manager.wait_until_finished()
+        super().finish()
         local, remote = self._staging / str(step), self._remote / str(step)
         receipt = f"{_RECEIPTS}/{jax.process_index()}-of-{jax.process_count()}"
         (remote / f"{receipt}.started").write_bytes(b"")
@@ -85,16 +85,24 @@ class RemoteCheckpoints(Checkpoints):
         self._prune()
 
     @contextlib.contextmanager
-    def _at_hand(self, step: int, item: str, abstract_state: Any) -> Iterator[None]:
+    def _at_hand(self, step: int, item: str, abstract_state: Any) -> Iterator[Path]:
         local, remote = self._staging / str(step), self._remote / str(step)
         names = [f"{item}/{name}" for name in (remote / item).files()]
         local.mkdir()
         try:
             remote.download(local, [name for name in names if not _CHUNK.fullmatch(name)])
-            remote.download(local, sorted(set(_needed_chunks(local, abstract_state)).intersection(names)))
-            yield
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # The reader names the damage.
+                remote.download(local, sorted(set(_needed_chunks(local, abstract_state)).intersection(names)))
+            yield local / item
         finally:
             shutil.rmtree(local)
+
+    def _exists(self, name: str) -> bool:
+        return bool((self._remote / name).names())
+
+    def _move(self, step: int, name: str) -> None:
+        (self._remote / str(step)).copy_to(self._remote / name)
+        self._delete(step)
 
     def _steps(self) -> list[int]:
         return sorted(int(name) for name in self._remote.names() if name.isdecimal())
@@ -112,7 +120,7 @@ class RemoteCheckpoints(Checkpoints):
 
     def _prune(self) -> None:
         if self._keep is not None and processes.is_leader():
-            for step in list(filter(self._is_whole, self._steps()))[: -self._keep]:
+            for step in self.steps()[: -self._keep]:
                 self._delete(step)
 
     def _delete(self, step: int) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from nybble.train.config import Config
 from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
 from nybble.train.errors import UserError
+from nybble.train.storage import Remote
 
 
 def describe(config: Config, fingerprint: Any) -> dict[str, Any]:
@@ -14,7 +15,7 @@ def describe(config: Config, fingerprint: Any) -> dict[str, Any]:
     return json.loads(json.dumps({"config": flatten(config), "data": fingerprint}))
 
 
-def check_changes(saved: dict[str, Any], current: dict[str, Any], folder: Path) -> list[str]:
+def check_changes(saved: dict[str, Any], current: dict[str, Any], folder: Path | Remote) -> list[str]:
     """Return the changes that a run can go on with, and raise for those that would make it another run."""
     allowed: list[str] = []
     refused: list[str] = []

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import signal
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -10,22 +11,23 @@ from typing import Any
 import jax
 
 from nybble.pallas_kernels.devices import peak_flops
-from nybble.train import dashboards, processes, resume, xla_flags
+from nybble.train import dashboards, exhaustion, processes, resume, xla_flags
 from nybble.train import data as datasets
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
-from nybble.train.errors import UserError
+from nybble.train.errors import Stopped, UserError
 from nybble.train.loop import Loop, Records
 from nybble.train.metrics import MetricsLog
-from nybble.train.profile import Profile
 from nybble.train.progress import Progress
 from nybble.train.remote_checkpoints import RemoteCheckpoints
 from nybble.train.remote_run_folder import RemoteRunFolder
 from nybble.train.run_folder import CHECKPOINTS, RunFolder
 from nybble.train.sampling import continue_text
+from nybble.train.snapshots import Snapshots
 from nybble.train.step import Program
 from nybble.train.storage import Remote
+from nybble.train.watchdog import Watchdog
 
 # Machines may keep these in places of their own; the tokens are compared instead.
 _LOCAL_KEYS = "data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "run.compile_cache"
@@ -33,6 +35,11 @@ _LOCAL_KEYS = "data.train", "data.valid", "data.tokenizer", "data.chat_template"
 
 def train(config: Config) -> None:
     """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it."""
+    with exhaustion.explained(config):
+        _train(config)
+
+
+def _train(config: Config) -> None:
     xla_flags.apply_defaults(config.mesh)
     use_compile_cache(config.run.compile_cache)
     # The others then find the tokens in the cache or, where each node has its own, one of each node writes them.
@@ -49,36 +56,40 @@ def train(config: Config) -> None:
 
     location = config.run.dir
     with (
+        Watchdog(config.run) as watchdog,
         _folder(location) if processes.is_leader() else contextlib.nullcontext() as folder,
         contextlib.closing(_checkpoints(location, config.checkpoint.keep)) as checkpoints,
         contextlib.ExitStack() as stack,
     ):
-        start = processes.gather(checkpoints.latest_step())[0] or 0
-        if start:
-            changes = resume.check_changes(checkpoints.description(start), description, location)  # type: ignore[arg-type]
-            if start >= config.run.steps:
-                print(f"{location} has already finished, at step {start}. Raise run.steps to train it further.")
-                return
-            print(f"Resuming {location} from step {start}", *changes, sep="\n  ")
-            state = checkpoints.restore(start, program.abstract_state)
-        else:
-            state = program.initial_state()
-            if folder and (attempt := folder.set_aside_attempt()):
-                print(f"{location} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
+        if config.model.init_from is None:  # A download may take any time.
+            watchdog.watch("its start")
+        snapshots = Snapshots(checkpoints, program, description)
+        now, changes = snapshots.resume(location)
+        if now.step >= config.run.steps:
+            print(f"{location} has already finished, at step {now.step}. Raise run.steps to train it further.")
+            return
+        if now.step:
+            print(f"Resuming {location} from step {now.step}", *changes, sep="\n  ")
+        elif folder and (attempt := folder.set_aside_attempt()):
+            print(f"{location} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
 
         records = None
         if folder:
-            _announce(config, programs, folder, start)
-            records = Records(
-                folder, MetricsLog(folder.metrics, start, stack.enter_context(dashboards.opened(config, folder)))
-            )
-        with Progress(start, config.run.steps, _peak_tokens_per_s(program)) as progress:
-            profile = Profile(config.log.profile_steps, folder.tensorboard if folder else None)
-            loop = Loop(config, programs, data, state, description, checkpoints, progress, profile, records)
-            loop.run(start)
+            _announce(config, programs, folder, now.step)
+            copies = stack.enter_context(dashboards.opened(config, folder))
+            records = Records(folder, MetricsLog(folder.metrics, now.step, copies))
+        with Progress(now.step, config.run.steps, _peak_tokens_per_s(program)) as progress:
+            loop = Loop(config, programs, data, now, snapshots, progress, records, watchdog)
+            loop.run()
+    if number := loop.stops.signal_number:
+        processes.wait_for_all()  # The first to raise ends the job, so all must have closed their files.
+        then = f"resumes from step {snapshots.newest}" if snapshots.newest else "starts over"
+        raise Stopped(
+            f"Stopped by {signal.Signals(number).name} after step {loop.now.step}. The same command {then}.", number
+        )
     if config.log.sample_tokens and jax.process_count() == 1:
         last = config.model_copy(update={"precision": phases[max(phases)]})
-        weights = jax.device_get([loop.state.parameters, loop.state.buffers])
+        weights = jax.device_get([loop.now.state.parameters, loop.now.state.buffers])
         print(
             "A sample:", textwrap.indent(continue_text(last, weights, "", config.log.sample_tokens), "  | "), sep="\n"
         )

@@ -71,6 +71,7 @@ class Program:
         self.flops_per_token = flops_per_token(model, config.data.seq_len)
         self._train, self._evaluate = self._jit_update(self.abstract_state), jax.jit(self._summed_loss)
         self._examine = jax.jit(self._run_probes)
+        self._gradients = jax.jit(functools.partial(self._differentiate, self._objective))
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
@@ -114,8 +115,7 @@ class Program:
     def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Parameters]:
         """The loss and the raw gradients that `train_step` would use."""
         with jax.set_mesh(self.mesh):
-            differentiate = jax.jit(functools.partial(self._differentiate, self._objective))
-            loss, _, gradients = differentiate(state, self._microbatches(batch), self._seed)
+            loss, _, gradients = self._gradients(state, self._microbatches(batch), self._seed)
         return loss, gradients
 
     def numerics(self, state: TrainState, batch: Batch) -> Numerics:

@@ -120,6 +120,12 @@ class Remote:
             with self._filesystem() as filesystem:
                 filesystem.get(self._paths(names), [str(folder / name) for name in names])
 
+    def copy_to(self, other: Self) -> None:
+        """Copy every object below this folder, within the store."""
+        names = self.files()
+        with self._filesystem() as filesystem:
+            filesystem.copy(self._paths(names), other._paths(names))
+
     def delete(self, names: list[str]) -> None:
         """Delete these files of this folder."""
         if names:

@@ -1,5 +1,6 @@
 """Reading a trained model: a run's folder, while the run may still be writing to it, or a Hugging Face model."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -49,10 +50,8 @@ def read_config(run: Path, overrides: Sequence[str] = ()) -> Config:
 
 def read_weights(run: Path) -> tuple[int, dict[Any, Any], dict[Any, Any]]:
     """The newest checkpoint's step, parameters and buffers, in host memory."""
-    checkpoints = Checkpoints(run / CHECKPOINTS, None, read_only=True) if (run / CHECKPOINTS).is_dir() else None
-    if checkpoints is None or (step := checkpoints.latest_step()) is None:
-        raise UserError(f"{run} has no checkpoint")
-    try:
-        return step, *checkpoints.weights(step)
-    finally:
-        checkpoints.close()
+    if (run / CHECKPOINTS).is_dir():
+        with contextlib.closing(Checkpoints(run / CHECKPOINTS, None, read_only=True)) as checkpoints:
+            if steps := checkpoints.steps():
+                return steps[-1], *checkpoints.weights(steps[-1])
+    raise UserError(f"{run} has no checkpoint")

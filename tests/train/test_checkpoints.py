@@ -1,8 +1,9 @@
 import contextlib
-import json
+import shutil
 import signal
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.errors import UserError
+from nybble.train.files import files_below
 
 WEIGHTS = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -64,7 +66,7 @@ def saved(tmp_path):
 
 def test_restores_onto_another_mesh(saved):
     with opened(saved) as checkpoints:
-        assert (checkpoints.latest_step(), checkpoints.description(7)) == (7, {"answer": 42})
+        assert (checkpoints.steps()[-1], checkpoints.description(7)) == (7, {"answer": 42})
         restored = checkpoints.restore(7, abstract())["w"]
     np.testing.assert_array_equal(restored, WEIGHTS)
     assert restored.sharding == abstract()["w"].sharding
@@ -84,18 +86,65 @@ def test_refuses_arrays_of_another_kind(saved, wanted):
         checkpoints.restore(7, wanted)
 
 
-def test_refuses_a_later_format(saved):
-    record = saved / "7" / "record" / "metadata"
-    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 99}))
-    with opened(saved) as checkpoints, pytest.raises(UserError, match="format 99"):
+def test_refuses_a_later_format_and_does_not_take_it_for_damage(saved):
+    with mock.patch("nybble.train.checkpoints.FORMAT", 99), opened(saved) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+    with pytest.raises(UserError, match="format 99"):
+        recover(saved)
+
+
+def recover(folder):
+    with opened(folder) as checkpoints:
+        return checkpoints.recover(lambda step: (checkpoints.description(step), checkpoints.restore(step, abstract())))
+
+
+def flip(content):
+    return content[: len(content) // 2] + bytes([content[len(content) // 2] ^ 4]) + content[len(content) // 2 + 1 :]
+
+
+@pytest.mark.parametrize("damage", [flip, lambda content: content[: len(content) // 2]], ids=["flip", "cut"])
+def test_damage_to_any_file_is_harmless_or_goes_back_to_the_checkpoint_before(saved, tmp_path_factory, damage, caplog):
+    with opened(saved) as checkpoints:
+        checkpoints.save(8, {"w": jax.device_put(WEIGHTS + 1, sharding(4, "x"))}, {"answer": 43})
+    answers = []
+    for name in files_below(saved / "8"):
+        if content := (saved / "8" / name).read_bytes():
+            copy = shutil.copytree(saved, tmp_path_factory.mktemp("copy") / "checkpoints")
+            (copy / "8" / name).write_bytes(damage(content))
+            description, state = recover(copy)
+            answers.append(description["answer"])
+            np.testing.assert_array_equal(state["w"], WEIGHTS + answers[-1] - 42)
+            if answers[-1] == 42:
+                assert f"{copy}/8 is damaged" in caplog.text
+                assert (copy / "set-aside/8" / name).read_bytes() == damage(content)
+    assert answers.count(42) >= 3
+
+
+def test_an_array_that_orbax_reads_without_complaint_fails_its_checksum(saved, tmp_path_factory):
+    with opened(other := tmp_path_factory.mktemp("other")) as checkpoints:
+        checkpoints.save(7, {"w": jnp.asarray(WEIGHTS[::-1])}, {})
+    shutil.rmtree(saved / "7/state")
+    shutil.copytree(other / "7/state", saved / "7/state")
+    with opened(saved) as checkpoints, pytest.raises(UserError, match="1 of its arrays fail their checksums"):
         checkpoints.restore(7, abstract())
 
 
-def test_a_damaged_checkpoint_is_named_and_kept(saved):
+def test_when_all_are_damaged_all_stay(saved):
     (saved / "7" / "state" / "manifest.ocdbt").write_bytes(b"")
-    with opened(saved) as checkpoints, pytest.raises(UserError, match=r"cannot read .*/7"):
-        checkpoints.restore(7, abstract())
+    with pytest.raises(UserError, match=r"no checkpoint in .* is sound"):
+        recover(saved)
     assert names(saved) == ["7"]
+
+
+def test_a_step_can_be_set_aside_twice_and_saved_again(saved):
+    with opened(saved, keep=2) as checkpoints:
+        for _ in range(2):
+            checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+            checkpoints.finish()
+            assert checkpoints.recover(int, up_to=7) == 7
+    with opened(saved) as checkpoints:
+        assert checkpoints.steps() == [7]
+    assert names(saved / "set-aside") == ["8", "8-2"]
 
 
 def test_killed_while_saving_resumes_from_the_checkpoint_before(tmp_path, pytestconfig):
@@ -104,7 +153,7 @@ def test_killed_while_saving_resumes_from_the_checkpoint_before(tmp_path, pytest
     assert [name[:3] for name in names(tmp_path)] == ["10", "20."]
 
     with opened(tmp_path, keep=1) as checkpoints:
-        assert checkpoints.latest_step() == 10
+        assert checkpoints.steps()[-1] == 10
         state = checkpoints.restore(10, abstract())
         np.testing.assert_array_equal(state["w"], 10)
         checkpoints.save(20, state, {})

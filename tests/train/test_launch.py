@@ -16,8 +16,8 @@ me, folder = os.environ["NYBBLE_PROCESS_ID"], pathlib.Path(sys.argv[1])
 """
 
 
-def run(script, folder, count=2):
-    return launch([sys.executable, "-S", "-c", PRELUDE + script, folder], count)
+def run(script, folder, count=2, restarts=0):
+    return launch([sys.executable, "-S", "-c", PRELUDE + script, folder], count, restarts)
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def test_one_failure_ends_the_others(tmp_path, capsys, monkeypatch, failure, sta
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_are_forwarded(tmp_path, number):
     script = f"""
-signal.signal({number}, lambda *_: sys.exit((folder / me).write_text("obeyed")))
+signal.signal({number}, lambda *_: ((folder / me).write_text("obeyed"), sys.exit(128 + {number})))
 (folder / me).touch()
 while me == "1" and not (folder / "0").exists():
     time.sleep(0.01)
@@ -63,5 +63,18 @@ if me == "1":
     os.kill(os.getppid(), {number})
 time.sleep(60)
 """
-    assert run(script, tmp_path) == 128 + number
+    assert run(script, tmp_path, restarts=2) == 128 + number
     assert [(tmp_path / name).read_text() for name in "01"] == ["obeyed"] * 2
+
+
+@pytest.mark.parametrize(
+    ("statuses", "starts"), [([70, 75, 0], 3), ([70, 70, 70, 70], 3), ([1, 0], 1), ([70, 143, 0], 2)]
+)
+def test_only_crashes_and_hangs_are_restarted_and_only_so_often(tmp_path, statuses, starts):
+    script = f"""
+count = len(list(folder.iterdir()))
+(folder / str(count)).touch()
+sys.exit({statuses}[count])
+"""
+    assert run(script, tmp_path, count=1, restarts=2) == statuses[starts - 1]
+    assert len(list(tmp_path.iterdir())) == starts

@@ -42,7 +42,7 @@ def test_a_damaged_row_is_named_and_kept(tmp_path):
     path, text = tmp_path / "m", '{"step": 1}\nnotes\n{"step": 2}\n'
     path.write_text(text)
     with pytest.raises(UserError, match="line 2"):
-        log_steps(path, 2, [])
+        log_steps(path, 1, [])
     assert path.read_text() == text
 
 

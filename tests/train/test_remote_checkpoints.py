@@ -47,7 +47,7 @@ def test_state_in_host_memory_returns_there_on_another_mesh(tmp_path, remote):
         checkpoints.save(7, state, {"answer": 42})
         state["w"].delete()
     with open_checkpoints() as checkpoints:
-        assert (checkpoints.latest_step(), checkpoints.description(7)) == (7, {"answer": 42})
+        assert (checkpoints.steps()[-1], checkpoints.description(7)) == (7, {"answer": 42})
         restored = checkpoints.restore(7, abstract("pinned_host"))["w"]
     np.testing.assert_array_equal(restored, WEIGHTS)
     assert restored.sharding == abstract("pinned_host")["w"].sharding
@@ -90,7 +90,7 @@ def test_a_failed_upload_is_reported_and_the_checkpoint_before_stays_the_newest(
         save(2, keep=1)
     assert REMOTE.names() == ["1", "2"]
     with opened() as checkpoints:
-        assert checkpoints.latest_step() == 1
+        assert checkpoints.steps()[-1] == 1
         np.testing.assert_array_equal(checkpoints.restore(1, abstract())["w"], WEIGHTS + 1)
     assert REMOTE.names() == ["1"]
 
@@ -100,14 +100,19 @@ def test_a_checkpoint_needs_every_process(bucket, finished):
     save(1, 2)
     with opened() as checkpoints:
         bucket[f"b/run/2/receipts/{finished}-of-2.done"] = bucket.pop("b/run/2/receipts/0-of-1.done")
-        assert checkpoints.latest_step() == 1
+        assert checkpoints.steps()[-1] == 1
 
 
-def test_a_lost_chunk_is_not_read_as_zeros(bucket):
-    save(1)
-    del bucket["b/run/1/state/w/3.0"]
-    with opened() as checkpoints, pytest.raises(UserError, match="cannot read s3://b/run/1"):
-        checkpoints.restore(1, abstract())
+@pytest.mark.parametrize("lost", ["3.0", ".zarray"])
+def test_a_lost_file_is_not_read_as_zeros(bucket, caplog, lost):
+    save(1, 2)
+    del bucket[f"b/run/2/state/w/{lost}"]
+    files = (REMOTE / "2").files()
+    with opened() as checkpoints:
+        state = checkpoints.recover(lambda step: checkpoints.restore(step, abstract()))
+    np.testing.assert_array_equal(state["w"], WEIGHTS + 1)
+    assert "s3://b/run/2 is damaged" in caplog.text
+    assert (REMOTE.names(), (REMOTE / "set-aside/2").files()) == (["1", "set-aside"], files)
 
 
 def test_a_folder_from_elsewhere_is_left_alone(bucket):

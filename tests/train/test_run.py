@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import signal
 
 import jax
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 
 from nybble.train.compare import compare
 from nybble.train.config import load_config
-from nybble.train.errors import UserError
+from nybble.train.errors import Diverged, Stopped, UserError
 from nybble.train.run import train
 from nybble.train.step import Program
 
@@ -73,7 +74,7 @@ def metrics_of(folder):
 
 
 def saved_steps(folder):
-    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
+    return sorted(int(path.name) for path in (folder / "checkpoints").glob("[0-9]*"))
 
 
 def final_state(folder):
@@ -147,18 +148,58 @@ def test_without_checkpoints_a_run_starts_over_and_keeps_its_earlier_metrics(run
     assert metrics_of(finished / "attempt-1") == metrics_of(unbroken)
 
 
-def test_only_skipped_steps_in_a_row_stop_the_run(run, tmp_path, monkeypatch):
+def tamper(monkeypatch, change, ahead=0):
+    """`change(step, batch)` gives metrics that replace a step's own."""
     train_step = Program.train_step
 
-    def failing(self, state, batch):
+    def tampered(self, state, batch):
         state, metrics = train_step(self, state, batch)
-        return state, metrics | ({"loss": math.nan, "skipped": True} if int(state.step) in (1, 3, 4) else {})
+        return state, metrics | (change(int(state.step), batch) or {})
 
-    monkeypatch.setattr(Program, "train_step", failing)
-    with pytest.raises(UserError, match="stopped at step 4"):
+    monkeypatch.setattr(Program, "train_step", tampered)
+    monkeypatch.setattr(Program, "steps_ahead", ahead)
+
+
+def test_only_skipped_steps_in_a_row_stop_the_run(run, tmp_path, monkeypatch):
+    tamper(monkeypatch, lambda step, _: step in (1, 3, 4) and {"loss": math.nan, "skipped": True})
+    monkeypatch.setattr("nybble.train.loop.find_culprit", lambda *arguments: f"Blame step {arguments[-1]}.")
+    with pytest.raises(Diverged, match=r"stopped at step 4: .* Blame step 3"):
         run(tmp_path, "run.max_skipped_steps=2", "data.valid=null", "checkpoint.every=1")
     assert metrics_of(tmp_path)[4]["loss"] is None
     assert saved_steps(tmp_path) == [2]
+
+
+def test_a_signal_saves_the_last_step_begun_and_damage_to_it_costs_only_time(run, unbroken, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(Stopped, match=r"SIGTERM after step 5\. .* from step 5"):
+        tamper(patch, lambda step, _: step == 5 and signal.raise_signal(signal.SIGTERM), ahead=2)
+        run(tmp_path)
+    assert saved_steps(tmp_path) == [4, 5]
+    (tmp_path / "checkpoints/5/state/manifest.ocdbt").write_bytes(b"")
+    assert run(tmp_path) == metrics_of(unbroken)
+    assert saved_steps(tmp_path) == [4, 7] and (tmp_path / "checkpoints/set-aside/5").is_dir()
+
+
+@pytest.mark.slow
+def test_a_spike_rolls_back_and_its_batches_stay_left_out(run, tmp_path, monkeypatch, capsys):
+    """Batches are numbered from 1 as they first appear. Step 13 follows a checkpoint, which may hold the cause."""
+    numbers, taken, spikes = {}, {}, {13}
+
+    def spike(step, batch):
+        taken[step] = numbers.setdefault(batch.inputs.tobytes(), len(numbers) + 1)
+        return taken[step] in spikes and {"loss": 99.0}
+
+    tamper(monkeypatch, spike, ahead=2)
+    settings = "run.spike_ratio=2", "run.max_rollbacks=1", "data.valid=null", "log.every=1"
+    metrics = run(tmp_path, *settings, "run.steps=16")
+    assert "Going back to step 8" in capsys.readouterr().out
+    assert list(metrics) == list(range(1, 17)) and max(row["loss"] for row in metrics.values()) < 7
+    assert list(taken.values()) == [*range(1, 9), *range(14, 22)]
+    assert (tmp_path / "checkpoints/set-aside/12").is_dir()
+
+    spikes.add(25)
+    with pytest.raises(Diverged, match="stopped at step 20: the loss spiked to 99"):
+        run(tmp_path, *settings, "run.steps=24")
+    assert saved_steps(tmp_path) == [8, 12, 16]
 
 
 def test_a_bad_combination_leaves_no_folder(run, tmp_path):

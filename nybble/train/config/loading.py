@@ -83,7 +83,7 @@ def _describe(fault: ErrorDetails, settings: dict[str, Setting], path: Path) -> 
 
     setting = next((settings[key] for key in settings if f"{location}.".startswith(f"{key}.")), None)
     if setting is None:  # A check that spans several keys, whose message names them.
-        return f"{path}, section {location}: {reason}"
+        return f"{path}, section {location}: {reason}" if location else f"{path}: {reason}"
     if fault["type"] == "extra_forbidden":
         return f"{setting.origin}: unknown key {location}"
     if fault["type"] == "missing":

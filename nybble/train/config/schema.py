@@ -1,6 +1,6 @@
 """The config, and its smaller sections: each key with its type, default and description."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -9,6 +9,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    model_validator,
 )
 
 from nybble.train.config.mesh import MeshConfig
@@ -35,6 +36,14 @@ class RunConfig(Section):
     """Seeds the initial weights, the order of the data and stochastic rounding."""
     max_skipped_steps: PositiveInt = 10
     """The run stops once this many steps in a row are skipped for a non-finite loss or gradient."""
+    spike_ratio: Annotated[float, Field(gt=1)] | None = None
+    """A loss this many times the recent median [rolls the run back](long_runs.md#spikes); null has no such guard."""
+    max_rollbacks: NonNegativeInt = 3
+    """A spike after this many rollbacks stops the run."""
+    hang_timeout: PositiveFloat | None = 600
+    """A step or a validation batch that takes more seconds than this ends the job; null waits for ever."""
+    compile_timeout: PositiveFloat | None = 3600
+    """The same for one that may compile, and for saving or restoring a checkpoint."""
     compile_cache: Folder | None = None
     """Where compiled programs are kept between runs; null takes `$JAX_COMPILATION_CACHE_DIR`, or else `nybble/compiled`
     under `$XDG_CACHE_HOME` or `~/.cache`."""
@@ -127,3 +136,9 @@ class Config(Section):
     validation: ValidationConfig = ValidationConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _can_roll_back(self) -> Self:
+        if self.run.spike_ratio is not None and not self.checkpoint.enabled:
+            raise ValueError("run.spike_ratio needs checkpoint.enabled, to have something to go back to")
+        return self

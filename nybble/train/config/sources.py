@@ -1,6 +1,7 @@
 """Settings as they are written: in a YAML file, the files it inherits from, and `key=value` arguments."""
 
 import dataclasses
+import itertools
 import reprlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
-from ruamel.yaml.nodes import MappingNode, Node
+from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
 from nybble.train.config.keys import KEYS, SECTIONS, describe_unknown
 from nybble.train.config.suggestions import expected_one_of
@@ -17,6 +18,7 @@ from nybble.train.errors import UserError
 _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the presets inside the package; a source checkout has them beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+_MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 2**20, 100_000, 50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,9 +50,12 @@ def read_file(path: Path, heirs: tuple[Path, ...] = ()) -> list[Setting]:
     if path.resolve() in (heir.resolve() for heir in heirs):
         raise UserError(f"base goes round in a cycle: {' -> '.join(map(str, (*heirs, path)))}")
     try:
-        content = path.read_bytes()  # The parser tells UTF-8 from UTF-16 by the byte-order mark.
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)  # The parser tells UTF-8 from UTF-16 by the byte-order mark.
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _MOST_BYTES:
+        raise UserError(f"{path} is larger than the {_MOST_BYTES:,} bytes that a config may have")
     tree = _parse(content, str(path))
     if not isinstance(tree, dict | None):
         raise UserError(f"{path}: expected sections such as `model:`, found {reprlib.repr(tree)}")
@@ -94,6 +99,7 @@ def _yaml() -> YAML:
 
 def _parse(content: bytes | str, origin: str) -> Any:
     try:
+        _check_size(_yaml().compose(content), origin)
         return _yaml().load(content)
     except MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if isinstance(content, bytes) and error.problem_mark else ""
@@ -102,6 +108,20 @@ def _parse(content: bytes | str, origin: str) -> Any:
         raise UserError(f"{origin}: not UTF-8 or UTF-16 text ({str(error).splitlines()[0]})") from error
     except (ValueError, TypeError, RecursionError) as error:  # Such as the date 2025-13-01, or endless nesting.
         raise UserError(f"{origin}: not valid YAML ({error})") from error
+
+
+def _check_size(root: Node | None, origin: str) -> None:
+    """With its aliases spelled out, which can make a few lines into billions of values."""
+    waiting, count = [(root, 1)], 1
+    while waiting:
+        node, depth = waiting.pop()
+        if isinstance(node, CollectionNode):
+            children = list(itertools.chain(*node.value)) if isinstance(node, MappingNode) else node.value
+            if depth > _MOST_DEPTH:
+                raise UserError(f"{origin}, line {node.start_mark.line + 1}: nested more than {_MOST_DEPTH} deep")
+            if (count := count + len(children)) > _MOST_VALUES:
+                raise UserError(f"{origin}: has more than {_MOST_VALUES:,} values once its aliases are expanded")
+            waiting += [(child, depth + 1) for child in children]
 
 
 def _key_lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]:

@@ -166,3 +166,25 @@ def test_a_cycle_of_bases():
 
 def test_a_missing_config_lists_the_presets():
     assert "books_50m, books_moe" in error_of("absent.yaml")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "100,000 values"),
+        (
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(20)),
+            "values",
+        ),
+        ("data: {train: &loop [*loop]}", "nested more than 50 deep"),
+        ("data: {train: " + "[" * 60 + "]" * 60 + "}", "line 1: nested more than 50 deep"),
+        ("data: {train: " + "[" * 2000, "not valid YAML"),
+        ("#" * 2**21, "larger than"),
+        ("run: !!python/object/apply:print [executed]", "could not determine a constructor"),
+    ],
+    ids=["aliases", "merges", "cycle", "deep", "deeper", "long", "code"],
+)
+def test_a_hostile_file_gets_a_quick_error(tmp_path, text, message):
+    (tmp_path / "hostile.yaml").write_text(text)
+    with pytest.raises(UserError, match=message):
+        load_config(tmp_path / "hostile.yaml")

@@ -1,0 +1,41 @@
+"""Which steps of a run are logged, validated, saved, measured and profiled."""
+
+from nybble.train.config import Config
+
+
+class Cadence:
+    def __init__(self, config: Config) -> None:
+        self._config, self._last = config, config.run.steps
+        self._phases = set(config.precision.phases(self._last))
+
+    def logs(self, step: int) -> bool:
+        return self._is_due(step, self._config.log.every) or self.validates(step)
+
+    def validates(self, step: int) -> bool:
+        return bool(self._config.data.valid) and self._is_due(step, self._config.validation.every)
+
+    def saves(self, step: int) -> bool:
+        return self._config.checkpoint.enabled and self._is_due(step, self._config.checkpoint.every)
+
+    def measures(self, step: int) -> bool:
+        return (every := self._config.log.numerics_every) is not None and self._is_due(step, every)
+
+    def profiles(self, step: int) -> bool:
+        first, last = self._config.log.profile_steps or (1, 0)
+        return first <= step <= last
+
+    def stretch_after(self, step: int) -> range:
+        """The steps until the host next needs the devices to have caught up with it."""
+        return range(step + 1, next(filter(self._ends_stretch, range(step + 1, self._last)), self._last) + 1)
+
+    def _ends_stretch(self, step: int) -> bool:
+        is_next_special = step + 1 in self._phases or self.measures(step + 1)
+        return (
+            self.validates(step)
+            or self.saves(step)
+            or is_next_special
+            or self.profiles(step) != self.profiles(step + 1)
+        )
+
+    def _is_due(self, step: int, every: int) -> bool:
+        return step % every == 0 or step == self._last

@@ -1,0 +1,61 @@
+"""A run as it stands after a step, and where it comes from: a first start, a resumed one, or a rollback."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from nybble.train import processes, resume
+from nybble.train.checkpoints import Checkpoints
+from nybble.train.spikes import History
+from nybble.train.step import Program, TrainState
+from nybble.train.storage import Remote
+
+
+@dataclasses.dataclass
+class Snapshot:
+    step: int
+    state: TrainState
+    history: History
+
+
+@dataclasses.dataclass
+class Snapshots:
+    checkpoints: Checkpoints
+    program: Program
+    description: dict[str, Any]
+    newest: int = 0
+    """The step that a further start would resume from."""
+
+    def save(self, now: Snapshot) -> None:
+        self.checkpoints.save(now.step, now.state, self.description | {"history": dataclasses.asdict(now.history)})
+        self.newest = now.step
+
+    def resume(self, location: Path | Remote) -> tuple[Snapshot, list[str]]:
+        """From the newest sound checkpoint if there is one, and the settings that have changed since then."""
+
+        def read(step: int) -> tuple[Snapshot, list[str]]:
+            changes = resume.check_changes(self.checkpoints.description(step), self.description, location)
+            return self._read(step), changes
+
+        now, changes = self.checkpoints.recover(read) or (self._initial(), [])
+        self.newest = now.step
+        return now, changes
+
+    def roll_back(self, spiked: Snapshot) -> Snapshot:
+        """Consumes the state, since the devices may not have room for two."""
+        self.checkpoints.finish()
+        jax.tree.map(lambda array: array.delete(), spiked.state)
+        # A step's loss comes before its update, so the update at fault may be that of the step before.
+        up_to = max([spiked.step - 2, *processes.gather(self.checkpoints.steps())[0][:1]])
+        now = self.checkpoints.recover(self._read, up_to) or self._initial()
+        now.history, self.newest = spiked.history.rolled_back(now.history, spiked.step - now.step), now.step
+        return now
+
+    def _initial(self) -> Snapshot:
+        return Snapshot(0, self.program.initial_state(), History())
+
+    def _read(self, step: int) -> Snapshot:
+        history = History(**self.checkpoints.description(step)["history"])
+        return Snapshot(step, self.checkpoints.restore(step, self.program.abstract_state), history)

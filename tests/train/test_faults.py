@@ -1,0 +1,165 @@
+"""Faults that befall the real command, in real processes."""
+
+import os
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from jobs import NYBBLE, finish, finish_two, machine, rows_of, start
+
+from nybble.train.checkpoints import Checkpoints
+
+pytestmark = pytest.mark.slow
+
+SMALL = ["tiny.yaml", "model.layers=1", "data.valid=null"]
+ENDLESS = [*SMALL, "run.steps=1000000"]
+
+
+def command_after(prelude):
+    return [sys.executable, "-c", f"{prelude}\nfrom nybble.train.cli import main\nmain()", "train"]
+
+
+def read_until(process, pattern):
+    lines = []
+    for line in process.stdout:
+        lines.append(line)
+        if re.match(pattern, line):
+            return "".join(lines)
+    pytest.fail("".join(lines))
+
+
+def children_of(launcher):
+    listing = subprocess.run(["pgrep", "-P", str(launcher.pid)], capture_output=True, text=True, check=True)
+    return sorted(map(int, listing.stdout.split()))
+
+
+def test_a_launched_job_outlives_a_signal_damage_a_death_and_a_hang(tmp_path):
+    command = [*NYBBLE, "launch", "-n", "2", "--restarts", "2", *ENDLESS, "mesh.fsdp=4", "checkpoint.every=50"]
+    command += ["run.hang_timeout=5"]
+    with start(command, machine(tmp_path), 2) as launcher:
+        read_until(launcher, r"step +53/")
+        os.kill(children_of(launcher)[1], signal.SIGTERM)
+        output = launcher.stdout.read()
+    assert launcher.returncode == 143 and "Traceback" not in output
+    (step,) = re.findall(r"Stopped by SIGTERM after step (\d+)\. The same command resumes from step \1\.", output)
+
+    # Only process 1 reads these.
+    for path in (tmp_path / f"run/checkpoints/{step}/state/ocdbt.process_1/d").iterdir():
+        path.write_bytes(b"")
+    with start(command, tmp_path, 2) as launcher:
+        assert f"checkpoints/{step} is damaged" in read_until(launcher, r"Resuming run from step \d+0")
+        for fault, said in ((signal.SIGKILL, "process 1 died: Killed"), (signal.SIGSTOP, "no progress for 5 seconds")):
+            for _ in range(3):
+                read_until(launcher, r"step +\d+/")
+            os.kill(children_of(launcher)[1], fault)
+            started = time.monotonic()
+            output = read_until(launcher, r"Restart \d of 2")
+            assert time.monotonic() - started < 30
+            assert said in output and re.search(r"was in (saving )?step \d+", output) and "loop.py" in output
+        read_until(launcher, r"step +\d+/")
+        os.killpg(launcher.pid, signal.SIGINT)
+        output = launcher.stdout.read()
+    assert launcher.returncode == 130 and "Traceback" not in output
+    (last,) = re.findall(r"Stopped by SIGINT after step (\d+)", output)
+    assert [row["step"] for row in rows_of(tmp_path / "run")] == list(range(1, int(last) + 1))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("culprit", [0, 1])
+@pytest.mark.parametrize("fault", ["time.sleep(1000)", "os.kill(os.getpid(), 9)"])
+def test_with_no_launcher_both_exit_and_a_slow_compilation_is_no_hang(tmp_path, fault, culprit):
+    prelude = f"""
+import itertools, os, time
+from nybble.train.step import Program
+
+def train_step(*arguments, original=Program.train_step, steps=itertools.count(1)):
+    if os.environ["NYBBLE_PROCESS_ID"] == "{culprit}":
+        if (step := next(steps)) == 1:
+            time.sleep(6)
+        elif step == 5:
+            {fault}
+    return original(*arguments)
+
+Program.train_step = train_step
+"""
+    command = [*command_after(prelude), *ENDLESS, "run.hang_timeout=3", "checkpoint.enabled=false"]
+    statuses, outputs = finish_two(command, [machine(tmp_path)] * 2)
+    assert all(statuses)
+    for index, output in enumerate(outputs):
+        if "sleep" in fault or index != culprit:
+            assert "was in step 5" in output and "loop.py" in output, output
+    assert "sleep" not in fault or "in train_step" in outputs[culprit]
+
+
+def test_a_save_that_finds_no_room_is_reported_at_once_and_costs_no_checkpoint(tmp_path):
+    """A limit on each file's size stands in for a full disk, from when the first checkpoint is there."""
+    prelude = """
+import resource
+from nybble.train.checkpoints import Checkpoints
+
+def save(self, step, *arguments, original=Checkpoints.save):
+    if step == 200:
+        self.finish()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+    original(self, step, *arguments)
+
+Checkpoints.save = save
+"""
+    settings = ["mesh.data=1", "checkpoint={every: 100, keep: 1}", "log.every=100"]
+    status, output = finish([*command_after(prelude), *ENDLESS, *settings], machine(tmp_path), 4)
+    assert status == 1
+    assert re.search(r"error: cannot save a checkpoint in run/checkpoints: .*File too large", output), output
+    assert "step     400" not in output and "Traceback" not in output
+    assert Checkpoints(tmp_path / "run/checkpoints", None, read_only=True).weights(100)
+
+
+def test_a_step_that_does_not_fit_names_the_settings_that_help(tmp_path):
+    prelude = "import resource\nresource.setrlimit(resource.RLIMIT_DATA, (2**33, 2**33))"
+    settings = ["data={train: builtin:random, batch_size: 512, seq_len: 1024}", "model.vocab_size=131072"]
+    status, output = finish([*command_after(prelude), *SMALL, *settings], machine(tmp_path), 4)
+    assert status == 1
+    assert "a device ran out of memory" in output and "data.microbatches=2, up to 512" in output
+    assert "Traceback" not in output
+
+
+@pytest.mark.exhaustive
+def test_twenty_kills_leave_no_trace(tmp_path):
+    """Four fall while the corpus is tokenised, eight while a checkpoint is written, and eight at any time."""
+    draw = random.Random(0)
+    lines = (f'{{"text": "{draw.getrandbits(128)}"}}\n' for _ in range(1_000_000))
+    (machine(tmp_path) / "train.jsonl").write_text("".join(lines))
+    command = [*NYBBLE, "train", "tiny.yaml", "precision.recipe=nvfp4", "model.moe={experts: 4, top_k: 2}"]
+    command += ["run.steps=2000", "checkpoint.every=25", "validation.every=100"]
+    broken = [*command, "run.dir=broken", "data.cache_dir=tokens"]
+    signs = ["tokens/*.partial/tokens.bin"] * 4 + ["broken/checkpoints/*tmp*", "broken/metrics.jsonl"] * 8
+    unfinished = []
+    for sign in signs:
+        started = time.time()
+        with start(broken, tmp_path, 4) as process:
+            while not any(modified(path) > started for path in tmp_path.glob(sign)):
+                assert process.poll() is None, process.stdout.read()
+                time.sleep(0.002)
+            time.sleep(draw.uniform(0, 1.5 if "metrics" in sign else 0.2))
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
+        unfinished.append(any(tmp_path.glob(sign)))
+    assert all(unfinished[:4]) and sum(unfinished[4::2]) >= 4
+
+    for each in (broken, command):
+        status, output = finish(each, tmp_path, 4)
+        assert status == 0, output
+    assert [row["step"] for row in rows_of(tmp_path / "broken")] == list(range(1, 2001))
+    assert rows_of(tmp_path / "broken") == rows_of(tmp_path / "run")
+    records = [(tmp_path / name / "checkpoints/2000/record/metadata").read_text() for name in ("broken", "run")]
+    assert len({re.search(r'"checksums": {.*?}', record)[0] for record in records}) == 1
+
+
+def modified(path):
+    try:
+        return path.stat().st_mtime
+    except FileNotFoundError:
+        return 0
