@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 NYBBLE = [sys.executable, "-m", "nybble"]
@@ -41,6 +42,7 @@ def machine(folder):
 
 @contextlib.contextmanager
 def start(command, folder, processes, **variables):
+    """The job is killed after TIMEOUT, so that a test which reads its output cannot wait for ever."""
     environment = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
     environment |= {
         "PYTHONPATH": str(Path(__file__).parents[1]),
@@ -52,9 +54,11 @@ def start(command, folder, processes, **variables):
     } | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **pipes) as process:
+        (timer := threading.Timer(TIMEOUT, os.killpg, (process.pid, signal.SIGKILL))).start()
         try:
             yield process
         finally:
+            timer.cancel()
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
 

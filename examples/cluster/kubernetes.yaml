@@ -26,6 +26,7 @@ spec:
       subdomain: nybble
       restartPolicy: Never
       serviceAccountName: SERVICE_ACCOUNT
+      terminationGracePeriodSeconds: 300  # Time to save after SIGTERM.
       shareProcessNamespace: true  # Otherwise nybble is process 1 of its container, which SIGTERM does not end.
       containers:
         - name: train

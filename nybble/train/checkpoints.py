@@ -16,7 +16,7 @@ from etils import epath
 from flax.traverse_util import unflatten_dict
 
 from nybble.train import processes
-from nybble.train.checksums import checksum
+from nybble.train.checksums import checksums
 from nybble.train.errors import UserError
 from nybble.train.storage import Remote
 
@@ -55,7 +55,7 @@ class Checkpoints:
     def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
         record = {"format": FORMAT, "description": description, "arrays": _signature(state)}
-        record["checksums"] = _by_name(checksum, state)
+        record["checksums"] = _checksums(state)
         record["sha256"] = _digest(record)
         items = ocp.args.Composite(state=ocp.args.PyTreeSave(state), record=ocp.args.JsonSave(record))
         with self._saving():
@@ -150,7 +150,7 @@ class Checkpoints:
         # The manager would end with a barrier, at which the others would await a process that has met damage.
         with self._reading(step, "state", abstract_state) as folder:
             state = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder.resolve()), args=how)
-        if wrong := [name for name, actual in _by_name(checksum, state).items() if actual != expected[name]]:
+        if wrong := [name for name, actual in _checksums(state).items() if actual != expected[name]]:
             raise self._damaged(step, f"{len(wrong)} of its arrays fail their checksums, such as {wrong[0]}")
         return state
 
@@ -193,13 +193,17 @@ class Checkpoints:
         (self._folder / str(step)).rename(self._folder / name)
 
 
-def _by_name(describe: Callable[[Any], str], state: Any) -> dict[str, str]:
+def _by_name(state: Any) -> dict[str, Any]:
     leaves = jax.tree.leaves_with_path(state)
-    return {jax.tree_util.keystr(path, simple=True, separator="/"): describe(array) for path, array in leaves}
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): array for path, array in leaves}
 
 
 def _signature(state: Any) -> dict[str, str]:
-    return _by_name(lambda array: f"{array.dtype}{list(array.shape)}", state)
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in _by_name(state).items()}
+
+
+def _checksums(state: Any) -> dict[str, str]:
+    return dict(zip(_by_name(state), checksums(jax.tree.leaves(state)), strict=True))
 
 
 def _digest(record: dict[str, Any]) -> str:

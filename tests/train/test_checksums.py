@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 
-from nybble.train.checksums import checksum
+from nybble.train.checksums import checksums
 
 
 def by_hand(words):
@@ -22,11 +22,12 @@ def test_it_is_the_stored_formula_on_any_mesh(dtype):
         0, 2 if dtype is jnp.bool else 256, 96 * np.dtype(dtype).itemsize, np.uint8
     )
     array = words.view(dtype).reshape(4, 3, 8)
-    placed = jax.device_put(array, NamedSharding(jax.make_mesh((2, 2), ("x", "y")), jax.P("y", None, "x")))
-    assert checksum(array) == checksum(placed) == by_hand(words.view(f"u{array.itemsize}"))
+    mesh, specs = jax.make_mesh((2, 2), ("x", "y")), [jax.P("y", None, "x"), jax.P(("y", "x")), jax.P("x")]
+    placed = [jax.device_put(array, NamedSharding(mesh, spec)) for spec in specs]
+    assert checksums([array, *placed]) == [by_hand(words.view(f"u{array.itemsize}"))] * 4
 
 
-def test_any_flipped_bit_and_any_swap_changes_it():
+def test_any_flipped_bit_changes_it():
     zeros = np.zeros(3, np.uint32)
     flipped = [zeros + (np.arange(3) == place) * np.uint32(1 << bit) for place in range(3) for bit in range(32)]
-    assert len({checksum(each.view(np.float32)) for each in (zeros, *flipped)}) == 97
+    assert len(set(checksums([each.view(np.float32) for each in (zeros, *flipped)]))) == 97
