@@ -1,4 +1,4 @@
-"""What must hold for any input, on seeded random ones. Packing's are with its other tests, in train/data/test_rows.py."""
+"""What must hold for any input, on seeded random ones. Those of packing are in train/data/test_rows.py."""
 
 import json
 import random

@@ -6,12 +6,12 @@ The hosts add up the devices' sums, since a string of tiny all-reduces can deadl
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.sharding import NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
 from nybble.train import processes
 
@@ -26,7 +26,7 @@ def checksums(arrays: Sequence[Any]) -> list[str]:
 def _sums_here(array: Any) -> list[jax.Array]:
     if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
         return [_sum_of_hashes(array, array.shape, ())] if processes.is_leader() else []
-    with jax.set_mesh(sharding.mesh):
+    with jax.set_mesh(cast(Mesh, sharding.mesh)):
         sums = _sum_of_each_shard(array, sharding.spec)
     return [shard.data for shard in sums.addressable_shards if shard.replica_id == 0]
 
