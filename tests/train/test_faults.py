@@ -112,8 +112,11 @@ Checkpoints.save = save
     settings = ["mesh.data=1", "checkpoint={every: 100, keep: 1}", "log.every=100"]
     status, output = finish([*command_after(prelude), *ENDLESS, *settings], machine(tmp_path), 4)
     assert status == 1
-    assert re.search(r"error: cannot save a checkpoint in run/checkpoints: .*File too large", output), output
-    assert "step     400" not in output and "Traceback" not in output
+    # Orbax's threads log their own tracebacks first.
+    assert re.search(r"error: cannot save a checkpoint in run/checkpoints: .*File too large.*\n.*intact", output), (
+        output
+    )
+    assert "step     400" not in output and 'nybble/train/loop.py", line' not in output
     assert Checkpoints(tmp_path / "run/checkpoints", None, read_only=True).weights(100)
 
 
