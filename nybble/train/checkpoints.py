@@ -45,7 +45,7 @@ class Checkpoints:
             cleanup_tmp_directories=True,
         )
         if read_only:  # Cleaning up would delete what a live run is saving.
-            options = ocp.CheckpointManagerOptions(read_only=True, create=False, save_interval_steps=0)
+            options = ocp.CheckpointManagerOptions(create=False, cleanup_tmp_directories=False)
         self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
     def steps(self) -> list[int]:

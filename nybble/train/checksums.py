@@ -1,6 +1,6 @@
 """Checksums of arrays, computed where the arrays lie. They do not depend on the mesh or on the kind of device.
 
-The hosts add up the devices' sums, since a string of tiny all-reduces can deadlock the CPU's collectives.
+The hosts add up the devices' sums, so that no array costs a collective.
 """
 
 import functools

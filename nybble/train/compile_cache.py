@@ -26,10 +26,16 @@ def use_compile_cache(folder: Path | None) -> None:
         shared = processes.all_share(folder)
     except OSError as error:
         raise UserError(f"cannot use {folder} as run.compile_cache: {error.strerror}") from error
-    if shared:
-        jax.config.update("jax_compilation_cache_dir", str(folder.resolve()))
+    # Only process 0 writes the cache, so the others may miss what it hits.
+    if not shared:
+        # GPU processes divide a compilation's tuning: those that missed would wait for those that hit.
+        _turn_off(f"not every process sees {folder}; run.compile_cache moves it")
+    elif jax.process_count() > 1 and jax.default_backend() == "cpu":
+        _turn_off("CPU processes deadlock in their collectives when one loads a step that another compiles")
     else:
-        # Only process 0 writes the cache, and GPU processes divide a compilation's tuning: those that missed the
-        # cache would wait for those that hit it.
-        jax.config.update("jax_enable_compilation_cache", False)
-        _log.warning("The compile cache is off, since not every process sees %s; run.compile_cache moves it", folder)
+        jax.config.update("jax_compilation_cache_dir", str(folder.resolve()))
+
+
+def _turn_off(reason: str) -> None:
+    jax.config.update("jax_enable_compilation_cache", False)
+    _log.warning("The compile cache is off, since %s", reason)

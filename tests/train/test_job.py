@@ -75,7 +75,7 @@ def test_machines_that_share_only_a_bucket_train_and_resume(on_two_machines, one
         statuses, outputs = on_two_machines("run.dir=gs://b/run", "data.train=s3://b/data", f"run.steps={steps}", mesh)
         assert statuses == [0, 0], outputs
     assert "Resuming gs://b/run from step 3" in outputs[0]
-    assert "The compile cache is off" in outputs[0]
+    assert "The compile cache is off, since not every process sees" in outputs[0]
     assert "step" not in outputs[1]
     assert_same_metrics(bucket["b/run/metrics.jsonl"].decode(), one_device, 6)
     assert {key.split("/")[3] for key in bucket if "/checkpoints/" in key} == {"4", "6"}
