@@ -53,7 +53,7 @@ def read_records(
 
 
 def _read_text(file: io.BufferedReader, path: File) -> Iterator[Piece]:
-    """The whole file is one document."""
+    """The whole file is one document, less the line ends that close it, on which editors disagree."""
     pending, line, blank = "", 1, True
     with open_text(file, path) as stream:
         while chunk := stream.read(PIECE_CHARACTERS):
@@ -67,7 +67,7 @@ def _read_text(file: io.BufferedReader, path: File) -> Iterator[Piece]:
                 pending, blank = pending[cut:], False
             pending += chunk
     if not blank:
-        yield Piece(pending)
+        yield Piece(pending.rstrip("\n"))
 
 
 def _read_lines(file: io.BufferedReader, path: File) -> Iterator[tuple[int, Any]]:

@@ -54,7 +54,8 @@ def test_marks_and_line_endings(read, encoding, newline):
         return ("\ufeff" + text.replace("\n", newline)).encode(encoding)
 
     assert read("a.jsonl", saved(LINES)) == documents(TEXTS)
-    assert read("a.txt", saved("Café\n\n🙂\n")) == documents(["Café\n\n🙂\n"])
+    for ending in ("", "\n", "\n\n"):
+        assert read("a.txt", saved("Café\n\n🙂" + ending)) == documents(["Café\n\n🙂"])
 
 
 def test_blank_lines_and_documents_are_passed_over(read):
