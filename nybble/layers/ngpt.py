@@ -103,8 +103,14 @@ class NormalizedTransformer(Transformer):
 
     def logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         assert self.head is not None
-        gain = self.axes.tensor.own_part(pad_to_multiple(self.gain(), self.axes.tensor.size), 0)
-        return (self.head(x, key) * gain).astype(x.dtype)
+        return (self.head(x, key) * self._own_gain()).astype(x.dtype)
+
+    def _factors(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        assert self.head is not None
+        return x, self.head.kernel[...] * self._own_gain()
+
+    def _own_gain(self) -> jax.Array:
+        return self.axes.tensor.own_part(pad_to_multiple(self.gain(), self.axes.tensor.size), 0)
 
     def constrain(self) -> None:
         """Normalises every matrix along the model's width."""

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -33,14 +32,15 @@ class Pipelined:
         parameters: Any,
         buffers: Any,
         microbatches: Any,
-        loss: Callable[[jax.Array, Any], jax.Array],
+        target_count: jax.Array | int = 1,
         auxiliary_scale: jax.Array | None = None,
         key: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, Any], Any]:
         """This device's share of the summed loss, of each mixture's statistics and, given a `key`, of the gradients.
 
-        `microbatches` are (rows, key) pairs, stacked. Rows have `inputs`, `segment_ids`, `positions` and `is_token`.
-        `loss` takes logits and rows. The gradients include `auxiliary_scale` times the mixtures' losses.
+        `microbatches` are (rows, key) pairs, stacked. Rows have `inputs`, `targets`, `segment_ids`, `positions` and
+        `is_token`. The loss is divided by `target_count`. The gradients include `auxiliary_scale` times the mixtures'
+        losses.
         """
         without_blocks = nnx.clone(self.model)
         without_blocks.blocks = nnx.List()
@@ -53,8 +53,8 @@ class Pipelined:
             return nnx.merge(ends_graph, ends, of_ends).embed(microbatch[0].inputs)
 
         def loss_of(ends: Any, microbatch: Any, y: jax.Array) -> jax.Array:
-            rows, key = microbatch
-            return loss(nnx.merge(ends_graph, ends, of_ends).logits(y, subkey(key, len(self.model.blocks))), rows)
+            (rows, key), model = microbatch, nnx.merge(ends_graph, ends, of_ends)
+            return model.summed_loss(y, rows.targets, subkey(key, len(self.model.blocks))) / target_count
 
         (ends, _), to_pieces = jax.vjp(self._distribute, parameters)
         stacks = [self._stack(kind, parameters, buffers, auxiliary_scale, key) for kind in self._kinds]

@@ -21,6 +21,8 @@ from nybble.layers.moe import MoE
 from nybble.layers.norm import RMSNorm
 from nybble.layers.remat import REMAT_POLICIES, rematerialized
 from nybble.parallel.embedding import embed
+from nybble.parallel.fused_loss import fused_cross_entropy
+from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.matmul import split_matmul
 from nybble.parallel.mesh import ONE_DEVICE
 from nybble.parallel.weights import Split
@@ -92,7 +94,8 @@ class Transformer(nnx.Module):
 
     `recipe` applies to the blocks; the embedding and the head are not quantised. `overrides` maps path patterns to
     other recipes. `scan` and `remat` trade speed for compile time and memory, and leave the parameter tree as it is.
-    Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts.
+    Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts. Given
+    `loss_chunk`, `summed_loss` holds the logits of only so many tokens at a time.
     """
 
     block_type = Block
@@ -117,12 +120,13 @@ class Transformer(nnx.Module):
         backend: str = "auto",
         scan: bool = False,
         remat: str = "none",
+        loss_chunk: int | None = None,
         rngs: nnx.Rngs,
         **block: Any,
     ) -> None:
         look_up("remat policy", remat, REMAT_POLICIES)
         self.dtype, self.scan, self.remat = jnp.dtype(dtype), scan, remat
-        self.vocab_size, self.axes = vocab_size, ONE_DEVICE
+        self.vocab_size, self.loss_chunk, self.axes = vocab_size, loss_chunk, ONE_DEVICE
         init = nnx.initializers.normal(init_std)
         shared: dict[str, Any] = {"backend": backend, "kernel_init": init, "rngs": rngs}
         self.embedding = nnx.Param(init(rngs.params(), (vocab_size, width), jnp.float32))
@@ -137,6 +141,12 @@ class Transformer(nnx.Module):
         self.norm = RMSNorm(width, epsilon=norm_epsilon)
         self.head = None if tie_embeddings else Linear(width, vocab_size, **shared)
         override_recipes(self, overrides or {})
+        if loss_chunk is not None and loss_chunk < 1:
+            raise ValueError(f"loss_chunk must be at least 1, not {loss_chunk}.")
+        if loss_chunk and self.head is not None and self.head.recipe.products:
+            raise ValueError(
+                f"loss_chunk needs a head that is not quantised, but its recipe is {self.head.recipe.name}."
+            )
 
     def __call__(
         self,
@@ -158,13 +168,25 @@ class Transformer(nnx.Module):
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, RouterStatistics]]:
         """The logits, and each mixture's statistics by the number of its block. `mask` is as in `Block`."""
+        x, statistics = self.features(token_ids, segment_ids, positions, key, mask=mask)
+        return self.logits(x, subkey(key, len(self.blocks))), statistics
+
+    def features(
+        self,
+        token_ids: jax.Array,
+        segment_ids: jax.Array | None = None,
+        positions: jax.Array | None = None,
+        key: jax.Array | None = None,
+        *,
+        mask: jax.Array | None = None,
+    ) -> tuple[jax.Array, dict[int, RouterStatistics]]:
+        """As `with_statistics`, with the last block's output in place of the logits."""
 
         def run_block(block: Block, index: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
             return block.with_statistics(x, segment_ids, positions, subkey(key, index), mask=mask)
 
         x, of_blocks = self._run_blocks(run_block, self.embed(token_ids))
-        statistics = {index: each for index, each in enumerate(of_blocks) if each is not None}
-        return self.logits(x, subkey(key, len(self.blocks))), statistics
+        return x, {index: each for index, each in enumerate(of_blocks) if each is not None}
 
     def embed(self, token_ids: jax.Array) -> jax.Array:
         return embed(self.embedding[...], jnp.asarray(token_ids), self.vocab_size, self.dtype, self.axes)
@@ -175,6 +197,17 @@ class Transformer(nnx.Module):
             return self.head(self.norm(x), key)
         table = self.embedding[...].astype(self.dtype).T
         return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))[0]
+
+    def summed_loss(self, x: jax.Array, targets: jax.Array, key: jax.Array | None = None) -> jax.Array:
+        """The cross-entropy from the last block's output, summed over the positions whose target is not negative."""
+        if self.loss_chunk is None:
+            return summed_cross_entropy(self.logits(x, key), targets, self.vocab_size, self.axes.tensor)
+        split = Split.by_columns(self.axes)
+        return fused_cross_entropy(*self._factors(x), targets, self.vocab_size, split, self.loss_chunk)
+
+    def _factors(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Whose product is the logits."""
+        return self.norm(x), self.embedding[...].T if self.head is None else self.head.kernel[...]
 
     def constrain(self) -> None:
         """For after each update. These weights may take any values, so there is nothing to do."""

@@ -9,6 +9,8 @@ import jax
 from nybble.train.config import Config
 from nybble.train.errors import UserError
 
+_LOSS_CHUNK = 2048
+
 
 def is_out_of_memory(error: Exception) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
@@ -44,6 +46,8 @@ def _remedies(config: Config) -> Iterator[str]:
     if config.model.remat != "full":
         policy = "matmuls" if config.model.remat == "none" else "full"
         yield f"model.remat={policy}: recomputes activations in the backward pass"
+    if config.model.loss_chunk is None and rows // data.microbatches * data.seq_len > _LOSS_CHUNK:
+        yield f"model.loss_chunk={_LOSS_CHUNK}: holds the logits of only so many tokens at a time"
     if row_takers > mesh.fsdp:
         yield f"mesh.fsdp={row_takers} with mesh.data=1: divides the weights and the optimizer's state"
     if not mesh.offload_optimizer:

@@ -15,9 +15,8 @@ from flax import nnx
 
 from nybble.framework.routing import RouterStatistics
 from nybble.layers import Transformer
-from nybble.layers.linear import quantize_weights
+from nybble.layers.linear import quantize_weights, subkey
 from nybble.layers.pipelined import Pipelined
-from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.schedules import Stages
 from nybble.train.data import Batch
 
@@ -57,7 +56,7 @@ class Objective:
             return self._forward(model, rows, None)[0]
 
         if self.model.axes.pipeline:
-            loss = self._pipelined.run(parameters, buffers, (self._rows(batch), None), self._loss)[0]
+            loss = self._pipelined.run(parameters, buffers, (self._rows(batch), None))[0]
         else:
             loss = jnp.sum(jax.lax.map(of_microbatch, self._rows(batch)))
         return self.model.axes.all.sum(loss)
@@ -74,16 +73,12 @@ class Objective:
         targets, tokens = jnp.maximum(counts, 1)
         microbatches = self._rows(batch), jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
         run = self._pipelined.run if axes.pipeline else self._accumulate
-
-        def mean_loss(logits: jax.Array, rows: _Rows) -> jax.Array:
-            return self._loss(logits, rows) / targets
-
         weight_key = jax.random.fold_in(key, count)
-        loss, statistics, gradients = run(parameters, buffers, microbatches, mean_loss, 1 / tokens, weight_key)
+        loss, statistics, gradients = run(parameters, buffers, microbatches, targets, 1 / tokens, weight_key)
         return *axes.all.sum((loss, statistics)), self._each(lambda placement, x: placement.replicas.sum(x), gradients)
 
     def _accumulate(
-        self, pieces: Parameters, buffers: Parameters, microbatches: Any, loss: Any, auxiliary_scale: Any, key: Any
+        self, pieces: Parameters, buffers: Parameters, microbatches: Any, targets: Any, auxiliary_scale: Any, key: Any
     ) -> tuple[jax.Array, Statistics, Parameters]:
         """As `Pipelined.run`, on one stage."""
         parameters, to_pieces = jax.vjp(self._take, pieces)
@@ -94,7 +89,8 @@ class Objective:
 
         @functools.partial(jax.grad, has_aux=True)
         def share(parameters: Parameters, rows: _Rows, key: jax.Array) -> tuple[jax.Array, Any]:
-            value, statistics = self._forward(nnx.merge(graph, parameters, rest, copy=True), rows, key, loss)
+            value, statistics = self._forward(nnx.merge(graph, parameters, rest, copy=True), rows, key)
+            value /= targets
             return value + auxiliary_scale * sum(each.loss for each in statistics.values()), (value, statistics)
 
         def accumulate(total: Any, microbatch: tuple[_Rows, jax.Array]) -> tuple[Any, Any]:
@@ -108,14 +104,9 @@ class Objective:
             results = jax.tree.map(lambda each: jnp.sum(each, 0), results)
         return *results, *to_pieces(gradients)
 
-    def _forward(self, model: Transformer, rows: _Rows, key: Any, loss: Any = None) -> tuple[jax.Array, Statistics]:
-        logits, statistics = model.with_statistics(
-            rows.inputs, rows.segment_ids, rows.positions, key, mask=rows.is_token
-        )
-        return (loss or self._loss)(logits, rows), statistics
-
-    def _loss(self, logits: jax.Array, rows: _Rows) -> jax.Array:
-        return summed_cross_entropy(logits, rows.targets, self.model.vocab_size, self.model.axes.tensor)
+    def _forward(self, model: Transformer, rows: _Rows, key: Any) -> tuple[jax.Array, Statistics]:
+        x, statistics = model.features(rows.inputs, rows.segment_ids, rows.positions, key, mask=rows.is_token)
+        return model.summed_loss(x, rows.targets, subkey(key, len(model.blocks))), statistics
 
     def _rows(self, batch: Batch) -> _Rows:
         axes, rows = self.model.axes, _Rows(*batch, batch.is_token)  # type: ignore[arg-type]

@@ -126,7 +126,7 @@ def test_a_step_that_does_not_fit_names_the_settings_that_help(tmp_path):
     status, output = finish([*command_after(prelude), *SMALL, *settings], machine(tmp_path), 4)
     assert status == 1
     assert "a device ran out of memory" in output and "data.microbatches=2, up to 512" in output
-    assert "Traceback" not in output
+    assert "model.loss_chunk=2048" in output and "Traceback" not in output
 
 
 @pytest.mark.exhaustive

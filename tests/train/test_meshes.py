@@ -50,6 +50,21 @@ def test_each_axis_alone_on_a_mixture(layout):
     assert_equals_one_device(MIXED, layout)
 
 
+@pytest.mark.parametrize(
+    ("model", "layout"),
+    [
+        (DENSE, mesh(fsdp=2, tensor=2)),
+        pytest.param(DENSE, mesh(), marks=exhaustive),
+        pytest.param(MIXED, mesh(pipeline=2, tensor=2), marks=exhaustive),
+        pytest.param(MIXED, mesh(fsdp=2, context=2, microbatches=2), marks=exhaustive),
+        pytest.param("model.architecture=ngpt", mesh(fsdp=2, tensor=2), marks=exhaustive),
+    ],
+    ids=["tied", "alone", "pipeline", "microbatches", "ngpt"],
+)
+def test_the_fused_loss_equals_the_whole_one(model, layout):
+    assert_equals_one_device(model, f"{layout} model.loss_chunk=27")
+
+
 IN_CI = {"fsdp": 2, "expert": 2}
 
 

@@ -41,6 +41,14 @@ def test_estimates_are_near_the_measured_steps(preset, kind, recipe, pytestconfi
     assert estimate.bytes == pytest.approx(measured["peak_gib"]["ours"] * 2**30, rel=0.15)
 
 
+def test_the_fused_loss_saves_the_logits():
+    whole, fused = (
+        search("bench_dense", 1, "model.vocab_size=128256", f"model.loss_chunk={chunk}").own().estimate.bytes
+        for chunk in ("null", 2048)
+    )
+    assert 1 < (whole - fused) / (2 * 128256 * (16384 - 2048)) < 2.01
+
+
 def test_an_axis_is_as_fast_as_its_slowest_link():
     axes, cluster = Axes.of(data=2, fsdp=8, tensor=4), Cluster(GPUS["h100"], 64)
     links = [cluster.link(axes, axis) for axis in (axes.tensor, axes.fsdp, axes.data)]

@@ -27,6 +27,7 @@ _register(Config)
 
 FREE_MODEL_KEYS = (
     "model.init_from",
+    "model.loss_chunk",
     "model.remat",
     "model.scan",
     *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),

@@ -136,6 +136,9 @@ class ModelConfig(Section):
     remat: Literal["none", "matmuls", "offload", "full"] = "none"
     """What the backward pass recomputes: nothing, all but the linear layers' outputs, or each whole block. `offload`
     is `matmuls` with those outputs in host memory."""
+    loss_chunk: PositiveInt | None = None
+    """[Fuse the head with the loss](training.md#memory), and hold the logits of at most this many tokens at a time;
+    null holds a whole microbatch's."""
     rope_scaling: RopeScalingConfig = RopeScalingConfig()
     moe: MoEConfig = MoEConfig()
     latent: LatentConfig = LatentConfig()

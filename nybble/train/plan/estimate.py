@@ -105,6 +105,9 @@ class Estimator:
         )
         # The logits have made way for their gradient by the time that the head's own is computed.
         in_head = self.ends.gathered + tokens * self.ends.scratch + max(tokens * self.ends.kept, self.ends.unreduced)
+        if model.loss_chunk:
+            at_once = min(tokens, model.loss_chunk / self.costs.axes.tensor.size)
+            in_head = self.ends.gathered + self.ends.unreduced + at_once * (self.ends.scratch + self.ends.kept)
         of_blocks = math.sumprod(cut.on_a_stage, [each.stored for each in self.blocks])
         operands = math.sumprod(cut.on_a_stage, [each.operands for each in self.blocks])
         weights = of_blocks + self.ends.stored
