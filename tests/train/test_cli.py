@@ -55,7 +55,7 @@ def test_the_quickstart_learns(process_options, tmp_path):
     assert list((tmp_path / "cache" / "nybble" / "compiled").iterdir())
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(process_options, tmp_path):
     # NVFP4 rounds stochastically, so this checks that its noise resumes too.
     settings = ["precision.recipe=nvfp4", "model.layers=1", "run.steps=40", "checkpoint.every=10", "log.every=1"]

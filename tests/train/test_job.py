@@ -66,7 +66,8 @@ def test_restarts_in_other_processes_and_meshes_train_as_one_device_does(one_dev
     starts = json.loads((run / "run.json").read_text())["starts"]
     assert [start["processes"] for start in starts] == [processes for processes, _ in LEGS]
     assert len(list((run / "tensorboard").iterdir())) == len(LEGS)
-    assert len(list((tmp_path / "cache" / "nybble" / "compiled").glob("jit__update*"))) >= len(LEGS)
+    cached = list((tmp_path / "cache" / "nybble" / "compiled").glob("jit__update*"))
+    assert len(cached) == sum(processes == 1 for processes, _ in LEGS)
 
 
 def test_machines_that_share_only_a_bucket_train_and_resume(on_two_machines, one_device, bucket, tmp_path):
