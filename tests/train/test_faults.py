@@ -138,15 +138,16 @@ def test_twenty_kills_leave_no_trace(tmp_path):
     command = [*NYBBLE, "train", "tiny.yaml", "precision.recipe=nvfp4", "model.moe={experts: 4, top_k: 2}"]
     command += ["run.steps=2000", "checkpoint.every=25", "validation.every=100"]
     broken = [*command, "run.dir=broken", "data.cache_dir=tokens"]
-    signs = ["tokens/*.partial/tokens.bin"] * 4 + ["broken/checkpoints/*tmp*", "broken/metrics.jsonl"] * 8
+    signs = [("tokens/*.partial/tokens.bin", 0.2)] * 4
+    signs += [("broken/checkpoints/*tmp*", 0.04), ("broken/metrics.jsonl", 1.5)] * 8
     unfinished = []
-    for sign in signs:
+    for sign, within in signs:
         started = time.time()
         with start(broken, tmp_path, 4) as process:
             while not any(modified(path) > started for path in tmp_path.glob(sign)):
                 assert process.poll() is None, process.stdout.read()
                 time.sleep(0.002)
-            time.sleep(draw.uniform(0, 1.5 if "metrics" in sign else 0.2))
+            time.sleep(draw.uniform(0, within))
             process.kill()
         assert process.returncode == -signal.SIGKILL
         unfinished.append(any(tmp_path.glob(sign)))
