@@ -12,10 +12,12 @@ from nybble.pallas_kernels.attention.worklist import Item, plan
 UNEVEN = list(enumerate((3000, 200, 1500, 92, 700, 2100, 600), 1))
 
 
-def dealt(shape, band, ids, step, workers, block_mask=None):
+def dealt(shape, band, ids, step, workers, block_mask=None, **options):
     """Each worker's items."""
     ids, limits = None if ids is None else (ids, ids), band.limits(shape[1])
-    worklist = jax.jit(lambda ids, block_mask: plan(shape, limits, ids, block_mask, step, workers))(ids, block_mask)
+    worklist = jax.jit(lambda ids, block_mask: plan(shape, limits, ids, block_mask, step, workers, **options))(
+        ids, block_mask
+    )
     lists = None if block_mask is None else np.array(worklist.lists)
 
     def item(row):
@@ -64,17 +66,18 @@ def test_resident_keys_are_shared_evenly_and_those_in_flight_stream_few_queries(
     assert len(set(zip(first.batch, first.head, first.first + first.steps, strict=True))) <= 12
 
 
-@pytest.mark.parametrize("step", [32, 128])
-def test_hidden_blocks_are_skipped_and_the_rest_shared_evenly(step):
+@pytest.mark.parametrize(("step", "own"), [(32, True), (128, False)])
+def test_hidden_blocks_are_skipped_and_the_rest_shared_evenly(step, own):
     random = np.random.default_rng(0)
     mask = random.random((2, 8, 64, 64)) < random.random((64, 1)) / 2
-    workers = dealt((2, 8192, 32), Band(False, None), None, step, 132, mask)
-    for item in workers[0]:
+    workers = dealt((2, 8192, 32), Band(False, None), None, step, 132, mask, visits_own_block=own)
+    for item in workers[0] + workers[-1]:
         row, turns = mask[item.batch, item.head // 4, item.start // 128], np.arange(item.steps)
         blocks = item.step(turns) * step // 128
-        assert list(blocks) == list(np.repeat(np.union1d(np.flatnonzero(row), [item.start // 128]), 128 // step))
+        visited = np.union1d(np.flatnonzero(row), [item.start // 128] * int(own or not row.any()))
+        assert list(blocks) == list(np.repeat(visited, 128 // step))
         assert list(item.is_clear(turns)) == list(row[blocks])
-        assert item.step(item.listed[-1]) * step == item.start
+        assert not own or item.step(item.listed[-1]) * step == item.start
     loads = [sum(item.steps for item in items) for items in workers]
     assert max(loads) < 1.04 * np.mean(loads)
 

@@ -32,6 +32,11 @@ def deal_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) -> 
     return _deal(xp, costs, xp.argsort(-document_costs, stable=True), workers, section=2, levelled=4)
 
 
+def deal_in_order(xp: Any, costs: Any, workers: int) -> Deal:
+    """For such items under a mask of blocks. Only those of one head have any tiles in common, so they stay together."""
+    return _deal(xp, costs, xp.arange(len(costs)), workers, section=1, levelled=8)
+
+
 def _deal(xp: Any, costs: Any, order: Any, workers: int, section: int, levelled: int) -> Deal:
     """In the last `levelled` rounds, the costliest item goes to the worker with the least so far."""
     count, size = len(costs), section * workers

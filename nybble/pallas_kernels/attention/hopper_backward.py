@@ -88,7 +88,9 @@ def backward(
     limits = (-greatest, -least) if by_keys else (least, greatest)
     ids = segments and (segments[::-1] if by_keys else segments)
     block_mask = block_mask.mT if by_keys and block_mask is not None else block_mask
-    worklist = plan(resident.first.shape[:3], limits, ids, block_mask, tiles.step, devices.current().cores, by_keys)
+    blocks, shape = RoundedBlocks.of(call, operands), resident.first.shape[:3]
+    options = {"keys_resident": by_keys, "visits_own_block": by_keys and blocks.whole is not None}
+    worklist = plan(shape, limits, ids, block_mask, tiles.step, devices.current().cores, **options)
 
     def buffers(side: _Side, slots: int, rows: int) -> _Side:
         first, second = (mosaic.swizzled((slots, rows, x.shape[3]), q.dtype, depth=tiles.step) for x in (q, v))
@@ -101,7 +103,7 @@ def backward(
         second=Ring.allocate([held.second], CONSUMERS),
         streamed=Ring.allocate(buffers(streamed, tiles.stages, tiles.step), CONSUMERS),
     )
-    inputs = _Inputs(resident, streamed, RoundedBlocks.of(call, operands), ids and ids[0], worklist)
+    inputs = _Inputs(resident, streamed, blocks, ids and ids[0], worklist)
     scratch, dq = {}, None
     if tiles.staged_columns is not None:
         scratch["staging"] = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), q.dtype)

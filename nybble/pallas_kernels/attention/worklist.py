@@ -50,7 +50,7 @@ class Item(NamedTuple):
         return (turn >= self.first_clear) & (turn < self.first_clear + self.clear_steps)
 
     def unless_hidden(self, turn: jax.Array, column: jax.Array) -> jax.Array:
-        """`column`, or one that no row can see. An item visits its own block even if the mask of blocks hides it."""
+        """`column`, or one that no row can see. An item may visit its own block even if the mask of blocks hides it."""
         return column if self.listed is None else jnp.where(self.listed[turn] & 3 == _HIDDEN, _FAR, column)
 
     def fold_queries[T](self, group: int, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
@@ -118,15 +118,20 @@ def plan(
     step: int,
     workers: int,
     keys_resident: bool = False,
+    visits_own_block: bool = False,
 ) -> Worklist:
     """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's.
 
     `block_mask` is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask.
+    `fold_around_own_block` needs an item that `visits_own_block` even where that hides it.
     """
     xp: Any = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
     batch, length, heads = shape
     needed, clear = classify_tiles(length, limits, segment_ids, step)
-    spans, lists = (_spans(xp, needed, clear), None) if block_mask is None else _lists(needed, clear, block_mask, step)
+    if block_mask is None:
+        spans, lists = _spans(xp, needed, clear), None
+    else:
+        spans, lists = _lists(needed, clear, block_mask, step, visits_own_block)
     spans, heads_per_mask = xp.broadcast_to(spans, (batch, *spans.shape[1:])), heads // spans.shape[1]
 
     row, head, block = np.indices((batch, heads, length // TILE_ROWS)).reshape(3, -1)
@@ -134,6 +139,8 @@ def plan(
     items, costs = xp.column_stack([row, head, block * TILE_ROWS, spans[place]]), spans[place][:, 1]
     if keys_resident and block_mask is None:
         deal = dealing.deal_by_document(xp, costs, _longest_with_the_same_end(xp, spans)[place], workers)
+    elif keys_resident:
+        deal = dealing.deal_in_order(xp, costs, workers)
     else:
         deal = dealing.deal_by_head(xp, costs, workers)
     table = xp.concatenate([items[deal.items], deal.outward[..., None]], -1)
@@ -155,11 +162,12 @@ def _spans(xp: Any, needed: Any, clear: Any) -> Any:
     return xp.stack([first, end - first, first_clear, clear_end - first_clear], -1)[:, None]
 
 
-def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int) -> tuple[jax.Array, jax.Array]:
-    """The same in turns, and the lists. The own block is always in one, so that no item is empty."""
+def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: bool) -> tuple[jax.Array, jax.Array]:
+    """The same in turns, and the lists. The own block is in any that would otherwise be empty."""
     steps, allowed = np.arange(needed.shape[-1]), jnp.repeat(block_mask, TILE_ROWS // step, -1)
     after_own = steps * step // TILE_ROWS - np.arange(needed.shape[-2])[:, None]
-    is_listed = needed[:, None] & (allowed | (after_own == 0))
+    is_listed = needed[:, None] & allowed
+    is_listed |= needed[:, None] & (after_own == 0) & (with_own | ~is_listed.any(-1, keepdims=True))
     entries = 4 * steps + jnp.where(allowed, jnp.where(clear[:, None], _CLEAR, _PARTIAL), _HIDDEN)
     own, count = jnp.sum(is_listed & (after_own < 0), -1, keepdims=True), jnp.sum(is_listed, -1)
     lists = jnp.concatenate([jnp.sort(jnp.where(is_listed, entries, _FAR)), own], -1)
