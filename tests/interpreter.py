@@ -72,7 +72,7 @@ def hopper(monkeypatch):
     monkeypatch.setattr(private_jax, "as_fp8_operand", _as_fp8_operand)
     monkeypatch.setattr(private_jax, "overwrite_with_last_product", lambda: None)  # Adding to zero is the same.
     # One block does all of attention's backward pass, since that read and write would race with another's.
-    monkeypatch.setattr(hopper_backward, "plan", lambda *given: worklist.plan(*given[:-2], 1, given[-1]))
+    monkeypatch.setattr(hopper_backward, "plan", lambda *given, **options: worklist.plan(*given[:-1], 1, **options))
     yield from _interpret(monkeypatch, devices.Device("interpreted H100", (9, 0), cores=4))
 
 

@@ -18,9 +18,9 @@ def matrix(size: int, seed: jax.Array | None = None) -> jax.Array:
     Without a `seed` the signs are fixed for all layers and steps.
     """
     if seed is None and size == len(_NVIDIA_SIGNS):
-        return jnp.asarray(_NVIDIA_SIGNS[:, None] * _unsigned(size))
+        return jnp.asarray(_NVIDIA_SIGNS[:, None] * unsigned(size))
     bits = noise.substream(jnp.uint32(0) if seed is None else seed, jnp.arange(size))
-    return jnp.where(bits[:, None] & 1 == 0, _unsigned(size), -_unsigned(size))
+    return jnp.where(bits[:, None] & 1 == 0, unsigned(size), -unsigned(size))
 
 
 def remainder(size: int) -> float:
@@ -45,7 +45,7 @@ def change_basis(x: jax.Array, size: int, axis: int) -> jax.Array:
     runs = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis:][1:])
     rotated = jnp.tensordot(
         runs,
-        _unsigned(size).astype(x.dtype),
+        unsigned(size).astype(x.dtype),
         (runs.ndim + axis, 0),
         precision=lax.Precision.HIGHEST,
         preferred_element_type=jnp.float32,
@@ -53,7 +53,8 @@ def change_basis(x: jax.Array, size: int, axis: int) -> jax.Array:
     return jnp.moveaxis(rotated * remainder(size), -1, axis).astype(x.dtype).reshape(x.shape)
 
 
-def _unsigned(size: int) -> np.ndarray:
+def unsigned(size: int) -> np.ndarray:
+    """`matrix` with no sign flips, which is symmetric."""
     index = np.arange(size)
     signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
     return (signs / 2 ** ((size.bit_length() - 1) // 2)).astype(np.float32)

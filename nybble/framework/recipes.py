@@ -54,6 +54,8 @@ class Recipe:
     """Whether the gradients' products quantise x and w as fprop rounded them, rather than the originals."""
     basis: int = 0
     """The size of a fixed Hadamard transform that x and w undergo along K ahead of all three products, or 0."""
+    narrow_slopes: bool = False
+    """Whether a dense MLP keeps SwiGLU's derivatives in 8 bits, rather than its gates and values in 16."""
 
     def __post_init__(self) -> None:
         _check_size("basis", self.basis)
@@ -61,7 +63,9 @@ class Recipe:
             raise ValueError(f"Recipe {self.name!r} {fault}.")
 
     def _faults(self) -> Iterator[str]:
-        if len(self.products) not in (0, 3) or (not self.products and (self.requantize or self.basis)):
+        if len(self.products) not in (0, 3) or (
+            not self.products and (self.requantize or self.basis or self.narrow_slopes)
+        ):
             yield "must give all of fprop, dgrad and wgrad, or nothing but its name"
         if any(len(product) != 2 or not all(isinstance(x, Quantizer) for x in product) for product in self.products):
             yield "must give a pair of Quantizers for each product"
@@ -140,6 +144,7 @@ def _per_token(recipe: Recipe) -> Recipe:
     return dataclasses.replace(recipe, name=name, fprop=(Quantizer(name), w))
 
 
+_MXFP8 = _nearest("mxfp8", activations="mxfp8", weights="mxfp8", gradients="mxfp8")
 _FP8 = _nearest("fp8", activations="fp8", weights="fp8", gradients="fp8_e5m2")
 _NVFP4 = _nvfp4("nvfp4", activations="nvfp4", weights="nvfp4_16x16", rotation=16)
 RECIPES = {
@@ -149,7 +154,7 @@ RECIPES = {
         _FP8,
         _per_token(_FP8),
         _nearest("fp8_blockwise", activations="fp8_blockwise", weights="fp8_128x128", gradients="fp8_blockwise"),
-        _nearest("mxfp8", activations="mxfp8", weights="mxfp8", gradients="mxfp8"),
+        dataclasses.replace(_MXFP8, narrow_slopes=True),
         _NVFP4,
         _per_token(_NVFP4),
         _nvfp4("nvfp4_ngpt", activations="nvfp4_unit", weights="nvfp4_unit_16x16", rotation=0),

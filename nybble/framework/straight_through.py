@@ -11,22 +11,19 @@ from nybble.framework.formats import Format, Scaling
 from nybble.framework.recipes import Recipe
 
 
-def prepare_input(x: jax.Array, recipe: Recipe) -> jax.Array:
-    """x[..., K], with K padded to a multiple of any basis."""
-    return _prepare(x, recipe, 0, -1)
-
-
-def prepare_weight(w: jax.Array, recipe: Recipe) -> jax.Array:
-    """Likewise w[..., K, N]."""
-    return _prepare(w, recipe, 1, -2)
-
-
-def _prepare(x: jax.Array, recipe: Recipe, operand: int, axis: int) -> jax.Array:
+def prepare(x: jax.Array, recipe: Recipe, operand: int) -> jax.Array:
+    """fprop's `operand`, x[..., K] or w[..., K, N], with K padded to a multiple of any basis."""
+    axis = -1 - operand
     if recipe.basis:
         x = hadamard.change_basis(x, recipe.basis, axis)
-    if recipe.fprop is None or (format := recipe.fprop[operand].format).scaling is not Scaling.E8M0_DEVIATION:
-        return x
-    return _without_gradient_where_clipped(floats.as_stored(x), format, axis)
+    format = clipping_format(recipe, operand)
+    return x if format is None else _without_gradient_where_clipped(floats.as_stored(x), format, axis)
+
+
+def clipping_format(recipe: Recipe, operand: int) -> Format | None:
+    """The operand's format, if the elements that it clips get no gradient."""
+    format = recipe.fprop and recipe.fprop[operand].format
+    return format if format and format.scaling is Scaling.E8M0_DEVIATION else None
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))

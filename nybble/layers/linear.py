@@ -117,12 +117,13 @@ class Linear(Projection):
     def structure(self) -> Structure:
         return DENSE
 
-    def multiply(self, x: jax.Array, key: jax.Array | None) -> tuple[jax.Array, Any]:
-        x = jnp.asarray(x, self.dtype)
-        w = self.matrix(x.dtype)
-        return split_matmul(
-            x, w, self.recipe, key, self.backend, self.split, self.ahead, self.structure, self.probe_number
-        )
+    def multiply(
+        self, x: jax.Array, key: jax.Array | None, structure: Structure | None = None
+    ) -> tuple[jax.Array, Any]:
+        x, structure = jnp.asarray(x, self.dtype), structure or self.structure
+        master = self.matrix(self.kernel.dtype) if self.structure is DENSE else None
+        common = self.recipe, key, self.backend, self.split, self.ahead
+        return split_matmul(x, self.matrix(x.dtype), *common, structure, self.probe_number, master)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return DENSE.choose_backend(self.recipe, dtype, device, self.backend)

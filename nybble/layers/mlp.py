@@ -3,12 +3,16 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
+from nybble.parallel.matmul import OUTPUT_NAME
+from nybble.parallel.structure import DENSE, Gated
 
 
 class MLP(nnx.Module):
@@ -40,8 +44,14 @@ class MLP(nnx.Module):
             raise ValueError(f"An MLP's sparsity is None, '2:4' or the side of a block, not {sparsity!r}.")
 
     def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        hidden = self.up(x, subkey(key, 0))
-        return self.down(hidden if isinstance(self.up, BlockSparseLinear) else _swiglu(hidden), subkey(key, 1))
+        return self.down(self._activate(x, subkey(key, 0)), subkey(key, 1))
+
+    def _activate(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+        if isinstance(self.up, BlockSparseLinear):
+            return self.up(x, key)
+        if self.up.recipe.narrow_slopes and self.up.structure is DENSE and jnp.size(x):
+            return checkpoint_name(self.up.multiply(x, key, Gated())[0], OUTPUT_NAME)
+        return _swiglu(self.up(x, key))
 
 
 _swiglu = jax.checkpoint(swiglu)  # Only the input is kept for the backward pass.

@@ -222,8 +222,9 @@ class Transformer(nnx.Module):
                 return run_block(nnx.merge(graph, state, copy=True), index, x)
 
             apply = rematerialized(apply, self.remat, in_loop=self.scan)
-            blocks = [(jnp.int32(index), cast_matrices(state, self.dtype)) for index, _, state in run]
+            blocks = [(jnp.int32(index), state) for index, _, state in run]
             if self.scan:
+                blocks = [(index, cast_matrices(state, self.dtype)) for index, state in blocks]
                 x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
                 statistics += [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(blocks))]
             else:

@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 
 from nybble.framework import noise
 from nybble.framework.recipes import Quantizer, Recipe
-from nybble.pallas_kernels import linear_backends
-from nybble.pallas_kernels.gemm import gemm
+from nybble.framework.slopes import Slopes
+from nybble.pallas_kernels import basis, linear_backends
+from nybble.pallas_kernels.gemm import gemm, gemm_with_swiglu
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import Request, probes, quantize
+from nybble.pallas_kernels.quantize.deferred import Deferred, computed
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
 
 type Operands = tuple[Operand | None, Operand | None]
@@ -63,15 +65,20 @@ class Quantization:
     def storage(self, quantizer: Quantizer) -> Storage:
         return linear_backends.storage(self.backend, quantizer, self.travels)
 
+    def prepare(self, x: jax.Array, role: Role) -> jax.Array:
+        """What the recipe does to x[..., K] or w[..., K, N] ahead of all three products."""
+        return basis.prepare(x, self.recipe, int(role), self.backend)
+
     def quantize(
         self,
-        x: jax.Array,
+        x: jax.Array | Deferred,
         role: Role,
         occasion: Occasion,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
         if not self.recipe.products:
+            x = computed(x)
             return Operand(x) if wanted[0] else None, Operand(x, depth_first=True) if wanted[1] else None
         forward = _forward_side(role)
         if not self.recipe.requantize or role is Role.GRADIENT or not wanted[1 - forward]:
@@ -86,7 +93,7 @@ class Quantization:
             first = self._quantize(x, role, occasion, _only(forward), grouping)[forward]
         return (backward, first) if forward else (first, backward)
 
-    def rounded(self, x: jax.Array, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
+    def rounded(self, x: jax.Array | Deferred, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
         """fprop's operand, as 16-bit values under its tensor scale."""
         backend, side = linear_backends.EXACT.get(self.backend, self.backend), _forward_side(role)
         exact = dataclasses.replace(self, backend=backend, travels=False)
@@ -106,7 +113,7 @@ class Quantization:
 
     def _quantize(
         self,
-        x: jax.Array,
+        x: jax.Array | Deferred,
         role: Role,
         occasion: Occasion,
         sides: list[int | None],
@@ -118,6 +125,7 @@ class Quantization:
         if not any(each and each.storage.quantizer.stochastic for each in (plain, transposed)):
             seed = None
         elif occasion.seed is None:
+            x = computed(x)
             seed = noise.seed_from_contents(x if grouping is None else grouping.in_use(x))
             seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
@@ -150,6 +158,10 @@ class LinearPasses(Quantization):
         if self.recipe.products:
             return gemm(a, b, shape, dtype, in_kernel=self.in_kernel)
         return unquantized_product(a.data.T if a.depth_first else a.data, b.data if b.depth_first else b.data.T, dtype)
+
+    def with_swiglu(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> tuple[jax.Array, Slopes]:
+        """The SwiGLU of that product, which is gates and then values."""
+        return gemm_with_swiglu(a, b, shape, dtype, in_kernel=self.in_kernel)
 
 
 def unquantized_product(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -27,8 +27,16 @@ MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
 
-# Layouts are stated rather than inferred, and each kernel places its own barriers.
-COMPILER_PARAMS = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True)
+# The registers of `MATRIX`, without its demand that neighbours in a row be neighbours in memory.
+_UNPAIRED = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
+)
+
+# Layouts are stated rather than inferred, and each kernel places its own barriers. Reductions along a row stay within a
+# warp, and need none of the shared memory.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
 
 
 def swizzle_width(dtype: DTypeLike) -> int:
@@ -99,6 +107,14 @@ def load_rows(source: Ref) -> jax.Array:
 
 def load_columns(source: Ref) -> jax.Array:
     return plgpu.load(source, layout=PER_COLUMN, optimized=False)
+
+
+def load_tile(tile: Ref, transposed: bool) -> jax.Array:
+    """`ldmatrix` transposes 16-bit elements for free; wider ones are read one by one."""
+    source = tile.transpose((1, 0)) if transposed else tile
+    if transposed and tile.dtype.itemsize > 2:
+        return plgpu.layout_cast(plgpu.load(source, layout=_UNPAIRED, optimized=False), MATRIX)
+    return plgpu.load(source, layout=MATRIX)
 
 
 def split_columns(x: jax.Array, width: int) -> list[jax.Array]:

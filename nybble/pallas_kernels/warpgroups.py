@@ -92,8 +92,7 @@ def launch(
         num_threads=CONSUMERS + 1,
         thread_name="warpgroup",
         kernel_name=f"nybble_{name}",
-        # Reductions along a row stay within a warp, and need none of the shared memory.
-        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, approx_math=approx_math, reduction_scratch_bytes=0),
+        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, approx_math=approx_math),
     )(*flat_inputs)
     return jax.tree.unflatten(output_tree, outputs)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.mesh import Axes
 from nybble.parallel.regions import gather, mesh_of, spec_of
 
@@ -15,9 +16,30 @@ def embed(table: jax.Array, ids: jax.Array, vocab_size: int, dtype: DTypeLike, a
     Inside `shard_map`, `axes.tensor` splits the table's rows and `axes.fsdp` its columns. The table stays where it is:
     each device looks up what it has of everyone's tokens, and the results travel.
     """
-    mesh, ids = mesh_of(ids, table), axes.fsdp.gather(ids, 0)
-    sharding = NamedSharding(mesh, jax.P(*spec_of(ids), None)) if mesh.explicit_axes else None
+    ids = axes.fsdp.gather(ids, 0)
     own = ids - axes.tensor.index() * len(table)
-    rows = gather(table).at[own].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
+    rows = _look_up(vary_like(gather(table), own), own)
     rows = jnp.where(((ids >= 0) & (ids < vocab_size))[..., None], rows, jnp.nan).astype(dtype)
     return axes.fsdp.swap(axes.tensor.scatter_sum(rows, 1), 0, -1)
+
+
+@jax.custom_vjp
+def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
+    """Zeros for an id that it lacks."""
+    sharding = _sharding(table, ids, jax.P(*spec_of(ids), None))
+    return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
+
+
+def _backward(saved: tuple[jax.Array, jax.Array], rows: jax.Array) -> tuple[jax.Array, None]:
+    # This zero waits for the gradient. Given a constant, XLA clears the sum at the step's start, and holds it.
+    (table, ids), (zero, rows) = saved, jax.lax.optimization_barrier((jnp.zeros((), rows.dtype), rows))
+    places, sharding = (jnp.zeros_like(table) + zero).at[ids], _sharding(table, ids, jax.P())
+    return places.add(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding), None
+
+
+_look_up.defvjp(lambda table, ids: (_look_up(table, ids), (table, ids)), _backward)
+
+
+def _sharding(table: jax.Array, ids: jax.Array, spec: jax.P) -> NamedSharding | None:
+    mesh = mesh_of(ids, table)
+    return NamedSharding(mesh, spec) if mesh.explicit_axes else None

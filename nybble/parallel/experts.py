@@ -13,17 +13,18 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
-from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.dispatch import Dispatch
 from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import TILE
+from nybble.pallas_kernels.linear import Role
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
+from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.expert_routes import Journey, Resident, Travelling
 from nybble.parallel.matmul import OUTPUT_NAME
-from nybble.parallel.regions import mesh_of, per_device, reshard, spec_of, vary_like
+from nybble.parallel.regions import mesh_of, per_device, reshard, spec_of
 from nybble.parallel.shares import Shares, as_matrix
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -70,10 +71,11 @@ def mix_experts(
         return jnp.repeat(by_device, up.split.outputs.size, 2).reshape(len(by_device), -1)
 
     def local(x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: Any, occasions: Occasions) -> jax.Array:
-        kernels = [prepare_weight(w, each.recipe) for w, each in zip(kernels, (up, down), strict=True)]
+        kernels = [each.passes.prepare(w, Role.WEIGHT) for w, each in zip(kernels, (up, down), strict=True)]
         shapes = up.split.shape(kernels[0]), down.split.shape(kernels[1])
         call = _Call(up.passes, down.passes, (up.split, down.split), shapes, x.dtype, router)
-        arrays = prepare_input(as_matrix(x), up.recipe), for_each_part(chosen), for_each_part(weights), kernels
+        x_rows = call.up.prepare(as_matrix(x), Role.INPUT)
+        arrays = x_rows, for_each_part(chosen), for_each_part(weights), kernels
         arrays = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays)
         return _mix(call, *arrays, [up.ahead, down.ahead], occasions).reshape(x.shape)
 

@@ -9,14 +9,14 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import Role
 from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.matmul import check_dtypes
-from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of, vary_like
+from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of
 
 
 def grouped_matmul(
@@ -43,7 +43,7 @@ def grouped_matmul(
     self_check.before_first_use(passes)
     x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
     occasion = Occasion.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
-    x, w = prepare_input(x, recipe), prepare_weight(w, recipe)
+    x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
     return _product(passes, w.shape[1], x, w, sizes, occasion)
 
 

@@ -7,21 +7,23 @@ the forward pass and again for the weight's gradient, and dy for both gradients.
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.framework.straight_through import prepare_input, prepare_weight
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.linear import LinearPasses, Quantization, Role, unquantized_product
 from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed
 from nybble.pallas_kernels.quantize.job import Shard
+from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.axis import Axis
-from nybble.parallel.regions import gather, mesh_of, per_device, reshard, spec_of, vary_like
-from nybble.parallel.shares import Shares, quantize_shares
+from nybble.parallel.regions import gather, mesh_of, per_device, reshard, spec_of
+from nybble.parallel.shares import Shares, as_matrix, quantize_shares
 from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -46,7 +48,7 @@ def matmul(
 
 def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> Shares:
     """Ahead of several products, whose recipe has no fresh signs."""
-    w = prepare_weight(jax.lax.stop_gradient(w), passes.recipe)
+    w = passes.prepare(jax.lax.stop_gradient(w), Role.WEIGHT)
     return split.quantize_weight(passes, w, Occasion.of(key, passes.recipe, w, probe), for_backward=True)
 
 
@@ -60,9 +62,11 @@ def split_matmul(
     ahead: Shares | None = None,
     structure: Structure = DENSE,
     probe: jax.Array | int | None = None,
+    master: jax.Array | None = None,
 ) -> tuple[jax.Array, Any]:
-    """As `matmul`, or inside `shard_map` one device's part of it. With weights quantised `ahead`, `w` is not read.
+    """As `matmul`, or inside `shard_map` one device's part of it.
 
+    With weights quantised `ahead`, `w` is not read. Nor need it be, given the float32 `master` that it is a cast of.
     Also gives any activation that the structure fuses, through which no gradient passes.
     """
     check_operands("matmul", x, w, structure.shape(w, split))
@@ -73,18 +77,21 @@ def split_matmul(
         return unquantized_product(x, gather(w)), None
     self_check.before_first_use(passes, structure.sparse_block)
 
-    def local(x: jax.Array, w: jax.Array, structure: Structure, occasion: Occasion) -> Any:
-        x, w = prepare_input(x, recipe), prepare_weight(w, recipe)
-        call, arrays = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), (x, w, structure)
-        return _product(
-            call, *jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(arrays)), arrays), ahead, occasion
-        )
+    if master is not None and (master.dtype == w.dtype or recipe.basis or not recipe.products):
+        master = None
+
+    def local(x: jax.Array, w: jax.Array, master: Any, structure: Structure, occasion: Occasion) -> Any:
+        x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
+        call, given = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), (x, w, structure, master)
+        *arrays, master = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
+        return _product(call, *arrays, _Weight(ahead, None if master is None else Narrowed(master, w.dtype)), occasion)
 
     if (mesh := mesh_of(x, w)).explicit_axes:
         split = Split.from_types(mesh, x, w, recipe)
-        w = reshard(w, split.spec(w.ndim), mesh)
-    region = per_device(local, mesh, (spec_of(x), split.spec(w.ndim), jax.P(), jax.P()), spec_of(x), is_typed=True)
-    return region(x, w, structure, Occasion.of(key, recipe, x, probe))
+        w, master = jax.tree.map(lambda each: reshard(each, split.spec(each.ndim), mesh), (w, master))
+    specs = spec_of(x), *[split.spec(w.ndim)] * 2, jax.P(), jax.P()
+    region = per_device(local, mesh, specs, spec_of(x), is_typed=True)
+    return region(x, w, jax.lax.stop_gradient(master), structure, Occasion.of(key, recipe, x, probe))
 
 
 def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:
@@ -101,6 +108,13 @@ def check_dtypes(operation: str, x: jax.Array, w: jax.Array) -> None:
         raise TypeError(f"{operation} takes bfloat16, float16 or float32, not {x.dtype} and {w.dtype}.")
 
 
+class _Weight(NamedTuple):
+    """What the forward pass may read in place of `w`."""
+
+    ahead: Shares | None
+    narrowed: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class _Call:
     """All that is static about one product."""
@@ -112,15 +126,15 @@ class _Call:
     w_dtype: DTypeLike
 
     def quantize(
-        self, x: jax.Array, role: Role, occasion: Occasion, wanted: tuple[bool, bool], features: Axis, pooled: Axis
+        self, x: Any, role: Role, occasion: Occasion, wanted: tuple[bool, bool], features: Axis, pooled: Axis
     ) -> Shares:
         passes = self.passes.of(Shard(self.split.tokens.names, features.names))
         return quantize_shares(passes, x, role, occasion, wanted, pooled)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, ahead: Any, occasion: Occasion) -> Any:
-    return _forward(call, x, w, structure, ahead, occasion, for_backward=False)[0]
+def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, other: _Weight, occasion: Occasion) -> Any:
+    return _forward(call, x, w, structure, other, occasion, for_backward=False)[0]
 
 
 def _forward(
@@ -128,27 +142,31 @@ def _forward(
     x: jax.Array,
     w: jax.Array,
     structure: Structure,
-    ahead: Any,
+    other: _Weight,
     occasion: Occasion,
     for_backward: bool = True,
 ) -> tuple[Any, Any]:
     split, dtype, tokens = call.split, jnp.result_type(call.x_dtype, call.w_dtype), _pooled(x, call.split.outputs)
-    w_backward, w_forward = ahead or structure.quantize_weight(call.passes, w, split, occasion, for_backward)
+    w = other.narrowed or w
+    w_backward, w_forward = other.ahead or structure.quantize_weight(call.passes, w, split, occasion, for_backward)
     by_token, by_feature = call.quantize(x, Role.INPUT, occasion, (True, for_backward), split.inputs, split.outputs)
-    found = structure.fprop(
+    *found, slopes = structure.fprop(
         call.passes, by_token.gather(), w_forward.gather(), (math.prod(tokens), call.shape[1]), dtype
     )
     y, activation = jax.tree.map(lambda each: vary_like(each.reshape(*tokens, each.shape[1]), x), found)
-    return (split.inputs.scatter_sum(y, -2), activation), (by_feature, w_backward, structure, occasion)
+    saved = by_feature, w_backward, checkpoint_name(slopes, OUTPUT_NAME), structure, occasion
+    return (split.inputs.scatter_sum(y, -2), activation), saved
 
 
 def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None, None]:
-    (x, w, structure, occasion), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
+    (x, w, slopes, structure, occasion), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
 
-    def quantize(dy: jax.Array, wanted: tuple[bool, bool]) -> Shares:
+    def quantize(dy: jax.Array | Chained, wanted: tuple[bool, bool]) -> Shares:
         return call.quantize(dy, Role.GRADIENT, occasion, wanted, split.outputs, split.inputs)
 
-    if (for_wgrad := structure.gradient_for_wgrad(dy, split, occasion.seed)) is dy:
+    if slopes is not None:
+        by_token, by_feature = quantize(Chained(as_matrix(dy), slopes), (True, True))
+    elif (for_wgrad := structure.gradient_for_wgrad(dy, split, occasion.seed)) is dy:
         by_token, by_feature = quantize(dy, (True, True))
     else:
         by_token, by_feature = quantize(dy, (True, False))[0], quantize(for_wgrad, (False, True))[1]

@@ -32,12 +32,6 @@ def gather(x: jax.Array) -> jax.Array:
     return reshard(x, jax.P())
 
 
-def vary_like(x: jax.Array, *others: jax.Array) -> jax.Array:
-    """Inside a caller's `shard_map`, declares that `x` differs along every mesh axis that the `others` do."""
-    wanted = frozenset().union(*(jax.typeof(other).manual_axis_type.varying for other in others))
-    return jax.lax.pcast(x, tuple(sorted(wanted - jax.typeof(x).manual_axis_type.varying)), to="varying")
-
-
 def per_device[**P, R](
     function: Callable[P, R], mesh: AbstractMesh, in_specs: Any, out_specs: Any, is_typed: bool = False
 ) -> Callable[P, R]:

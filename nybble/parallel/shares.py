@@ -16,6 +16,7 @@ from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.linear import Quantization, Role
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
+from nybble.pallas_kernels.quantize.deferred import computed
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.parallel.axis import LONE, Axis
 
@@ -65,7 +66,7 @@ type Shares = tuple[Any, Any]
 
 def quantize_shares(
     passes: Quantization,
-    x: jax.Array,
+    x: Any,
     role: Role,
     occasion: Occasion,
     wanted: tuple[bool, bool],
@@ -74,11 +75,11 @@ def quantize_shares(
 ) -> Shares:
     """`axis` splits the rows of `x`, if `along` is 0, or else its columns. `passes.shard` has the other axes that do.
 
-    Leading axes stack a weight's matrices, and lengthen any other role's rows.
+    Leading axes stack a weight's matrices, and lengthen any other role's rows. `x` may be a Deferred.
     """
 
     def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> Any:
-        return passes.quantize(x if role == Role.WEIGHT else as_matrix(x), role, occasion, wanted)
+        return passes.quantize(x if role == Role.WEIGHT or len(x.shape) == 2 else as_matrix(x), role, occasion, wanted)
 
     runs = 1 if role == Role.WEIGHT else math.prod(x.shape[:-2])
     if not axis or not passes.recipe.products:
@@ -91,11 +92,11 @@ def quantize_shares(
         return tuple(each and Share(each, route(side, each)) for side, each in enumerate(operands))  # type: ignore[return-value]
 
     def share(side: int) -> Share:
-        quantizer, part, own_runs = passes.quantizers(role)[side], x, runs if side == 0 else 1
+        quantizer, part, own_runs = passes.quantizers(role)[side], computed(x), runs if side == 0 else 1
         rows = own_runs * x.shape[side - 2] * (axis.size if side == along else 1)
         if side != along:
             multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run)
-            part = axis.swap(pad_to_multiple(x, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
+            part = axis.swap(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
         shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
         travelling = passes.of(shard, travels=True)
         operand = _first_rows(quantize(travelling, part, (side == 0, side == 1))[side], own_runs * part.shape[side - 2])

@@ -1,8 +1,8 @@
-"""What a weight's sparsity changes in a linear layer's passes. `matmul.py` states the rest, and the collectives."""
+"""What sparsity or a fused activation changes in a linear layer's passes. `matmul.py` states the rest, and the collectives."""
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from nybble.framework import noise, two_four
 from nybble.framework.block_sparse import join_blocks
 from nybble.framework.recipes import Recipe
+from nybble.framework.slopes import Slopes
 from nybble.pallas_kernels import linear_backends, sparse
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
@@ -24,6 +25,14 @@ from nybble.parallel.shares import Share, Shares
 from nybble.parallel.weights import Split
 
 type Shape = tuple[int, int]
+
+
+class Output(NamedTuple):
+    y: jax.Array
+    activation: jax.Array | None = None
+    """Of y, if that was computed on the way out."""
+    slopes: Slopes | None = None
+    """If y is itself an activation of the product."""
 
 
 @jax.tree_util.register_dataclass
@@ -51,9 +60,8 @@ class Structure:
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
         return dy
 
-    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
-        """Also gives any activation that was computed on the way out."""
-        return passes.multiply(x, w, shape, dtype), None
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
+        return Output(passes.multiply(x, w, shape, dtype))
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         return passes.multiply(dy, w, shape, dtype)
@@ -63,6 +71,16 @@ class Structure:
 
 
 DENSE = Structure()
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gated(Structure):
+    """The product is gates and then values, which a device has whole sums of. The result is their SwiGLU."""
+
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
+        activation, slopes = passes.with_swiglu(x, w, shape, dtype)
+        return Output(activation, slopes=slopes)
 
 
 @jax.tree_util.register_dataclass
@@ -85,8 +103,8 @@ class Compact(Structure):
         backward, forward = quantize_blocks(passes, w, self.pattern, occasion, for_backward)
         return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
 
-    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
-        return SparseGemm(passes.in_kernel).by_weight(x, w, shape[0], dtype), None
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
+        return Output(SparseGemm(passes.in_kernel).by_weight(x, w, shape[0], dtype))
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         return SparseGemm(passes.in_kernel).by_weight(dy, w, shape[0], dtype)
@@ -112,11 +130,11 @@ class Masked(Structure):
     def sparse_block(self) -> int:
         return self.block
 
-    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> tuple[jax.Array, Any]:
+    def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
         gemm, weight = SparseGemm(passes.in_kernel), Weight.in_place(self._pattern(self.mask), w)
         if self.swiglu:
-            return gemm.with_swiglu(x, weight, shape[0], dtype)
-        return gemm.by_weight(x, weight, shape[0], dtype), None
+            return Output(*gemm.with_swiglu(x, weight, shape[0], dtype))
+        return Output(gemm.by_weight(x, weight, shape[0], dtype))
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)

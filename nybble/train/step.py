@@ -126,19 +126,21 @@ class Program:
             jax.block_until_ready(self._examine(state, self._microbatches(batch), self._seed))
         return self._probes.summarize(reports)
 
-    def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        """The training step under these options of XLA's, with no state or data at hand. The devices need not exist."""
-        data, devices = self._config.data, tuple(self.mesh.devices.flat)
+    def trace(self) -> jax.stages.Traced:
+        """The training step, with no state or data at hand. The devices need not exist."""
+        data = self._config.data
         shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
         mesh = self.mesh.abstract_mesh  # Imaginary GPUs have no host memory to offload to, and this has.
         rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, self._batch_sharding.spec))
-        state = self._placed_state(mesh)
+        state, batch = self._placed_state(mesh), Batch(*[rows] * (4 if data.mask_documents else 2))
         with jax.sharding.use_abstract_mesh(mesh):
-            traced = self._jit_update(state).trace(
-                state, Batch(*[rows] * (4 if data.mask_documents else 2)), self._seed
-            )
+            return self._jit_update(state).trace(state, batch, self._seed)
+
+    def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
+        """The same under these options of XLA's."""
+        devices = tuple(self.mesh.devices.flat)
         platform = "cpu" if devices[0].platform == "cpu" else "cuda"
-        return traced.lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
+        return self.trace().lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
 
     def _jit_update(self, state: TrainState) -> Any:
         return jax.jit(self._update, donate_argnums=0, out_shardings=(_shardings(state), None))

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 from helpers import both_passes
 
 import nybble
@@ -49,6 +50,20 @@ def test_both_passes(compile_for, recipe, backend, shape, dtype, instruction):
     assert instruction in ptx
     assert "setp.ne.b32 p, 0, 0; wgmma" in ptx  # A first product overwrites its accumulator.
     assert "cublas" not in hlo
+
+
+def test_an_mlp_never_writes_its_gates_their_gradient_or_its_weights_in_16_bits(compile_for):
+    graph, state = nnx.split(nnx.eval_shape(lambda: nybble.layers.MLP(1280, 1792, recipe="mxfp8", rngs=nnx.Rngs(0))))
+
+    def mlp(x, *kernels):
+        return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), kernels))(x.astype(jnp.bfloat16))
+
+    shapes = [(4352, 1280)] * 2 + [kernel.shape for kernel in jax.tree.leaves(state)]
+    hlo, ptx = compile_for(both_passes(mlp), shapes, jnp.float32, parked_bytes=GROUPED_PARKED_BYTES)
+    results = [line.split(" = ")[1].split("(%")[0] for line in hlo.split("ENTRY")[1].splitlines() if " = " in line]
+    assert not any("bf16[4352,3584]" in result for result in results)
+    assert sum("bf16[1792,1280]" in result for result in results) == 1  # Its gradient.
+    assert "ex2.approx" in ptx
 
 
 @slow

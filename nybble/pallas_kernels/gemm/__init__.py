@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from nybble.framework.slopes import Slopes, swiglu_with_slopes
 from nybble.pallas_kernels.gemm import kernel, reference
 from nybble.pallas_kernels.operand import Operand
 
@@ -16,6 +17,16 @@ def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in
     """a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
     implementation = kernel if in_kernel else reference
     return with_row_scales(lambda *both: implementation.gemm(*both)[: shape[0], : shape[1]], a, b, dtype)
+
+
+def gemm_with_swiglu(
+    a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool
+) -> tuple[jax.Array, Slopes]:
+    """Where the epilogue can compute these, the product itself never reaches memory."""
+    if not (in_kernel and kernel.can_fuse_swiglu(a, b, shape[1], dtype)):
+        return swiglu_with_slopes(gemm(a, b, shape, dtype, in_kernel=in_kernel))
+    activation, codes, scales = kernel.gemm_with_swiglu(a, b, dtype)
+    return activation[: shape[0]], Slopes(codes[: shape[0]], scales[:, : shape[0]])
 
 
 def with_row_scales(

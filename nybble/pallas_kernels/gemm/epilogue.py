@@ -56,6 +56,12 @@ class Epilogue:
         width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
         return mosaic.AnyRow.allocate((writers, BUFFERS, TILE_ROWS // writers, width), dtype)
 
+    def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
+        """One warpgroup's rows of a tile, which are all in its registers."""
+        writer = Writer(self, block, tile, total.shape[1])
+        pieces = [writer.finish(piece, tensor_scales) for piece in mosaic.split_columns(total, writer.width)]
+        writer.send(dict(enumerate(pieces)))
+
 
 @dataclasses.dataclass(frozen=True)
 class Writer:

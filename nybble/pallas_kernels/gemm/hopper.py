@@ -26,7 +26,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import folding
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm import stages
-from nybble.pallas_kernels.gemm.epilogue import Epilogue, Writer
+from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
@@ -185,20 +185,16 @@ class _Consumer(_Warpgroup):
             )
         else:
             total, _, slots = self.multiply(0, tile.steps, slots)
+        store = functools.partial(self.epilogue.store, self.block, tile)
         if (groups := self.epilogue.packed_groups) is None:
-            self.store(tile, total, tensor_scales)
-        else:
+            store(total, tensor_scales)
+        else:  # Spare rows are zeros.
             lax.cond(
                 tile.group < groups,
-                lambda: self.store(tile, total, tensor_scales),
-                lambda: self.store(tile, mosaic.filled(0, total.shape), []),  # Spare rows.
+                lambda: store(total, tensor_scales),
+                lambda: store(mosaic.filled(0, total.shape), []),
             )
         return slots
-
-    def store(self, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
-        writer = Writer(self.epilogue, self.block, tile, total.shape[1])
-        pieces = [writer.finish(piece, tensor_scales) for piece in mosaic.split_columns(total, writer.width)]
-        writer.send(dict(enumerate(pieces)))
 
     def promote_short_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
         def add(index: jax.Array, carry: _Sums) -> _Sums:

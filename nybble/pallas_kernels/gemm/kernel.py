@@ -5,18 +5,35 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.gemm import blackwell, hopper
+from nybble.pallas_kernels.gemm import blackwell, hopper, table
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs
-from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
+from nybble.pallas_kernels.gemm.slopes import SlopesEpilogue
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
 from nybble.pallas_kernels.operand import Operand
 
 
-def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
+def gemm(a: Operand, b: Operand, dtype: DTypeLike, tiles: Tiles | None = None) -> jax.Array:
+    return _dense("gemm", a, b, Epilogue(), dtype, tiles)[0]
+
+
+def can_fuse_swiglu(a: Operand, b: Operand, columns: int, dtype: DTypeLike) -> bool:
+    suits = columns % WIDE_COLUMNS == 0 and jnp.dtype(dtype).itemsize == 2
+    return suits and devices.current().is_hopper and a.row_scales is None and b.row_scales is None
+
+
+def gemm_with_swiglu(a: Operand, b: Operand, dtype: DTypeLike) -> list[jax.Array]:
+    return _dense("gemm_swiglu", a, b, SlopesEpilogue(), dtype)
+
+
+def _dense(
+    name: str, a: Operand, b: Operand, epilogue: Epilogue, dtype: DTypeLike, tiles: Tiles | None = None
+) -> list[jax.Array]:
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
-    tiles = fit(choose_tiles(a.rows, b.rows, a.data.dtype, a.span, devices.current().cores), a)
+    problem = table.Problem(a.rows, a.depth, b.rows, jax.dtypes.itemsize_bits(a.data.dtype), a.span)
+    tiles = fit(tiles or table.tiles_for(problem, wide=epilogue.swiglu), a)
     schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // tiles.step)
-    return multiply("gemm", a, b, schedule, Epilogue(), jax.ShapeDtypeStruct((a.rows, b.rows), dtype))[0]
+    return multiply(name, a, b, schedule, epilogue, jax.ShapeDtypeStruct((a.rows, b.rows), dtype))
 
 
 def fit(tiles: Tiles, a: Operand) -> Tiles:

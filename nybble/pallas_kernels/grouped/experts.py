@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework.activations import swiglu
-from nybble.framework.straight_through import prepare_input
 from nybble.pallas_kernels.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import Role
@@ -53,7 +52,7 @@ class ExpertPasses:
     ) -> tuple[jax.Array, jax.Array]:
         """Each row's unweighted output, and H."""
         hidden, active = self.expand(rows, groups, kernels[0])
-        active = prepare_input(active, self.down.recipe)
+        active = self.down.prepare(active, Role.INPUT)
         of_active: Any = self.down.quantize(active, Role.INPUT, occasions[1], _BY_TOKEN, Grouping(groups))[0]
         return self.down.gemm(groups).by_rows(of_active, kernels[1], self.down_shape[1], self.dtype), hidden
 
@@ -74,7 +73,7 @@ class ExpertPasses:
 
         of_dy: Any = self.down.quantize(dy, Role.GRADIENT, down_occasion, _BOTH, grouping)
         unweighted = down.by_rows(of_dy[0], kernels[1], self.down_shape[0], x.dtype).astype(jnp.float32)
-        active, pull_back = jax.vjp(lambda x: prepare_input(swiglu(x), self.down.recipe), hidden.astype(jnp.float32))
+        active, pull_back = jax.vjp(lambda x: self.down.prepare(swiglu(x), Role.INPUT), hidden.astype(jnp.float32))
         dgates, dhidden = jnp.sum(unweighted * active, 1), pull_back(unweighted * gates)[0].astype(x.dtype)
         of_active = self.down.weighted_input(active, gates, x.dtype, down_occasion, groups)
         ddown = down.by_depth(of_active, of_dy[1], self.down_shape, dtype)

@@ -36,7 +36,7 @@ class GroupedPasses(Quantization):
 
     def quantize(
         self,
-        x: jax.Array,
+        x: Any,
         role: Role,
         occasion: Occasion,
         wanted: tuple[bool, bool],

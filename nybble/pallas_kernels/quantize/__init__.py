@@ -1,9 +1,9 @@
 """Quantising a matrix for the products that contract its rows and its columns."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,11 @@ from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import without_row_scales
 from nybble.framework.fidelity import Tally
 from nybble.framework.formats import Format
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import kernel, reference
+from nybble.pallas_kernels.quantize.deferred import Deferred, computed
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
@@ -30,7 +32,7 @@ class Request(NamedTuple):
 
 
 def quantize(
-    x: jax.Array,
+    x: jax.Array | Deferred,
     plain: Request | None,
     transposed: Request | None,
     *,
@@ -45,8 +47,10 @@ def quantize(
     `seed` drives stochastic rounding. Given a `unit`, or one for each group, `x` stands for its product with that.
     XLA writes packed operands on any device.
     """
-    x, requests = floats.as_stored(x), {index: each for index, each in enumerate((plain, transposed)) if each}
+    requests = {index: each for index, each in enumerate((plain, transposed)) if each}
     in_kernel &= not any(each.storage.is_packed for each in requests.values())
+    if not (in_kernel and isinstance(x, Deferred) and _is_read_once(x, requests.values())):
+        x = floats.as_stored(computed(x))
     matrix = _Matrix(kernel if in_kernel else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
     top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))
@@ -64,6 +68,16 @@ def quantize(
     return operands.get(0), operands.get(1)
 
 
+def _is_read_once(x: Deferred, requests: Iterable[Request]) -> bool:
+    """By the kernel, with nothing to pad, measure or examine first."""
+    is_whole = all(size % mosaic.ALIGNMENT == 0 for size in x.shape)
+    return (
+        is_whole
+        and jnp.dtype(x.dtype).itemsize == 2
+        and all(each.storage.is_folded and not each.report for each in requests)
+    )
+
+
 def _times(operand: Operand, unit: jax.Array | None) -> Operand:
     if unit is None:
         return operand
@@ -75,7 +89,8 @@ def _times(operand: Operand, unit: jax.Array | None) -> Operand:
 @dataclasses.dataclass(frozen=True)
 class _Matrix:
     implementation: ModuleType
-    x: jax.Array
+    x: Any
+    """An array, or a Deferred that is only for `together`."""
     grouping: Grouping | None
     shard: Shard
 

@@ -28,7 +28,9 @@ from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import blackwell, rounding
+from nybble.pallas_kernels.quantize.deferred import Deferred
 from nybble.pallas_kernels.quantize.job import Grouping, Job
+from nybble.pallas_kernels.quantize.rotation import rotate
 from nybble.pallas_kernels.quantize.strip import ROWS, Strip, for_each_strip
 
 _SHORT_STRIP = 256
@@ -57,7 +59,7 @@ def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[ja
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
             chunk = strip.read(index)
-            found = map(rounding.row_maxima, (chunk, strip.rotate(chunk)))
+            found = map(rounding.row_maxima, (chunk, rotate(chunk, strip.rotation)))
             return jax.tree.map(jnp.maximum, maxima, list(found))
 
         zero = mosaic.filled(0, (ROWS,), mosaic.PER_ROW)
@@ -90,15 +92,18 @@ class _Inputs(NamedTuple):
     """float32[blocks, rows]. A square tile can span several strips, so XLA measures those beforehand."""
 
 
-def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
-    x = _padded(x, grouping)
+def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
+    """`x` is an array, or a Deferred that needs no padding."""
+    name, x = (
+        (f"quantize_{type(x).__name__.lower()}", x) if isinstance(x, Deferred) else ("quantize", _padded(x, grouping))
+    )
     inputs = [_inputs(x, job) for job in jobs]
     out_types = [
         (jax.ShapeDtypeStruct(job.shape(x, grouping), job.storage.dtype), _scales_type(x, job, grouping))
         for job in jobs
     ]
     work: list[tuple[Job, Callable[..., None]]] = [(job, functools.partial(_strip, job.storage)) for job in jobs]
-    outputs = for_each_strip("quantize", x, grouping, _strip_length(jobs), work, inputs, out_types, staged=True)
+    outputs = for_each_strip(name, x, grouping, _strip_length(jobs), work, inputs, out_types, staged=True)
     operands = []
     for job, given, (data, found) in zip(jobs, inputs, outputs, strict=True):
         tensor_scale = constant_scale(job.storage.format)
@@ -165,7 +170,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
 
     def read(index: jax.Array, wait: bool) -> jax.Array:
         chunk = strip.read(index, wait)
-        return strip.rotate(chunk) if storage.quantizer.rotation else chunk
+        return rotate(chunk, strip.rotation) if storage.quantizer.rotation else chunk
 
     if storage.is_folded:
         largest = lax.fori_loop(

@@ -38,6 +38,17 @@ def largest_block(format: Format, values: jax.Array) -> jax.Array:
     return functools.reduce(jnp.maximum, (block_magnitude(format, block) for block in blocks))
 
 
+def is_inside(format: Format, values: jax.Array) -> jax.Array:
+    """As in `framework.encoding`, for several blocks."""
+
+    def scaled(block: jax.Array) -> jax.Array:
+        scale = block_scale(format, block_magnitude(format, block), None)
+        return mosaic.scale_rows(block.astype(jnp.float32), scale.encode * format.gain)
+
+    blocks = mosaic.split_columns(values, format.block or values.shape[1])
+    return jnp.abs(jnp.concatenate(list(map(scaled, blocks)), 1)) < format.element.largest
+
+
 def block_scale(format: Format, magnitude: jax.Array, tensor: TensorScale | None) -> Scale:
     if format.is_two_level and tensor is not None:
         return _e4m3_scale(format, magnitude * tensor.per_block, tensor)

@@ -72,6 +72,7 @@ class RecipeConfig(Section):
     wgrad: _Wgrad = _Wgrad()
     requantize: bool | None = None
     basis: int | None = None
+    narrow_slopes: bool | None = None
 
     def build(self, name: str) -> Recipe:
         base = RECIPES[self.base]
@@ -81,5 +82,5 @@ class RecipeConfig(Section):
             fprop=self.fprop.build(f"{name}.fprop", ("x", "w"), base.fprop),
             dgrad=self.dgrad.build(f"{name}.dgrad", ("dy", "w"), base.dgrad),
             wgrad=self.wgrad.build(f"{name}.wgrad", ("x", "dy"), base.wgrad),
-            **self.model_dump(include={"requantize", "basis"}, exclude_none=True),
+            **self.model_dump(include={"requantize", "basis", "narrow_slopes"}, exclude_none=True),
         )

@@ -1,0 +1,116 @@
+"""Matrices that the quantiser's kernel computes as it loads them, so that they never lie in global memory.
+
+Each fills a strip's tiles with just what `value` gives, and the kernel goes on as if it had loaded those.
+"""
+
+import abc
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from nybble.framework.slopes import BLOCK, Slopes
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+
+type Place = tuple[pl.Slice, pl.Slice]
+"""A square tile's rows and columns."""
+
+
+class Deferred(abc.ABC):
+    """Its fields are arrays outside the kernel, and references within."""
+
+    shape: Any
+    dtype: Any
+    copies = 0
+    """By TMA, for each tile."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    @abc.abstractmethod
+    def value(self) -> jax.Array: ...
+
+    def allocate(self, tiles: int) -> Any:
+        """Buffers that are free again once the tiles are filled."""
+        return []
+
+    def column_of(self, turn: jax.Array, count: int) -> jax.Array:
+        """Which of `count` columns of squares is visited in this turn."""
+        return turn
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:  # noqa: B027
+        """Starts its copies."""
+
+    @abc.abstractmethod
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        """One tile, once those have arrived."""
+
+
+def computed(x: jax.Array | Deferred) -> jax.Array:
+    return x.value() if isinstance(x, Deferred) else x
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Narrowed(Deferred):
+    """A float32 weight, rounded to 16 bits."""
+
+    wide: Any
+    dtype: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.wide.shape
+
+    def value(self) -> jax.Array:
+        return self.wide.astype(self.dtype)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        return plgpu.load(self.wide.at[place], layout=mosaic.MATRIX, optimized=False).astype(self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Chained(Deferred):
+    """The gradient of SwiGLU's gates and values."""
+
+    gradient: Any
+    """Of the activation."""
+    slopes: Slopes
+
+    copies = 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.gradient.shape[0], 2 * self.gradient.shape[1]
+
+    @property
+    def dtype(self) -> Any:
+        return self.gradient.dtype
+
+    def value(self) -> jax.Array:
+        return self.slopes.chain(self.gradient)
+
+    def allocate(self, tiles: int) -> Any:
+        codes = mosaic.swizzled((tiles, WARPGROUP_ROWS, WARPGROUP_ROWS), self.slopes.codes.dtype)
+        return [codes, plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)]
+
+    def column_of(self, turn: jax.Array, count: int) -> jax.Array:
+        """Gates and values take turns, so that the second to need a part of the gradient finds it in the L2 cache."""
+        return (turn >> 1) + (turn & 1) * ((count + 1) // 2)
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:
+        (rows, columns), (codes, scales) = place, buffers
+        features = pl.ds(lax.rem(columns.start, self.gradient.shape[1]), columns.size)
+        plgpu.copy_gmem_to_smem(self.gradient.at[rows, features], tile, loaded)
+        plgpu.copy_gmem_to_smem(self.slopes.codes.at[place], codes, loaded)
+        plgpu.copy_gmem_to_smem(self.slopes.scales.at[lax.div(columns.start, BLOCK), rows], scales, loaded)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        gradient, codes = (plgpu.load(each, layout=mosaic.MATRIX).astype(jnp.float32) for each in (tile, buffers[0]))
+        return (mosaic.scale_rows(codes, mosaic.load_rows(buffers[1])) * gradient).astype(self.dtype)

@@ -1,0 +1,108 @@
+"""What the Hopper kernels compute on the way in or out, against the same steps one after another."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from helpers import assert_trees_close, both_passes, hostile, normal, relative_error
+
+from nybble.framework import straight_through
+from nybble.framework.recipes import RECIPES
+from nybble.framework.slopes import swiglu_with_slopes
+from nybble.layers import MLP
+from nybble.pallas_kernels import basis
+from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed
+
+pytestmark = pytest.mark.usefixtures("hopper")
+gpu, slow = pytest.mark.gpu, pytest.mark.slow
+BF16, MXFP8 = jnp.bfloat16, RECIPES["mxfp8"]
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def operands(x, backend, role=Role.GRADIENT):
+    return LinearPasses(MXFP8, backend).quantize(x, role, Occasion(), (True, True))
+
+
+def assert_quantised_as_its_value(deferred):
+    assert f"quantize_{type(deferred).__name__.lower()}" in str(operands.trace(deferred, "hopper").jaxpr)
+    expected = operands(jax.jit(lambda x: x.value())(deferred), "reference_folded")
+    for ours, theirs in zip(*map(jax.tree.leaves, (operands(deferred, "hopper"), expected)), strict=True):
+        np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
+
+
+@pytest.mark.parametrize("shape", [(128, 512), pytest.param((2304, 3200), marks=gpu)], ids=str)
+def test_a_weight_is_narrowed_as_it_is_loaded(shape):
+    assert_quantised_as_its_value(Narrowed(hostile(*shape), BF16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((128, 256), BF16), pytest.param((2304, 1664), BF16, marks=gpu), pytest.param((896, 640), jnp.float16, marks=gpu)],
+    ids=str,
+)
+def test_a_gradient_goes_through_the_slopes_as_it_is_loaded(shape, dtype):
+    _, slopes = jax.jit(swiglu_with_slopes)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
+    assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, slopes))
+
+
+@pytest.mark.parametrize(
+    ("shape", "backend"),
+    [
+        ((70, 100, 256), "hopper"),
+        pytest.param((2500, 1100, 3328), "hopper", marks=gpu),
+        pytest.param((2304, 1280, 1792), "hopper_exact", marks=gpu),
+    ],
+    ids=str,
+)
+def test_the_epilogue_gives_the_activation_and_slopes_of_the_product(shape, backend):
+    (m, k, n), passes = shape, LinearPasses(MXFP8, backend)
+    x = (hostile(m, k, dtype=BF16) / 16).at[3, 5].set(jnp.nan)
+    a, b = operands(x, backend)[0], operands(normal(k, n, seed=1, dtype=BF16) / 8, backend)[1]
+    activation, slopes = jax.jit(lambda a, b: passes.with_swiglu(a, b, (m, n), BF16))(a, b)
+    expected, of_product = jax.jit(lambda a, b: swiglu_with_slopes(passes.multiply(a, b, (m, n), BF16)))(a, b)
+    ones = jnp.ones((m, n // 2))
+    for ours, theirs in ((activation, expected), (slopes.chain(ones), of_product.chain(ones))):
+        ours, theirs = np.float32(ours), np.float32(theirs)
+        assert np.isnan(ours[3]).all() and np.isnan(ours).sum() == ours.shape[1]
+        # The kernel's exponential is approximate, which now and then moves a value by one step.
+        assert np.mean(~np.isclose(ours, theirs, rtol=0, atol=1e-30, equal_nan=True)) < 2e-3
+        np.testing.assert_allclose(ours, theirs, rtol=0.13, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "shape", [pytest.param((128, 128, 128), marks=slow), pytest.param((2304, 1280, 1664), marks=gpu)], ids=str
+)
+def test_a_whole_mlp(shape):
+    tokens, width, ffn = shape
+
+    def passes(recipe, backend):
+        graph, state = nnx.split(MLP(width, ffn, recipe=recipe, backend=backend, rngs=nnx.Rngs(0)))
+        run = both_passes(lambda state, x: nnx.merge(graph, state)(x))
+        return run(normal(tokens, width, seed=1), state, normal(tokens, width, dtype=BF16))
+
+    actual = passes(MXFP8, "hopper")
+    assert_trees_close(actual, passes(MXFP8, "reference"), 1.5e-2)  # Small differences move a few codes.
+    assert_trees_close(actual, passes(dataclasses.replace(MXFP8, narrow_slopes=False), "reference"), 5e-2)
+
+
+@pytest.mark.parametrize("operand", [0, 1], ids=["x", "w"])
+@pytest.mark.parametrize("shape", [(2, 64, 128), pytest.param((3, 1344, 2176), marks=gpu)], ids=str)
+def test_the_change_of_basis(shape, operand):
+    recipe = RECIPES["quartet"]
+    x = hostile(shape[0] * shape[1], shape[2], dtype=BF16).reshape(shape)
+    arguments = normal(*shape, seed=1), x
+    ours = both_passes(lambda x: basis.prepare(x, recipe, operand, "hopper"))
+    assert "nybble_basis" in str(ours.trace(*arguments).jaxpr)
+    rotated, gradient = ours(*arguments)
+    expected = both_passes(lambda x: straight_through.prepare(x, recipe, operand))(*arguments)
+    assert np.mean(rotated != expected[0]) < 1e-3 and relative_error(rotated, expected[0]) < 1e-3
+    # XLA rounds the gradient once more, and a value that is rounded the other way may change its block's mask.
+    assert relative_error(gradient, expected[1]) < 1e-2
+    unmasked = jax.vjp(lambda x: straight_through.hadamard.change_basis(x, 32, -1 - operand), x)[1]
+    assert relative_error(gradient, unmasked(arguments[0].astype(BF16))[0]) > 0.1
