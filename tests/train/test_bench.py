@@ -61,22 +61,32 @@ def test_without_pytorch_the_moe_step_is_timed_alone(monkeypatch):
     monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(steps, "in_new_process", lambda *_: steps._Turn(100.0, loss=10.8, peak_gib=40.0))
     (result,) = measure_steps([load_config("bench_moe", ["precision.recipe=bf16"])], rounds=1)
-    assert (result.target, result.ratio, result.peak_gib) == (1.0, None, {"ours": 40.0})
+    assert (result.target, result.ratio, result.peak_gib) == (None, None, {"ours": 40.0})
 
 
 def test_a_sparse_step_is_compared_with_itself_dense(monkeypatch):
-    def turn(_, config, as_peer):
-        return steps._Turn(200.0 if config.sparsity.target else 300.0, loss=10.8, peak_gib=40.0)
+    def turn(_, config, peer):
+        return steps._Turn({None: 200.0, steps.DENSE_PEER: 300.0}[peer], loss=10.8, peak_gib=40.0)
 
     monkeypatch.setattr(steps, "in_new_process", turn)
     (result,) = measure_steps([load_config("bench_sparse", [])], rounds=1)
     assert (result.name, result.target, result.ratio) == ("Training step, 75% sparse, mxfp8", 1.3, 1.5)
 
 
+def test_only_fp8_is_judged_against_fp8(monkeypatch):
+    times = {None: 250.0, JAX_PEER: 400.0, steps.TORCH_PEER: 375.0, steps.FP8_PEER: 300.0}
+    monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: True)
+    monkeypatch.setattr(steps, "in_new_process", lambda _, config, peer: steps._Turn(times[peer], 10.8, times[peer]))
+    bf16, mxfp8 = measure_steps([load_config("bench_dense", [f"precision.recipe={x}"]) for x in ("bf16", "mxfp8")], 2)
+    assert (bf16.target, bf16.ratio, mxfp8.target, mxfp8.ratio) == (1.03, 1.5, 1.10, 1.2)
+    assert mxfp8.peak_gib == {"ours": 250.0, steps.FP8_PEER: 300.0}
+
+
 @pytest.mark.exhaustive
-def test_a_step_alternates_with_its_peer():
+def test_a_step_alternates_with_its_peer(monkeypatch):
+    monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: None)
     sizes = ["width=64", "layers=1", "heads=2", "kv_heads=1", "head_dim=32", "ffn=64", "vocab_size=256"]
     config = load_config("bench_dense", [*(f"model.{size}" for size in sizes), "data.seq_len=32", "mesh.data=1"])
     (result,) = measure_steps([config], rounds=1)
-    assert result.target == 1.15 and result.error < 2e-2
+    assert 0 < result.error < 2e-2
     assert result.ratio == result.peers[JAX_PEER] / result.milliseconds

@@ -2,7 +2,7 @@
 
 import importlib.util
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,8 +17,14 @@ from nybble.train.config import Config
 from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.step import Program
 
-JAX_PEER, TORCH_PEER, DENSE_PEER = "plain JAX BF16", "compiled PyTorch BF16", "our dense step"
-_TARGETS = {(JAX_PEER, "mxfp8"): 1.15, (TORCH_PEER, "bf16"): 1.0, (DENSE_PEER, "mxfp8"): 1.3}
+JAX_PEER, TORCH_PEER, FP8_PEER = "plain JAX BF16", "compiled PyTorch BF16", "compiled PyTorch, torchao FP8"
+DENSE_PEER = "our dense step"
+_PACKAGES = {TORCH_PEER: ["torch"], FP8_PEER: ["torch", "torchao"]}
+_TARGETS = {
+    "dense": {"bf16": 1.03, "mxfp8": 1.10, "nvfp4": 0.85},
+    "MoE": {"bf16": 1.10, "mxfp8": 1.20},
+    "75% sparse": {"mxfp8": 1.3},
+}
 
 
 class _Turn(NamedTuple):
@@ -30,50 +36,64 @@ class _Turn(NamedTuple):
 
 
 def measure_steps(configs: list[Config], rounds: int) -> list[Result]:
-    """`configs` differ in precision only, so that one peer serves them all: the fastest there is for such a model.
+    """`configs` differ in precision only, so that they share their peers. One that lacks a peer is not judged.
 
     A sparse config comes alone, and its peer is itself with no block removed.
     """
-    kind, peer_name = ("MoE", TORCH_PEER) if configs[0].model.moe.experts else ("dense", JAX_PEER)
-    if removed := configs[0].sparsity.target:
-        kind, peer_name = f"{removed:.0%} sparse", DENSE_PEER
-    peer, ours = [], []
+    wanted = dict.fromkeys(name for config in configs for name in _peers(config))
+    theirs: dict[str, list[_Turn]] = {
+        name: [] for name in wanted if all(map(importlib.util.find_spec, _PACKAGES.get(name, [])))
+    }
+    ours = []
     for _ in range(rounds):
-        if peer_name == JAX_PEER:
-            peer.append(in_new_process(_take_turn, configs[0], True))
-        elif peer_name == DENSE_PEER:
-            peer.append(in_new_process(_take_turn, configs[0].model_copy(update={"sparsity": SparsityConfig()}), False))
-        elif importlib.util.find_spec("torch"):
-            peer.append(in_new_process(_take_torch_turn, configs[0]))
-        ours.append([in_new_process(_take_turn, config, False) for config in configs])
-    peers = {peer_name: statistics.median(turn.milliseconds for turn in peer)} if peer else {}
-    results = []
-    for config, turns in zip(configs, zip(*ours, strict=True), strict=True):
-        name, last = f"Training step, {kind}, {config.precision.recipe}", turns[-1]
-        # Nothing can be learnt from random tokens, so both models stay near their first loss.
-        error = require(name, abs(last.loss / (peer or turns)[-1].loss - 1), 2e-2)
-        milliseconds = statistics.median(turn.milliseconds for turn in turns)
-        rate, limit = last.flops / milliseconds / 1e9, last.peak_flops and last.peak_flops / 1e12
-        memory = {"ours": last.peak_gib} | ({peer_name: peer[-1].peak_gib} if peer else {})
-        target = _TARGETS.get((peer_name, config.precision.recipe))
-        results.append(Result(name, milliseconds, peers, target, rate, "TFLOP/s", limit, error, peak_gib=memory))
-    return results
+        for name, turns in theirs.items():
+            turns.append(in_new_process(_take_turn, configs[0], name))
+        ours.append([in_new_process(_take_turn, config, None) for config in configs])
+    return [_result(config, turns, theirs) for config, turns in zip(configs, zip(*ours, strict=True), strict=True)]
 
 
-def _take_turn(config: Config, as_peer: bool) -> _Turn:
+def _kind(config: Config) -> str:
+    removed = config.sparsity.target
+    return f"{removed:.0%} sparse" if removed else "MoE" if config.model.moe.experts else "dense"
+
+
+def _peers(config: Config) -> list[str]:
+    dense = [JAX_PEER, TORCH_PEER, *[FP8_PEER] * ("fp8" in config.precision.recipe)]
+    return {"dense": dense, "MoE": [TORCH_PEER]}.get(_kind(config), [DENSE_PEER])
+
+
+def _result(config: Config, turns: Sequence[_Turn], theirs: dict[str, list[_Turn]]) -> Result:
+    name, last = f"Training step, {_kind(config)}, {config.precision.recipe}", turns[-1]
+    theirs = {peer: theirs[peer] for peer in _peers(config) if peer in theirs}
+    # Nothing can be learnt from random tokens, so all models stay near their first loss.
+    error = require(name, max((abs(last.loss / each[-1].loss - 1) for each in theirs.values()), default=0), 2e-2)
+    milliseconds, peers = _median(turns), {peer: _median(each) for peer, each in theirs.items()}
+    rate, limit = last.flops / milliseconds / 1e9, last.peak_flops and last.peak_flops / 1e12
+    memory = {"ours": last.peak_gib} | {
+        peer: theirs[peer][-1].peak_gib for peer in sorted(peers, key=peers.__getitem__)[:1]
+    }
+    target = _TARGETS.get(_kind(config), {}).get(config.precision.recipe) if list(theirs) == _peers(config) else None
+    return Result(name, milliseconds, peers, target, rate, "TFLOP/s", limit, error, peak_gib=memory)
+
+
+def _median(turns: Sequence[_Turn]) -> float:
+    return statistics.median(turn.milliseconds for turn in turns)
+
+
+def _take_turn(config: Config, peer: str | None) -> _Turn:
+    if peer in _PACKAGES:
+        run, peak_bytes = torch_step.build_step(config, fp8=peer == FP8_PEER)
+        return _time(peer, Contender(run, float), peak_bytes)  # type: ignore[arg-type]
+    if peer == DENSE_PEER:
+        config = config.model_copy(update={"sparsity": SparsityConfig()})
     use_compile_cache(config.run.compile_cache)
     source = data.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
     program, device = Program(config, source.vocab_size), jax.devices()[0]
-    step = plain_jax.build_step(config, source.vocab_size) if as_peer else our_step(program, source)
-    name = JAX_PEER if as_peer else config.precision.recipe
+    step = plain_jax.build_step(config, source.vocab_size) if peer == JAX_PEER else our_step(program, source)
+    name = peer or config.precision.recipe
     turn = _time(name, Contender(step), lambda: (device.memory_stats() or {}).get("peak_bytes_in_use", 0))
     flops = program.flops_per_token * config.data.batch_size * config.data.seq_len
     return turn._replace(flops=flops, peak_flops=devices.peak_flops(device))
-
-
-def _take_torch_turn(config: Config) -> _Turn:
-    step, peak_bytes = torch_step.build_step(config)
-    return _time(TORCH_PEER, Contender(step, float), peak_bytes)  # type: ignore[arg-type]
 
 
 def _time(name: str, step: Contender, peak_bytes: Callable[[], int]) -> _Turn:

@@ -1,6 +1,6 @@
-"""The peer's step for a mixture of experts: PyTorch with compiled blocks, its grouped GEMM in BF16, and fused AdamW.
+"""The peers' steps in PyTorch: compiled blocks, fused AdamW, and for a mixture of experts its grouped GEMM in BF16.
 
-It shares no code with nybble. It has no auxiliary loss, and drops nothing.
+They share no code with nybble. A mixture has no auxiliary loss, and drops nothing.
 """
 
 import importlib
@@ -10,8 +10,11 @@ from typing import Any
 from nybble.train.config import Config
 
 
-def build_step(config: Config) -> tuple[Callable[[], Any], Callable[[], int]]:
-    """A function that takes one step on random tokens and returns the loss, and one that gives the peak of memory."""
+def build_step(config: Config, fp8: bool = False) -> tuple[Callable[[], Any], Callable[[], int]]:
+    """A function that takes one step on random tokens and returns the loss, and one that gives the peak of memory.
+
+    With `fp8`, torchao runs the blocks' linear layers with a scale per tensor.
+    """
     torch = importlib.import_module("torch")
     functional, model, moe = torch.nn.functional, config.model, config.model.moe
     batch, length, width, heads, ffn = config.data.batch_size, config.data.seq_len, model.width, model.heads, model.ffn
@@ -22,12 +25,31 @@ def build_step(config: Config) -> tuple[Callable[[], Any], Callable[[], int]]:
         parameters.append(values.requires_grad_())
         return values
 
+    def linear(inputs: int, outputs: int) -> Any:
+        layer = torch.nn.Linear(inputs, outputs, bias=False, device="cuda")
+        if fp8:
+            layer = importlib.import_module("torchao.float8").convert_to_float8_training(layer)
+        parameters.append(torch.nn.init.normal_(layer.weight, std=0.02))
+        return layer
+
+    def new_block() -> dict[str, Any]:
+        block = {"first_gain": parameter(width), "second_gain": parameter(width)}
+        block |= {"qkv": linear(width, (heads + 2 * kv_heads) * size), "out": linear(heads * size, width)}
+        if not moe.experts:
+            return block | {"up": linear(width, 2 * ffn), "down": linear(ffn, width)}
+        shapes = {"router": (width,), "up": (2 * ffn, width), "down": (width, ffn)}
+        return block | {name: parameter(moe.experts, *shape) for name, shape in shapes.items()}
+
     def normalize(x: Any, gain: Any) -> Any:
         return (functional.rms_norm(x.float(), (width,)) * gain).bfloat16()
 
     def turn(x: Any) -> Any:
         first, second = x.float().chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).bfloat16()
+
+    def dense(x: Any, block: Any) -> Any:
+        gate, value = block["up"](x).chunk(2, -1)
+        return block["down"](functional.silu(gate) * value)
 
     def mixture(x: Any, block: Any) -> Any:
         logits, choices = functional.linear(x, block["router"]).float().topk(moe.top_k)
@@ -39,28 +61,19 @@ def build_step(config: Config) -> tuple[Callable[[], Any], Callable[[], int]]:
 
     @torch.compile
     def run_block(x: Any, block: Any) -> Any:
-        qkv = functional.linear(normalize(x, block["first_gain"]), block["qkv"]).view(batch, length, -1, size)
+        qkv = block["qkv"](normalize(x, block["first_gain"])).view(batch, length, -1, size)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
         by_head = (each.transpose(1, 2) for each in (turn(q), turn(k), v))
         attended = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
-        x = x + functional.linear(attended.transpose(1, 2).flatten(2), block["out"])
-        return x + mixture(normalize(x, block["second_gain"]).flatten(0, 1), block).view_as(x)
+        x = x + block["out"](attended.transpose(1, 2).flatten(2))
+        return x + mlp(normalize(x, block["second_gain"]).flatten(0, 1), block).view_as(x)
 
     @torch.compile
     def loss_of(x: Any, targets: Any) -> Any:
         logits = functional.linear(normalize(x, last_gain), head)
         return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    shapes = {
-        "first_gain": (width,),
-        "qkv": ((heads + 2 * kv_heads) * size, width),
-        "out": (width, heads * size),
-        "second_gain": (width,),
-        "router": (moe.experts, width),
-        "up": (moe.experts, 2 * ffn, width),
-        "down": (moe.experts, width, ffn),
-    }
-    blocks = [{name: parameter(*shape) for name, shape in shapes.items()} for _ in range(model.layers)]
+    mlp, blocks = mixture if moe.experts else dense, [new_block() for _ in range(model.layers)]
     embedding, last_gain, head = (
         parameter(model.vocab_size, width),
         parameter(width),
