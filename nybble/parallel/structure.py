@@ -1,4 +1,4 @@
-"""What sparsity or a fused activation changes in a linear layer's passes. `matmul.py` states the rest, and the collectives."""
+"""What sparsity or a fused activation changes in a linear layer's passes. `matmul.py` states the rest."""
 
 import dataclasses
 import math

@@ -2,7 +2,7 @@
 
 The kernel is persistent: one block per multiprocessor walks over output tiles of 128 x 256, as a schedule says.
 Warpgroup 2 streams A, B and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of the tile, in
-steps of 128 bytes of depth. Two blocks with neighbouring rows form a cluster, and share each load of B.
+steps of 128 bytes of depth. Two blocks with neighbouring rows may form a cluster, and share each load of B.
 
 FP8 tensor cores accumulate with fewer bits than float32, and the loss is biased. So each span of the depth starts
 from zero, and is then promoted: scaled, and added to a float32 total. Registers hold the total and half as much

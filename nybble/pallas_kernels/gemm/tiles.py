@@ -18,8 +18,8 @@ class Tiles:
     stages: int
     step: int
     """The depth of one stage, in elements."""
-    cluster: int = 2
-    """Blocks with neighbouring rows that share each load of B."""
+    cluster: int = 1
+    """Blocks with neighbouring rows that share each load of B. In FP8 they lose more by waiting for each other."""
     band: int = 8
     """Tiles are visited in bands of this many columns, so that those in flight share operands in the L2 cache."""
     lead: int = 1
@@ -40,13 +40,16 @@ class Tiles:
 
 WIDE_COLUMNS = 256
 # By the operands' width in bytes.
-_WIDE = {1: Tiles(panel=128, panels=2, stages=6, step=128, lead=2), 2: Tiles(panel=256, panels=1, stages=4, step=64)}
+_WIDE = {
+    1: Tiles(panel=128, panels=2, stages=6, step=128, lead=2),
+    2: Tiles(panel=256, panels=1, stages=4, step=64, cluster=2),
+}
 
 
 def choose_tiles(rows: int, columns: int, dtype: DTypeLike, span: int | None, cores: int) -> Tiles:
     tiles = _WIDE[jnp.dtype(dtype).itemsize]
     if columns % tiles.columns or 2 * (rows // TILE_ROWS) * (columns // tiles.columns) <= cores:
-        tiles = Tiles(panel=128, panels=1, stages=6, step=tiles.step, lead=2)
+        tiles = dataclasses.replace(tiles, panel=128, panels=1, stages=6, lead=2)
     if rows % (TILE_ROWS * tiles.cluster):
         tiles = dataclasses.replace(tiles, cluster=1)
     if span == tiles.step:  # Every stage has scales of its own, which need the room.

@@ -64,9 +64,7 @@ def _by_rows(
 
 
 def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
-    """In FP8, blocks that share their loads gain less than they lose by waiting for each other."""
-    tiles = choose_tiles(rows, columns, a.data.dtype, a.span, cores)
-    return fit(dataclasses.replace(tiles, cluster=1) if a.data.dtype.itemsize == 1 else tiles, a)
+    return fit(choose_tiles(rows, columns, a.data.dtype, a.span, cores), a)
 
 
 def _padded(x: Operand) -> Operand:

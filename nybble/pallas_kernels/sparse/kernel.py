@@ -74,7 +74,7 @@ def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: b
     panel = min(columns, TILE_ROWS * itemsize)
     stage_bytes = (TILE_ROWS + panel) * (step * itemsize + 4 * scales_in_every_stage)
     stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
-    return fit(Tiles(panel, columns // panel, stages, step, cluster=1, lead=2), a)
+    return fit(Tiles(panel, columns // panel, stages, step, lead=2), a)
 
 
 def _with_whole_steps(x: Operand) -> Operand:
