@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from nybble.pallas_kernels.linear import unquantized_product
-from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.loss import loss_and_error
 from nybble.parallel.weights import Split
 
 
@@ -33,8 +33,7 @@ def _forward(
 
     def of_chunk(dw: jax.Array, tokens: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
         x, targets = tokens
-        logits = unquantized_product(x, whole)
-        loss, error = jax.value_and_grad(summed_cross_entropy)(logits, targets, vocab_size, split.outputs)
+        loss, error = loss_and_error(unquantized_product(x, whole), targets, vocab_size, split.outputs)
         return dw + unquantized_product(x.T, error, jnp.float32), (loss, unquantized_product(error, whole.T))
 
     chunks = _in_chunks(pooled, chunk, fill=0), _in_chunks(targets, chunk, fill=-1)
@@ -51,8 +50,8 @@ fused_cross_entropy.defvjp(_forward, _backward)
 
 
 def _in_chunks(x: jax.Array, most: int, fill: int) -> jax.Array:
-    """From [batch, seq, ...] to the fewest equal chunks of tokens."""
+    """From [batch, seq, ...] to the fewest equal chunks of tokens, each of an even length."""
     tokens = jax.lax.collapse(x, 0, 2)
     count = -(-len(tokens) // most)
-    padding = [(0, -len(tokens) % count), *[(0, 0)] * (tokens.ndim - 1)]
+    padding = [(0, -len(tokens) % (2 * count)), *[(0, 0)] * (tokens.ndim - 1)]
     return jnp.pad(tokens, padding, constant_values=fill).reshape(count, -1, *tokens.shape[1:])

@@ -38,6 +38,22 @@ def _backward(vocab_size: int, axis: Axis, saved: tuple, cotangent: jax.Array) -
 summed_cross_entropy.defvjp(_forward, _backward)
 
 
+def loss_and_error(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, jax.Array]:
+    """`summed_cross_entropy` of an even number of rows, and its gradient, which takes the place of the logits.
+
+    It goes half at a time, since XLA overwrites what cuBLAS wrote only if a loop updates it.
+    """
+    loss, (_, *rest) = _forward(logits, targets, vocab_size, axis)
+    half = len(logits) // 2
+
+    def overwrite(index: jax.Array, buffer: jax.Array) -> jax.Array:
+        saved = tuple(jax.lax.dynamic_slice_in_dim(each, index * half, half) for each in (buffer, *rest))
+        error, _ = _backward(vocab_size, axis, saved, jnp.float32(1))
+        return jax.lax.dynamic_update_slice_in_dim(buffer, error, index * half, 0)
+
+    return loss, jax.lax.fori_loop(jnp.uint32(0), jnp.uint32(2), overwrite, logits)
+
+
 def _widen(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, jax.Array]:
     """The logits in float32, and which of them are the targets'."""
     wide, ids = logits.astype(jnp.float32), axis.index() * logits.shape[-1] + jnp.arange(logits.shape[-1])

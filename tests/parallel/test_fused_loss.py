@@ -48,14 +48,15 @@ def test_a_nan_reaches_the_loss():
 
 @pytest.mark.compile
 def test_a_gpu_holds_the_weights_in_16_bits_and_one_chunk_of_logits(gpus):
-    tokens, width, vocabulary, chunk = 16384, 4096, 128256, 1024
+    tokens, width, vocabulary, chunk = 16384, 4096, 128256, 2048
     types = ((1, tokens, width), "bfloat16"), ((width, vocabulary), "float32"), ((1, tokens), "int32")
     sharding = jax.NamedSharding(jax.sharding.Mesh(gpus[:1], "x"), jax.P())
     step = jax.jit(jax.value_and_grad(fused_cross_entropy, (0, 1)), static_argnums=(3, 4, 5))
     lowered = step.lower(
         *(jax.ShapeDtypeStruct(*each, sharding=sharding) for each in types), vocabulary, UNSPLIT, chunk
     )
-    assert lowered.compile().memory_analysis().temp_size_in_bytes < 1.1 * 2 * (width + chunk) * vocabulary
+    memory = lowered.compile({"xla_gpu_enable_triton_gemm": False}).memory_analysis()
+    assert memory.temp_size_in_bytes < 1.05 * 2 * (width + chunk) * vocabulary
 
 
 @pytest.mark.parametrize(
