@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.layers import Block, MoE, Transformer
-from nybble.layers.linear import Projection
+from nybble.layers.linear import Linear, Projection
 from nybble.layers.sharding import block_splits
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
@@ -91,7 +91,8 @@ class Costs:
         k, n = shape[layer.is_stacked], math.prod(shape[1 + layer.is_stacked :])
         if not layer.is_stacked:
             cost = self._dense(k, n, layer.recipe, split)
-            return cost._replace(kept=cost.kept + cost.outputs * (len(shape) > 2))  # SwiGLU keeps its input.
+            for_swiglu = n if layer.recipe.narrow_slopes and type(layer) is Linear else cost.outputs
+            return cost._replace(kept=cost.kept + for_swiglu * (len(shape) > 2))
         assert isinstance(block.mlp, MoE)
         top_k, link = block.mlp.rules.top_k, self.link(self.axes.expert + self.axes.expert_tensor)
         sent = top_k * self.axes.expert_tensor.size * self.config.model.width
