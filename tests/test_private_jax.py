@@ -42,6 +42,10 @@ def test_the_names_that_a_gather_is_built_from_are_still_there():
     assert callable(mgpu.LaunchContext.await_cp_async_copy) and callable(mgpu.FragmentedArray.foreach)
 
 
+def test_a_cast_still_asks_for_the_assemblers_version_by_the_name_that_is_cached():
+    assert "mgpu_lib._mosaic_gpu_ext._get_ptxas_isa_version()" in inspect.getsource(mgpu.FragmentedArray.astype)
+
+
 def test_cudnn_still_takes_documents_by_their_offsets():
     taken = inspect.signature(fused_attention_stablehlo.dot_product_attention).parameters
     assert {"q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "mask_type", "sliding_window_length"} <= set(taken)

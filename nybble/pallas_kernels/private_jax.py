@@ -1,5 +1,6 @@
 """Every private JAX name that the package uses. A test fails when one moves."""
 
+import functools
 from typing import Any
 
 import jax
@@ -14,6 +15,10 @@ from jax.extend.mlir import ir
 
 # From JAX 0.12 on, inline code must say that it does not write a kernel's input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
+
+# Mosaic starts `ptxas` to ask for its version at every 8-bit cast, which would be a fifth of the time to lower a step.
+if _extension := getattr(mgpu.fragmented_array.mgpu_lib, "_mosaic_gpu_ext", None):
+    _extension._get_ptxas_isa_version = functools.cache(_extension._get_ptxas_isa_version)
 
 
 def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:

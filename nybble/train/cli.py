@@ -1,5 +1,6 @@
 """The `nybble` command. Each subcommand imports what it needs, which takes seconds that `--help` should not."""
 
+import gc
 import logging
 import sys
 from pathlib import Path
@@ -186,6 +187,7 @@ def _listed(text: str | None) -> list[str] | None:
 def main() -> None:
     """Run the command line, and report the user's own mistakes without a traceback."""
     logging.basicConfig(format="%(message)s")  # Or absl would, in its own format, when Orbax first logs.
+    gc.set_threshold(100_000)  # Tracing makes millions of small objects, and collecting them takes a tenth of its time.
     try:
         app(prog_name="nybble")
     except Exception as error:

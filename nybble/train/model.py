@@ -4,6 +4,7 @@ import collections
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
@@ -13,6 +14,23 @@ from nybble.pallas_kernels import attention, devices
 from nybble.train.config import Config
 from nybble.train.config.model import GROUPED_HEADS_KEYS, ModelConfig
 from nybble.train.errors import UserError
+
+
+class _Keys:
+    """The keys of `nnx.Rngs(key).params()`, many at a time: a GPU takes half a second to compile each lone one."""
+
+    _AT_ONCE = 256
+
+    def __init__(self, key: jax.Array) -> None:
+        self._key, self._count = key, 0
+
+    def params(self) -> jax.Array:
+        index = self._count % self._AT_ONCE
+        if index == 0:
+            counts = self._count + jnp.arange(self._AT_ONCE)
+            self._keys = jax.lax.optimization_barrier(jax.vmap(jax.random.fold_in, (None, 0))(self._key, counts))
+        self._count += 1
+        return self._keys[index]
 
 
 def build_transformer(model: ModelConfig, **options: Any) -> Transformer:
@@ -40,7 +58,7 @@ def build_model(config: Config, vocab_size: int, seed: ArrayLike | None = None) 
         backend=precision.backend,
         precision=precision.attention,
         attention_backend=precision.attention_backend,
-        rngs=nnx.Rngs(jax.random.key(config.run.seed if seed is None else seed)),
+        rngs=_Keys(jax.random.key(config.run.seed if seed is None else seed)),
     )
 
 
