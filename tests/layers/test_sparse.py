@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 from flax import nnx
 from helpers import assert_trees_close, both_passes, normal, relative_error
 
+from nybble.framework.recipes import get_recipe
 from nybble.layers import MLP, BlockSparseLinear
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -36,6 +39,7 @@ def test_the_gradient_covers_removed_blocks_only_when_asked(dense_gradient):
     ("recipe", "backend", "block", "sizes", "tolerance"),
     [
         ("bf16", "reference", 32, (9, 64, 96), 1e-2),
+        ("mxfp8", "reference_folded", 32, (9, 64, 96), 3e-2),
         pytest.param("bf16", "hopper", 64, (9, 128, 128), 1e-2, marks=slow),
         *(
             pytest.param(recipe, "hopper", block, (3000, 1024, 2560), tolerance, marks=gpu)
@@ -49,7 +53,8 @@ def test_the_fused_mlp_is_the_dense_one_on_masked_weights(request, recipe, backe
     if backend == "hopper":
         request.getfixturevalue("hopper")
     sparse = MLP(*sizes[1:], sparsity=block, recipe=recipe, backend=backend, rngs=nnx.Rngs(0))
-    dense, kept = MLP(*sizes[1:], recipe=recipe, backend="reference_folded", rngs=nnx.Rngs(0)), {}
+    with_wide_slopes = dataclasses.replace(get_recipe(recipe), narrow_slopes=False)  # As a sparse MLP's are.
+    dense, kept = MLP(*sizes[1:], recipe=with_wide_slopes, backend="reference_folded", rngs=nnx.Rngs(0)), {}
     for name in ("up", "down"):
         layer, kernel = getattr(sparse, name), getattr(dense, name).kernel
         layer.mask[...] = np.indices(layer.mask.shape).sum(0) % 3 != 1

@@ -5,6 +5,7 @@ one's load with another's arithmetic. The values are those of `framework.attenti
 in the codes and not in the scale: scales are applied after the mask, which must still be able to hide it.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -89,6 +90,7 @@ def _for_each_tile(
         grid=(x.size // (BLOCK * size),),
         grid_names=("tile",),
         kernel_name=f"nybble_attention_encode_{name}",
-        compiler_params=mosaic.COMPILER_PARAMS,
+        # V's largest value is taken across warps.
+        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=2048),
     )(x)
     return Codes(*outputs)
