@@ -16,7 +16,7 @@ BIN := .venv/bin
 # One stamp for each extra, so that asking for another installs it.
 INSTALLED := $(foreach extra,test $(EXTRAS),.venv/installed-$(extra))
 
-.PHONY: install train test test-slow test-all lint format docs pins
+.PHONY: install train test test-slow test-all test-memory lint format docs pins
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -34,6 +34,12 @@ test-slow: install
 test-all: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not sm_100" $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m sm_100 $(ARGS)
+
+# On a GPU. JAX's other allocators hand out pieces of large blocks, within which the sanitizer sees no overrun.
+test-memory: install
+	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_FLAGS=--xla_gpu_enable_command_buffer= \
+		compute-sanitizer --error-exitcode 1 --launch-timeout 0 --target-processes application-only --padding 256 \
+		--report-api-errors no --kernel-name kns=nybble $(BIN)/python -m pytest -m gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check

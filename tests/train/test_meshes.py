@@ -168,6 +168,7 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     ("model", "layout"),
     [
         (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2, microbatches=2)),
+        (f"{WIDE} model.layers=1 precision.recipe=mxfp8 model.loss_chunk=100", mesh(fsdp=2, tensor=2)),
         pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
         pytest.param(f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2), marks=exhaustive),
         pytest.param(f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2), marks=exhaustive),
@@ -176,7 +177,7 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
         ),
         pytest.param(f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2), marks=exhaustive),
     ],
-    ids=["mxfp8", "fp8", "overrides", "nvfp4", "ring", "quartet"],
+    ids=["mxfp8", "fusions", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )
 def test_quantised_gradients(model, layout):
     assert_equals_one_device(model, layout, 1e-4)

@@ -1,0 +1,38 @@
+"""The time and temporary memory of the head and the loss in both passes, whole and in chunks.
+
+Usage: python benchmarks/fused_loss.py [TOKENS WIDTH VOCABULARY CHUNK]
+"""
+
+import functools
+import sys
+
+import jax
+
+from nybble.parallel.fused_loss import fused_cross_entropy
+from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.weights import UNSPLIT
+from nybble.train.bench.measuring import normal, worst_error
+from nybble.train.bench.result import Contender, interleave, require
+
+ON_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
+
+
+def main(tokens: int = 16384, width: int = 4096, vocabulary: int = 128256, chunk: int = 2048) -> None:
+    targets = jax.random.randint(jax.random.key(2), (1, tokens), 0, vocabulary)
+    arrays = normal(0, 1, tokens, width), 0.02 * normal(1, width, vocabulary).astype("float32"), targets
+    losses = {
+        "whole": lambda x, w, targets: summed_cross_entropy(x @ w.astype(x.dtype), targets, vocabulary),
+        "fused": lambda *arrays: fused_cross_entropy(*arrays, vocabulary, UNSPLIT, chunk),
+    }
+    steps = {
+        name: jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile(ON_CUBLAS)
+        for name, loss in losses.items()
+    }
+    require("The fused loss", worst_error(steps["fused"](*arrays), steps["whole"](*arrays)), 1e-2)
+    times = interleave({name: Contender(functools.partial(step, *arrays)) for name, step in steps.items()}, 2, 7)
+    for name, step in steps.items():
+        print(f"{name}: {times[name]:.1f} ms, {step.memory_analysis().temp_size_in_bytes / 1e9:.2f} GB")
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,61 @@
+"""What `nybble train` costs besides its steps: a cold start, a cached one, and real data with a checkpoint.
+
+Usage: python benchmarks/start_and_save.py TEXT CONFIG [key=value ...]
+
+CONFIG trains on random tokens, and TEXT replaces them in the last run. The checkpoint goes to a temporary folder.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+WARM, SAVED = 10, 100
+"""Rates count from the first of these steps, and the checkpoint is of the second."""
+
+
+def steps(config: list[str], folder: Path) -> Iterator[tuple[int, float]]:
+    """Each step of a new run, and the seconds until it was logged. The run is killed when they are no longer read."""
+    settings = [f"run.dir={folder}", f"run.compile_cache={folder.parent / 'compiled'}", "log.every=1", "run.steps=1000"]
+    command, start = [sys.executable, "-u", "-m", "nybble", "train", *config, *settings], time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as run:
+        try:
+            for line in run.stdout:
+                if found := re.match(r"step +(\d+)/", line):
+                    yield int(found[1]), time.perf_counter() - start
+        finally:
+            run.kill()
+    raise SystemExit(f"{' '.join(command)} ended early")
+
+
+def until(last: int, config: list[str], folder: Path) -> dict[int, float]:
+    times = {}
+    for step, times[step] in steps(config, folder):
+        if step == last:
+            break
+    return times
+
+
+def main(text: str, *config: str) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, last = Path(name), 2 * SAVED - 1
+        print(f"Cold start: {until(1, [*config], folder / 'cold')[1]:.1f} s", flush=True)
+        times = until(SAVED, [*config], folder / "cached")
+        synthetic = (times[SAVED] - times[WARM]) / (SAVED - WARM)
+        print(f"Cached start: {times[1]:.1f} s\nA step on random tokens: {1e3 * synthetic:.1f} ms", flush=True)
+
+        saving = [f"data.train={text}", "data.tokenizer=bytes", "checkpoint.enabled=true", f"checkpoint.every={SAVED}"]
+        times = until(last, [*config, *saving], folder / "real")
+        if not (folder / "real" / "checkpoints" / str(SAVED)).exists():
+            raise SystemExit(f"The checkpoint was not written by step {last}, so its cost is unknown.")
+    real = (times[SAVED] - times[WARM]) / (SAVED - WARM)
+    save = times[last] - times[SAVED] - real * (last - SAVED)
+    print(f"A step on text: {1e3 * real:.1f} ms\nThe save: {save:.1f} s")
+    print(f"With one save in 1,000 steps: {synthetic / (real + save / 1000):.3f} of the rate on random tokens")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
