@@ -180,7 +180,8 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     ids=["mxfp8", "fusions", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )
 def test_quantised_gradients(model, layout):
-    assert_equals_one_device(model, layout, 1e-4)
+    """Sums in another order may move a code across a tie, which costs up to 6e-4. Other blocks would cost 3e-2."""
+    assert_equals_one_device(model, layout, 1e-3)
 
 
 @exhaustive
