@@ -54,7 +54,7 @@ class Snapshots:
         return now
 
     def _initial(self) -> Snapshot:
-        return Snapshot(0, self.program.initial_state(), History())
+        return Snapshot(0, self.program.initial_state(to_train=True), History())
 
     def _read(self, step: int) -> Snapshot:
         history = History(**self.checkpoints.description(step)["history"])

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -86,8 +87,15 @@ class Program:
         # CPU devices share the host's cores, so running ahead gains nothing, and JAX 0.11.2 can deadlock on it.
         return 0 if self.mesh.devices.flat[0].platform == "cpu" else 2
 
-    def initial_state(self) -> TrainState:
-        state = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state))(self._seed)
+    def initial_state(self, to_train: bool = False) -> TrainState:
+        """If it is `to_train`, Python lowers the step while XLA compiles this."""
+        lowered = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state)).lower(self._seed)
+        with ThreadPoolExecutor(1) as pool:
+            compiled = pool.submit(lowered.compile)
+            if to_train:
+                with jax.set_mesh(self.mesh):
+                    self._train.lower(self.abstract_state, self._abstract_batch(self.mesh), self._seed)
+        state = compiled.result()(self._seed)
         if self._config.model.init_from is None:
             return state
         jax.tree.map(lambda array: array.delete(), state.parameters)  # So that the two are never held together.
@@ -128,11 +136,8 @@ class Program:
 
     def trace(self) -> jax.stages.Traced:
         """The training step, with no state or data at hand. The devices need not exist."""
-        data = self._config.data
-        shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
         mesh = self.mesh.abstract_mesh  # Imaginary GPUs have no host memory to offload to, and this has.
-        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, self._batch_sharding.spec))
-        state, batch = self._placed_state(mesh), Batch(*[rows] * (4 if data.mask_documents else 2))
+        state, batch = self._placed_state(mesh), self._abstract_batch(mesh)
         with jax.sharding.use_abstract_mesh(mesh):
             return self._jit_update(state).trace(state, batch, self._seed)
 
@@ -169,6 +174,12 @@ class Program:
         optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
         parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._objective.specs)
         return TrainState(place(state.step), parameters, optimizer, buffers)
+
+    def _abstract_batch(self, mesh: Mesh | AbstractMesh) -> Batch:
+        data = self._config.data
+        shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
+        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, self._batch_sharding.spec))
+        return Batch(*[rows] * (4 if data.mask_documents else 2))
 
     def _microbatches(self, batch: Batch) -> Batch:
         """[local rows, seq] on the host to [microbatch, rows, seq] on the mesh."""

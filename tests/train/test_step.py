@@ -31,6 +31,15 @@ def gradients(*overrides):
     return jax.device_get(program(*overrides).gradients(program(*overrides).initial_state(), BATCH))
 
 
+def test_a_step_that_was_lowered_beside_the_initial_state_is_not_lowered_again(caplog):
+    built = program("data.mask_documents=false")
+    with jax.log_compiles():
+        state = built.initial_state(to_train=True)
+        assert caplog.text.count("module conversion jit(_update)") == 1
+        built.train_step(state, BATCH)
+    assert caplog.text.count("module conversion jit(_update)") == 1
+
+
 def test_cross_entropy_agrees_with_optax():
     def expected(logits):
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, np.maximum(BATCH.targets, 0))
