@@ -35,7 +35,7 @@ test-all: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "not sm_100" $(ARGS)
 	$(BIN)/pytest -n 2 --dist worksteal -m sm_100 $(ARGS)
 
-# On a GPU. JAX's other allocators hand out pieces of large blocks, within which the sanitizer sees no overrun.
+# On a GPU. Under JAX's `platform` and `address` allocators, the sanitizer misses a read just beyond an array.
 test-memory: install
 	XLA_PYTHON_CLIENT_ALLOCATOR=cuda_async XLA_FLAGS=--xla_gpu_enable_command_buffer= \
 		compute-sanitizer --error-exitcode 1 --launch-timeout 0 --target-processes application-only --padding 256 \

@@ -180,8 +180,8 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     ids=["mxfp8", "fusions", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )
 def test_quantised_gradients(model, layout):
-    """Sums in another order may move a code across a tie, which costs up to 6e-4. Other blocks would cost 3e-2."""
-    assert_equals_one_device(model, layout, 1e-3)
+    """In the MXFP8 mixture, sums in another order move a code across a tie, which costs up to 6e-4."""
+    assert_equals_one_device(model, layout, 1e-3 if model == f"{ONE_MIXTURE} precision.recipe=mxfp8" else 1e-4)
 
 
 @exhaustive
