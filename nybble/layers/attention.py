@@ -13,7 +13,7 @@ from nybble.framework.attention_modes import BLOCK, get_mode
 from nybble.framework.recipes import Recipe
 from nybble.layers.cache import KeyValueCache
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
-from nybble.layers.norm import RMSNorm
+from nybble.layers.norm import Input, RMSNorm
 from nybble.layers.rope import Rope
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.parallel.attention import attend
@@ -98,7 +98,7 @@ class Attention(SelfAttention):
 
     def __call__(
         self,
-        x: jax.Array,
+        x: Input,
         segment_ids: jax.Array | None = None,
         positions: jax.Array | None = None,
         key: jax.Array | None = None,

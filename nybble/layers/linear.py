@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.overrides import match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.layers.norm import Input, as_branch
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
@@ -106,7 +107,7 @@ class Linear(Projection):
         self.dtype = dtype
         self.bias = nnx.Param(jnp.zeros(out_features)) if use_bias else nnx.data(None)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Input, key: jax.Array | None = None) -> jax.Array:
         """`key` seeds stochastic rounding, as in `nybble.matmul`."""
         y, _ = self.multiply(x, key)
         if self.bias is not None:
@@ -117,13 +118,13 @@ class Linear(Projection):
     def structure(self) -> Structure:
         return DENSE
 
-    def multiply(
-        self, x: jax.Array, key: jax.Array | None, structure: Structure | None = None
-    ) -> tuple[jax.Array, Any]:
-        x, structure = jnp.asarray(x, self.dtype), structure or self.structure
+    def multiply(self, x: Input, key: jax.Array | None, structure: Structure | None = None) -> tuple[jax.Array, Any]:
+        value, source = as_branch(x)
+        x, structure = jnp.asarray(value, self.dtype), structure or self.structure
+        source = source if source is not None and source.dtype == x.dtype else None
         master = self.matrix(self.kernel.dtype) if self.structure is DENSE else None
         common = self.recipe, key, self.backend, self.split, self.ahead
-        return split_matmul(x, self.matrix(x.dtype), *common, structure, self.probe_number, master)
+        return split_matmul(x, self.matrix(x.dtype), *common, structure, self.probe_number, master, source)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return DENSE.choose_backend(self.recipe, dtype, device, self.backend)

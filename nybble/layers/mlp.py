@@ -10,6 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
+from nybble.layers.norm import Input, as_branch
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.structure import DENSE, Gated
@@ -43,13 +44,13 @@ class MLP(nnx.Module):
         else:
             raise ValueError(f"An MLP's sparsity is None, '2:4' or the side of a block, not {sparsity!r}.")
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Input, key: jax.Array | None = None) -> jax.Array:
         return self.down(self._activate(x, subkey(key, 0)), subkey(key, 1))
 
-    def _activate(self, x: jax.Array, key: jax.Array | None) -> jax.Array:
+    def _activate(self, x: Input, key: jax.Array | None) -> jax.Array:
         if isinstance(self.up, BlockSparseLinear):
             return self.up(x, key)
-        if self.up.recipe.narrow_slopes and self.up.structure is DENSE and jnp.size(x):
+        if self.up.recipe.narrow_slopes and self.up.structure is DENSE and jnp.size(as_branch(x).value):
             return checkpoint_name(self.up.multiply(x, key, Gated())[0], OUTPUT_NAME)
         return _swiglu(self.up(x, key))
 

@@ -17,6 +17,7 @@ from nybble.framework.padding import pad_to_multiple
 from nybble.layers.attention import Attention
 from nybble.layers.linear import linear_layers, subkey
 from nybble.layers.mlp import MLP
+from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs
 from nybble.layers.transformer import Block, Transformer
 from nybble.parallel.axis import LONE, Axis
@@ -54,7 +55,7 @@ class NormalizedMLP(MLP):
         super().__init__(width, ffn, **mlp)
         self.gain = Gain(2 * ffn, math.sqrt(width), 1)
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Input, key: jax.Array | None = None) -> jax.Array:
         @keeps_only_inputs
         def activate(hidden: jax.Array, gain: jax.Array) -> jax.Array:
             return _unit(swiglu(hidden * gain), tensor).astype(hidden.dtype)

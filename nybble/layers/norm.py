@@ -1,10 +1,32 @@
 """Root-mean-square normalisation."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from nybble.framework import rms
 from nybble.layers.remat import keeps_only_inputs
+from nybble.pallas_kernels import norm
+from nybble.pallas_kernels.quantize.deferred import Normalized
+from nybble.pallas_kernels.varying import vary_like
+from nybble.parallel.regions import is_on_one_device
+from nybble.parallel.shares import as_matrix
+
+
+class Branch(NamedTuple):
+    """A normalised input. A linear layer's quantiser may compute it from `source`, and `value` is then never stored."""
+
+    value: jax.Array
+    source: Normalized | None = None
+
+
+type Input = jax.Array | Branch
+
+
+def as_branch(x: Input) -> Branch:
+    return x if isinstance(x, Branch) else Branch(x)
 
 
 class RMSNorm(nnx.Module):
@@ -18,7 +40,16 @@ class RMSNorm(nnx.Module):
         return _normalize(x, self.scale[...], self.epsilon)
 
 
+def branch_off(x: jax.Array, layer: RMSNorm, backend: str) -> tuple[jax.Array, Branch]:
+    """The residual stream to go on with, and its norm."""
+    is_fused = type(layer) is RMSNorm and norm.suits(x) and not backend.startswith("reference")
+    if not (is_fused and is_on_one_device(x, scale := layer.scale[...])):
+        return x, Branch(layer(x))
+    x, scale = vary_like(x, scale), vary_like(scale, x)
+    x, value, factors = norm.branch(x, scale, layer.epsilon)
+    return x, Branch(value, jax.lax.stop_gradient(Normalized(as_matrix(x), factors.ravel(), scale.astype(jnp.float32))))
+
+
 @keeps_only_inputs
 def _normalize(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, -1, keepdims=True) + epsilon) * scale).astype(x.dtype)
+    return rms.normalized(x, rms.row_factors(x, epsilon), scale)

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from nybble.framework import pruning, two_four
 from nybble.framework.block_sparse import check_block
 from nybble.layers.linear import Linear
+from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels import sparse
 from nybble.pallas_kernels.backends import Backend
@@ -63,7 +64,7 @@ class BlockSparseLinear(Linear):
         self.block, self.swiglu = block, swiglu
         self.mask, self.dense_gradient = SparsityState(mask), SparsityState(jnp.zeros((), bool))
 
-    def __call__(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
+    def __call__(self, x: Input, key: jax.Array | None = None) -> jax.Array:
         if not self.swiglu:
             return super().__call__(x, key)
         hidden, activation = checkpoint_name(self.multiply(x, key), OUTPUT_NAME)

@@ -18,7 +18,7 @@ from nybble.layers.latent_attention import LatentAttention
 from nybble.layers.linear import DEFAULT_INIT, Linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
-from nybble.layers.norm import RMSNorm
+from nybble.layers.norm import Branch, RMSNorm, branch_off
 from nybble.layers.remat import REMAT_POLICIES, rematerialized
 from nybble.parallel.embedding import embed
 from nybble.parallel.fused_loss import fused_cross_entropy
@@ -52,7 +52,7 @@ class Block(nnx.Module):
         **attention: Any,
     ) -> None:
         shared: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
-        self.attention_norm = RMSNorm(width, epsilon=norm_epsilon)
+        self.attention_norm, self.backend = RMSNorm(width, epsilon=norm_epsilon), backend
         kind = Attention if latent is None else LatentAttention
         self.attention = kind(width, heads, norm_epsilon=norm_epsilon, **shared, **attention, **latent or {})
         self.mlp_norm = RMSNorm(width, epsilon=norm_epsilon)
@@ -79,14 +79,21 @@ class Block(nnx.Module):
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, RouterStatistics | None]:
         """The experts get no token where `mask` is false or, without one, whose segment id is negative."""
-        x += self.attention(self.attention_norm(x), segment_ids, positions, subkey(key, 0))
+        x, branch = branch_off(x, self.attention_norm, self.backend)
+        x += self.attention(_input(self.attention, branch), segment_ids, positions, subkey(key, 0))
+        x, branch = branch_off(x, self.mlp_norm, self.backend)
         if isinstance(self.mlp, MLP):
-            return x + self.mlp(self.mlp_norm(x), subkey(key, 1)), None
+            return x + self.mlp(_input(self.mlp, branch), subkey(key, 1)), None
         if mask is None and segment_ids is not None:
             mask = jnp.asarray(segment_ids) >= 0
         mask = None if mask is None else self.mlp.axes.tensor.own_part(mask, 1)
-        y, statistics = self.mlp.with_statistics(self.mlp_norm(x), subkey(key, 1), mask=mask)
+        y, statistics = self.mlp.with_statistics(branch.value, subkey(key, 1), mask=mask)
         return x + y, statistics
+
+
+def _input(layer: nnx.Module, branch: Branch) -> Any:
+    """Only these two hand a branch on to their first product. Any other layer, or a user's subclass, gets an array."""
+    return branch if type(layer) in (Attention, MLP) else branch.value
 
 
 class Transformer(nnx.Module):

@@ -18,7 +18,7 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.linear import LinearPasses, Quantization, Role, unquantized_product
 from nybble.pallas_kernels.occasion import Occasion
-from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed
+from nybble.pallas_kernels.quantize.deferred import Chained, Deferred, Narrowed
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.axis import Axis
@@ -63,11 +63,13 @@ def split_matmul(
     structure: Structure = DENSE,
     probe: jax.Array | int | None = None,
     master: jax.Array | None = None,
+    source: Deferred | None = None,
 ) -> tuple[jax.Array, Any]:
     """As `matmul`, or inside `shard_map` one device's part of it.
 
     With weights quantised `ahead`, `w` is not read. Nor need it be, given the float32 `master` that it is a cast of.
-    Also gives any activation that the structure fuses, through which no gradient passes.
+    Nor need `x`, given the `source` that it is computed from. Also gives any activation that the structure fuses,
+    through which no gradient passes.
     """
     check_operands("matmul", x, w, structure.shape(w, split))
     if not recipe.products:
@@ -77,16 +79,20 @@ def split_matmul(
         return unquantized_product(x, gather(w)), None
     self_check.before_first_use(passes, structure.sparse_block)
 
-    if master is not None and (master.dtype == w.dtype or recipe.basis or not recipe.products):
-        master = None
+    mesh, is_quantised_as_given = mesh_of(x, w), recipe.products and not recipe.basis
+    master = master if is_quantised_as_given and master is not None and master.dtype != w.dtype else None
+    source = source if is_quantised_as_given and not (split.outputs or mesh.explicit_axes) else None
 
     def local(x: jax.Array, w: jax.Array, master: Any, structure: Structure, occasion: Occasion) -> Any:
         x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
-        call, given = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), (x, w, structure, master)
-        *arrays, master = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
-        return _product(call, *arrays, _Weight(ahead, None if master is None else Narrowed(master, w.dtype)), occasion)
+        call, narrowed = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), None
+        if master is not None:
+            narrowed = Narrowed(master, w.dtype)
+        given = x, w, structure, source, narrowed
+        x, w, structure, of_x, of_w = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
+        return _product(call, x, w, structure, _Sources(of_x, of_w, ahead), occasion)
 
-    if (mesh := mesh_of(x, w)).explicit_axes:
+    if mesh.explicit_axes:
         split = Split.from_types(mesh, x, w, recipe)
         w, master = jax.tree.map(lambda each: reshard(each, split.spec(each.ndim), mesh), (w, master))
     specs = spec_of(x), *[split.spec(w.ndim)] * 2, jax.P(), jax.P()
@@ -108,11 +114,12 @@ def check_dtypes(operation: str, x: jax.Array, w: jax.Array) -> None:
         raise TypeError(f"{operation} takes bfloat16, float16 or float32, not {x.dtype} and {w.dtype}.")
 
 
-class _Weight(NamedTuple):
-    """What the forward pass may read in place of `w`."""
+class _Sources(NamedTuple):
+    """What the forward pass may read in place of its arguments."""
 
+    x: Any
+    w: Any
     ahead: Shares | None
-    narrowed: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,8 +140,10 @@ class _Call:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _product(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, other: _Weight, occasion: Occasion) -> Any:
-    return _forward(call, x, w, structure, other, occasion, for_backward=False)[0]
+def _product(
+    call: _Call, x: jax.Array, w: jax.Array, structure: Structure, sources: _Sources, occasion: Occasion
+) -> Any:
+    return _forward(call, x, w, structure, sources, occasion, for_backward=False)[0]
 
 
 def _forward(
@@ -142,14 +151,15 @@ def _forward(
     x: jax.Array,
     w: jax.Array,
     structure: Structure,
-    other: _Weight,
+    sources: _Sources,
     occasion: Occasion,
     for_backward: bool = True,
 ) -> tuple[Any, Any]:
     split, dtype, tokens = call.split, jnp.result_type(call.x_dtype, call.w_dtype), _pooled(x, call.split.outputs)
-    w = other.narrowed or w
-    w_backward, w_forward = other.ahead or structure.quantize_weight(call.passes, w, split, occasion, for_backward)
-    by_token, by_feature = call.quantize(x, Role.INPUT, occasion, (True, for_backward), split.inputs, split.outputs)
+    w = sources.w or w
+    w_backward, w_forward = sources.ahead or structure.quantize_weight(call.passes, w, split, occasion, for_backward)
+    wanted = True, for_backward
+    by_token, by_feature = call.quantize(sources.x or x, Role.INPUT, occasion, wanted, split.inputs, split.outputs)
     *found, slopes = structure.fprop(
         call.passes, by_token.gather(), w_forward.gather(), (math.prod(tokens), call.shape[1]), dtype
     )

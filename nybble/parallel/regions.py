@@ -12,6 +12,12 @@ def mesh_of(*arrays: jax.Array) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
+def is_on_one_device(*arrays: jax.Array) -> bool:
+    """Or is one device's part inside `shard_map`, so that a kernel can take them as they are."""
+    meshes = mesh_of(*arrays), jax.sharding.get_abstract_mesh()
+    return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
+
+
 def spec_of(x: jax.Array) -> PartitionSpec:
     """One entry per axis of `x`; all None outside a mesh of explicit axes."""
     return jax.typeof(x).sharding.spec

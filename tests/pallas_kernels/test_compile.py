@@ -1,6 +1,7 @@
 """Compiles for an H100 down to machine code, with no GPU. The interpreter accepts kernels that this refuses."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -64,6 +65,26 @@ def test_an_mlp_never_writes_its_gates_their_gradient_or_its_weights_in_16_bits(
     assert not any("bf16[4352,3584]" in result for result in results)
     assert sum("bf16[1792,1280]" in result for result in results) == 1  # Its gradient.
     assert "ex2.approx" in ptx
+
+
+def test_a_block_in_a_users_shard_map_never_writes_its_norms(compile_for):
+    graph, state = nnx.split(
+        nnx.eval_shape(lambda: nybble.layers.Block(4096, 8, 2304, head_dim=128, recipe="mxfp8", rngs=nnx.Rngs(0)))
+    )
+    shapes = [(4, 4608, 4096)] * 2 + [each.shape for each in jax.tree.leaves(state)]
+    specs = [jax.P("fsdp")] * 2 + [jax.P()] * (len(shapes) - 2)
+
+    def block(*arrays):
+        def local(x, *parameters):
+            return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), parameters))(x)
+
+        mesh = jax.typeof(arrays[0]).sharding.mesh
+        return jax.shard_map(local, mesh=mesh, in_specs=tuple(specs[1:]), out_specs=specs[0])(*arrays)
+
+    hlo, ptx = compile_for(both_passes(block), shapes, jnp.bfloat16, specs, parked_bytes=GROUPED_PARKED_BYTES)
+    assert "nybble_quantize_normalized" in ptx and "nybble_norm_backward" in ptx
+    # Only the two sums with the residual stream are XLA's.
+    assert len(re.findall(r"bf16\[(?:1,)?4608,4096\][^=]* fusion\(", hlo.split("ENTRY")[1])) == 2
 
 
 @slow

@@ -10,14 +10,15 @@ import pytest
 from flax import nnx
 from helpers import assert_trees_close, both_passes, hostile, normal, relative_error
 
-from nybble.framework import straight_through
+from nybble.framework import rms, straight_through
 from nybble.framework.recipes import RECIPES
 from nybble.framework.slopes import swiglu_with_slopes
-from nybble.layers import MLP
+from nybble.layers import MLP, Block, RMSNorm
+from nybble.layers.norm import branch_off
 from nybble.pallas_kernels import basis
 from nybble.pallas_kernels.linear import LinearPasses, Role
 from nybble.pallas_kernels.occasion import Occasion
-from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed
+from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized
 
 pytestmark = pytest.mark.usefixtures("hopper")
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -39,6 +40,49 @@ def assert_quantised_as_its_value(deferred):
 @pytest.mark.parametrize("shape", [(128, 512), pytest.param((2304, 3200), marks=gpu)], ids=str)
 def test_a_weight_is_narrowed_as_it_is_loaded(shape):
     assert_quantised_as_its_value(Narrowed(hostile(*shape), BF16))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((128, 512), BF16), pytest.param((2304, 3200), BF16, marks=gpu), pytest.param((896, 640), jnp.float16, marks=gpu)],
+    ids=str,
+)
+def test_an_input_is_normalised_as_it_is_loaded(shape, dtype):
+    x = hostile(*shape, dtype=dtype)
+    assert_quantised_as_its_value(Normalized(x, rms.row_factors(x, 1e-6), normal(shape[1], seed=1)))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [
+        ((1, 11, 384), BF16),
+        pytest.param((3, 1001, 4096), BF16, marks=gpu),
+        pytest.param((2, 700, 1152), jnp.float16, marks=gpu),
+        pytest.param((1, 1, 128), BF16, marks=gpu),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_a_norm_and_the_stream_that_it_branches_off(shape, dtype):
+    """Rows differ in size by 2^12, and one of them is zero."""
+    sizes = 2.0 ** (jnp.arange(shape[1]) % 13 - 6)
+    x, scale = (normal(*shape) * sizes[:, None]).at[0, 3:4].set(0).astype(dtype), normal(shape[2], seed=1)
+    cotangent, epsilon = normal(2, *shape, seed=2).astype(dtype), 1e-4
+
+    def ours(x, scale):
+        layer = RMSNorm(len(scale), epsilon=epsilon)
+        layer.scale = nnx.Param(scale)
+        stream, branch = branch_off(x, layer, "auto")
+        return jnp.stack([stream, branch.value])
+
+    def plain(x, scale):
+        return jnp.stack([x, x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + epsilon) * scale])
+
+    assert "nybble_norm_backward" in str(both_passes(ours).trace(cotangent, x, scale).jaxpr)
+    y, dx, dscale = both_passes(ours)(cotangent, x, scale)
+    expected = both_passes(plain)(cotangent, x.astype(jnp.float32), scale)
+    assert relative_error(y, expected[0]) < 3e-3 and relative_error(dscale, expected[2]) < 1e-5
+    errors = np.linalg.norm(np.float32(dx) - expected[1], axis=-1) / np.linalg.norm(expected[1], axis=-1)
+    assert errors.max() < 3e-3
 
 
 @pytest.mark.parametrize(
@@ -89,6 +133,20 @@ def test_a_whole_mlp(shape):
     actual = passes(MXFP8, "hopper")
     assert_trees_close(actual, passes(MXFP8, "reference"), 1.5e-2)  # Small differences move a few codes.
     assert_trees_close(actual, passes(dataclasses.replace(MXFP8, narrow_slopes=False), "reference"), 5e-2)
+
+
+@gpu
+@pytest.mark.parametrize(("recipe", "tolerance"), [("bf16", 1e-2), ("mxfp8", 7e-2)])
+def test_a_whole_block(recipe, tolerance):
+    """In MXFP8 each difference moves some codes of the next product, and the last is the eighth in a row."""
+    def passes(backend):
+        graph, state = nnx.split(Block(640, 5, 896, recipe=recipe, backend=backend, rngs=nnx.Rngs(0)))
+        run = both_passes(lambda state, x: nnx.merge(graph, state)(x))
+        arguments = normal(2, 576, 640, seed=1), state, normal(2, 576, 640, dtype=BF16)
+        assert ("nybble_norm_backward" in str(run.trace(*arguments).jaxpr)) == (backend == "auto")
+        return run(*arguments)
+
+    assert_trees_close(passes("auto"), passes("reference"), tolerance)
 
 
 @pytest.mark.parametrize("operand", [0, 1], ids=["x", "w"])

@@ -13,6 +13,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from nybble.framework import rms
 from nybble.framework.slopes import BLOCK, Slopes
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
@@ -72,6 +73,41 @@ class Narrowed(Deferred):
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
         return plgpu.load(self.wide.at[place], layout=mosaic.MATRIX, optimized=False).astype(self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Normalized(Deferred):
+    """RMSNorm's output, given each row's factor and each column's scale in float32."""
+
+    x: Any
+    factors: Any
+    scale: Any
+
+    copies = 3
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.x.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.x.dtype
+
+    def value(self) -> jax.Array:
+        return rms.normalized(self.x, self.factors, self.scale)
+
+    def allocate(self, tiles: int) -> Any:
+        return [plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)] * 2
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:
+        plgpu.copy_gmem_to_smem(self.x.at[place], tile, loaded)
+        for vector, side, buffer in zip((self.factors, self.scale), place, buffers, strict=True):
+            plgpu.copy_gmem_to_smem(vector.at[side], buffer, loaded)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        x = mosaic.scale_rows(plgpu.load(tile, layout=mosaic.MATRIX).astype(jnp.float32), mosaic.load_rows(buffers[0]))
+        return (x * mosaic.along_columns(mosaic.load_columns(buffers[1]), x.shape)).astype(self.dtype)
 
 
 @jax.tree_util.register_dataclass
