@@ -124,7 +124,7 @@ def for_each_strip(
         group, offset, extent, _ = grouping.groups.cut(length)
         squares[0], pieces = len(group), jnp.stack([grouping.groups.aligned_starts[group] + offset, extent, group])
     strips_per_square, deferred = length // ROWS, x if isinstance(x, Deferred) else None
-    matrices, sizes = [_rotation(job) for job, _ in work], [job.rotation or hadamard.SIZES[0] for job, _ in work]
+    matrices, sizes = [_rotation(job) for job, _ in work], {job.rotation for job, _ in work if job.rotation}
     flat_inputs, input_tree = jax.tree.flatten((x, pieces, sources, matrices, inputs))
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
@@ -143,7 +143,7 @@ def for_each_strip(
         columns, group = side(column, x.shape[1]), 0 if pieces is None else pieces[2, row]
         for number, (job, function) in enumerate(work):
             across, along = (columns, rows) if job.transposed else (rows, columns)
-            width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations[sizes[number]]
+            width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
             chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
             place = across.start + strip_index * ROWS, along.start, along.index
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
