@@ -106,8 +106,8 @@ class Attention(SelfAttention):
         """x is [batch, seq, width]; `segment_ids` and `positions` are [batch, seq]."""
         projected, group = self.qkv(x, subkey(key, 0)), self.heads // self.kv_heads
         batch, length, _ = projected.shape
-        groups = jnp.split(projected.reshape(batch, length, -1, group + 2, self.head_dim), [group, group + 1], 3)
-        q, k, v = (jax.lax.collapse(heads, 2, 4) for heads in groups)
+        groups = projected.reshape(batch, length, -1, group + 2, self.head_dim)
+        q, k, v = jax.lax.collapse(groups[:, :, :, :group], 2, 4), groups[:, :, :, group], groups[:, :, :, group + 1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         positions = jnp.arange(length)[None] if positions is None else positions

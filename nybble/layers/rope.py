@@ -39,8 +39,10 @@ class Rope:
         angles = positions[..., None, None] * self._frequencies(x.shape[-1] // 2).astype(np.float32)
         # The barrier makes these a small table; XLA would otherwise compute them again for every head.
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude))
-        low, high = jnp.split(x.astype(jnp.float32), 2, -1)
-        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin], -1).astype(x.dtype)
+        # Slices and a flip, rather than a concatenation, let XLA write the projection's gradient in one fast pass.
+        halves = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
+        turned = jnp.flip(halves, -2) * sin[..., None, :] * np.float32([[-1], [1]])
+        return (halves * cos[..., None, :] + turned).astype(x.dtype).reshape(x.shape)
 
     def _frequencies(self, pairs: int) -> np.ndarray:
         """Pairs that turn seldom within the original length are slowed by `factor`, and fast ones are left alone."""
