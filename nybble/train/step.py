@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from nybble.layers.sharding import placements, shard
 from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
-from nybble.train import mixtures
+from nybble.train import mixtures, xla_flags
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
@@ -148,7 +148,8 @@ class Program:
         return self.trace().lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
 
     def _jit_update(self, state: TrainState) -> Any:
-        return jax.jit(self._update, donate_argnums=0, out_shardings=(_shardings(state), None))
+        shardings, options = (_shardings(state), None), xla_flags.for_step()
+        return jax.jit(self._update, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
     def _new_state(self, seed: jax.Array) -> TrainState:
         return self._state_of(*_arrays_of(build_model(self._config, self._vocab_size, seed)))

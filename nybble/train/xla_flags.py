@@ -1,4 +1,4 @@
-"""XLA's settings for overlapping communication with compute on GPUs."""
+"""The settings of XLA's that a run on GPUs changes."""
 
 import os
 
@@ -24,6 +24,11 @@ OVERLAP: dict[str, bool | int | str] = {
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
 }
 """In the form that `compiler_options` takes."""
+
+
+def for_step() -> dict[str, bool]:
+    """cuBLAS multiplies as fast as XLA's Triton kernels, in less memory and without their tuning at every cold start."""
+    return {} if "xla_gpu_enable_triton_gemm" in current() else {"xla_gpu_enable_triton_gemm": False}
 
 
 def apply_defaults(mesh: MeshConfig) -> None:

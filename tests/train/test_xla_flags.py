@@ -52,3 +52,10 @@ def test_only_a_run_on_several_gpus_gets_them(monkeypatch, visible, in_job, mesh
 def test_the_docs_list_each(pytestconfig):
     page = (pytestconfig.rootpath / "docs" / "clusters.md").read_text()
     assert [name for name in xla_flags.OVERLAP if name not in page] == []
+
+
+def test_the_step_uses_cublas_unless_the_user_has_chosen(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    assert xla_flags.for_step() == {"xla_gpu_enable_triton_gemm": False}
+    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_triton_gemm=true")
+    assert xla_flags.for_step() == {}
