@@ -104,11 +104,14 @@ def _time(name: str, step: Contender, peak_bytes: Callable[[], int]) -> _Turn:
 
 
 def our_step(program: Program, source: data.Data) -> Callable[[], jax.Array]:
+    """As in the training loop, the next batch is fetched while the device works."""
     state, batches = program.initial_state(), source.train_batches(0)
+    batch = next(batches)
 
     def step() -> jax.Array:
-        nonlocal state
-        state, metrics = program.train_step(state, next(batches))
+        nonlocal state, batch
+        state, metrics = program.train_step(state, batch)
+        batch = next(batches)
         return metrics["loss"]
 
     return step
