@@ -54,7 +54,7 @@ def encode(x: jax.Array, format: Format, noise: jax.Array | None = None, largest
         scale = _four_or_six(blocks, magnitudes, format, tensor, largest)
     else:
         scale = scales.block_scale(format, magnitudes, tensor)
-    scaled = _scaled(blocks, scale, format)
+    scaled = scaled_blocks(blocks, scale, format)
     codes, block_scales = format.element.round(scaled, None if format.correction else noise), scale.decode
     if format.correction:
         corrected = _corrected(block_scales, scaled, codes, format)
@@ -80,7 +80,7 @@ def is_inside(x: jax.Array, format: Format) -> jax.Array:
     assert format.is_microscaled and format.block is not None
     x = x.astype(jnp.float32)
     scale = scales.block_scale(format, block_magnitudes(x, format), None)
-    scaled = join_last_axes(_scaled(split_last_axis(x, format.block), scale, format))
+    scaled = join_last_axes(scaled_blocks(split_last_axis(x, format.block), scale, format))
     return jnp.abs(scaled[..., : x.shape[-1]]) < format.element.largest
 
 
@@ -108,7 +108,7 @@ def block_magnitudes(x: jax.Array, format: Format) -> jax.Array:
     return jnp.repeat(tiles, format.block, -2)[..., : x.shape[-2], :]
 
 
-def _scaled(blocks: jax.Array, scale: scales.Scale, format: Format) -> jax.Array:
+def scaled_blocks(blocks: jax.Array, scale: scales.Scale, format: Format) -> jax.Array:
     multiply = _multiply_keeping_subnormals if format.is_microscaled else jnp.multiply
     scaled = multiply(blocks, scale.encode[..., None])
     return scaled if format.gain == 1 else lax.optimization_barrier(scaled) * np.float32(format.gain)
@@ -123,7 +123,7 @@ def _four_or_six(
     smallest_normal = floats.from_exponent_field(jnp.maximum(2 * (floats.exponent_field(unit) - floats.BIAS) + 1, 0))
 
     def error(scale: scales.Scale) -> jax.Array:
-        values = format.element.round(_scaled(blocks, scale, format)) * scale.decode[..., None]
+        values = format.element.round(scaled_blocks(blocks, scale, format)) * scale.decode[..., None]
         values = jnp.copysign(floats.divide(jnp.abs(values) * (largest * unit), format.reach), values)
         # The barrier keeps a product and a sum from fusing into one rounding.
         squares = lax.optimization_barrier(jnp.square(values - blocks * unit))

@@ -26,13 +26,15 @@ class Tally(NamedTuple):
     saturated: jax.Array
 
 
-def tally(x: jax.Array, format: Format, noise: jax.Array | None, largest: jax.Array | None) -> Tally:
-    """The arguments are those of `encode`."""
+def tally(
+    x: jax.Array, format: Format, noise: jax.Array | None, largest: jax.Array | None, pooled: bool = False
+) -> Tally:
+    """The arguments are those of `encode` and of `folding.fold`."""
     x, encoded = x.astype(jnp.float32), encode(x, format, noise, largest)
     amax, length = floats.largest_magnitude(x), x.shape[-1]
     values = folded = decode(encoded, format.block)[..., :length]
     if format.is_microscaled:
-        folded = decode(folding.fold(encoded, format), folding.SPAN)[..., :length]
+        folded = decode(folding.fold(encoded, format, pooled), folding.SPAN)[..., :length]
     limits = decode(encoded._replace(codes=jnp.full_like(encoded.codes, format.element.largest)), format.block)
     normalizer = scales.normalizer(amax)
     sums = (jnp.sum(jnp.square(each * normalizer)) for each in (x, values - x, folded - values))

@@ -2,22 +2,27 @@
 
 MX scales are powers of two, so a block's codes can be shifted down to the span's largest scale, its base. A code
 changes only if it lies more than about 2^14 below the largest value of its span.
-"""
 
-import dataclasses
+In a product's second operand, whose rows are never tokens, neighbouring rows pool their bases: those that are near the
+largest take it. That costs them up to `REACH` binades of this range, and spares the GEMM most of its scaling.
+"""
 
 import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats
 from nybble.framework.elements import E4M3, Element
-from nybble.framework.encoding import Encoded, encode
+from nybble.framework.encoding import Encoded, encode, scaled_blocks
 from nybble.framework.formats import Format, Scaling
 from nybble.framework.padding import join_last_axes, split_last_axis
-from nybble.framework.scales import e8m0_scale
+from nybble.framework.scales import Scale, e8m0_field, e8m0_scale
 
 SPAN = 384
 """Elements under one base. It is also how often the FP8 product is promoted to a float32 accumulator."""
+POOL = 64
+"""Rows that may share a base."""
+REACH = 3
+"""The most binades by which a base rises to join them."""
 
 
 def folded_element(format: Format) -> Element:
@@ -30,6 +35,11 @@ def base_field(format: Format, largest_scale_field: jax.Array) -> jax.Array:
     return jnp.maximum(largest_scale_field - headroom, 0)
 
 
+def pooled_field(own: jax.Array, greatest: jax.Array) -> jax.Array:
+    """`greatest` is among the pool's finite rows."""
+    return jnp.where(own + REACH >= greatest, greatest, own)
+
+
 def can_round_once(format: Format) -> bool:
     """Whether values may be rounded straight to the base, without a block's codes in between.
 
@@ -39,20 +49,32 @@ def can_round_once(format: Format) -> bool:
     return format.element.bits == 8 and format.scaling is Scaling.E8M0_UP and format.gain == 1
 
 
-def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None) -> Encoded:
+def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, pooled: bool = False) -> Encoded:
     if not can_round_once(format):
-        return fold(encode(x, format, noise), format)
-    codes, bases, _ = encode(x, dataclasses.replace(format, block=SPAN), noise)
-    return Encoded(codes[..., : x.shape[-1]], bases, None)
+        return fold(encode(x, format, noise), format, pooled)
+    spans = split_last_axis(x.astype(jnp.float32), SPAN)
+    largest = floats.largest_magnitude(spans, -1)
+    base = _bases(e8m0_field(format, largest), largest, pooled)
+    scaled = join_last_axes(scaled_blocks(spans, base, format))[..., : x.shape[-1]]
+    return Encoded(format.element.round(scaled, noise), base.decode, None)
 
 
-def fold(encoded: Encoded, format: Format) -> Encoded:
+def fold(encoded: Encoded, format: Format, pooled: bool = False) -> Encoded:
     """The same values, as nearly as FP8 holds them, with one block scale per span."""
     assert format.is_microscaled and format.block is not None and encoded.block_scales is not None
     scales = split_last_axis(encoded.block_scales, SPAN // format.block)
     largest = floats.largest_magnitude(scales, -1)
-    base = e8m0_scale(base_field(format, floats.exponent_field(largest)), largest)
+    base = _bases(base_field(format, floats.exponent_field(largest)), largest, pooled)
     shifts = join_last_axes(scales * base.encode[..., None])
     blocks = split_last_axis(encoded.codes, format.block)
     codes = folded_element(format).round(join_last_axes(blocks * shifts[..., : blocks.shape[-2], None]))
     return Encoded(codes, base.decode, encoded.tensor_scale)
+
+
+def _bases(fields: jax.Array, largest: jax.Array, pooled: bool) -> Scale:
+    """Both are [..., rows, spans]."""
+    if pooled:
+        finite = largest <= floats.LARGEST
+        greatest = jnp.max(split_last_axis(jnp.where(finite, fields, 0).mT, POOL), -1).mT
+        fields = pooled_field(fields, jnp.repeat(greatest, POOL, -2)[..., : fields.shape[-2], :])
+    return e8m0_scale(fields, largest)

@@ -134,13 +134,13 @@ class Quantization:
         return quantize(x, plain, transposed, seed=seed, unit=unit, **where)
 
     def _request(self, role: Role, side: int, occasion: Occasion) -> Request:
-        quantizer, (product, _), signs, report = self.quantizers(role)[side], _USES[role][side], None, None
+        quantizer, (product, operand), signs, report = self.quantizers(role)[side], _USES[role][side], None, None
         if quantizer.fresh_signs:
             assert occasion.signs is not None
             signs = noise.substream(~occasion.signs, product)
         if occasion.probe is not None:
             report = functools.partial(probes.report, occasion.probe, f"{_PRODUCTS[product]}_{_TENSORS[role]}")
-        return Request(self.storage(quantizer), signs, report)
+        return Request(dataclasses.replace(self.storage(quantizer), pooled=operand == 1), signs, report)
 
 
 def _forward_side(role: Role) -> int:

@@ -74,6 +74,8 @@ class Storage:
     """Whether the operand is bound for other devices, and so must be small."""
     native: bool = False
     """Whether the tensor cores apply block scales."""
+    pooled: bool = False
+    """Whether neighbouring rows pool their bases if they are folded."""
 
     @property
     def format(self) -> Format:

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax import lax
 
+from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.linear import Quantization, Role
 from nybble.pallas_kernels.occasion import Occasion
@@ -95,7 +96,8 @@ def quantize_shares(
         quantizer, part, own_runs = passes.quantizers(role)[side], computed(x), runs if side == 0 else 1
         rows = own_runs * x.shape[side - 2] * (axis.size if side == along else 1)
         if side != along:
-            multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run)
+            pool = folding.POOL if passes.storage(quantizer).is_folded else 1
+            multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run, pool)
             part = axis.swap(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
         shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
         travelling = passes.of(shard, travels=True)

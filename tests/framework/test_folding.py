@@ -1,6 +1,8 @@
+import functools
+
 import numpy as np
 import pytest
-from helpers import hostile, normal, relative_error
+from helpers import both_passes, hostile, normal, relative_error
 
 import nybble
 from nybble.framework import folding
@@ -19,13 +21,14 @@ def blocks_of_every_size(rows=64, columns=1100):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_floor", "mxfp8_e5m2", "mxfp4"])
-def test_only_values_far_below_their_span_change(format):
+@pytest.mark.parametrize(("pooled", "least"), [(False, 2.0**-13), (True, 2.0**-10)])
+def test_only_values_far_below_their_span_change(format, pooled, least):
     x = blocks_of_every_size()
     exact = np.asarray(nybble.quantize(x, format).dequantize())
-    folded = values(folding.encode_folded(x, FORMATS[format], None), x.shape[1])
+    folded = values(folding.encode_folded(x, FORMATS[format], None, pooled), x.shape[1])
     for start in range(0, x.shape[1], folding.SPAN):
         span = slice(start, start + folding.SPAN)
-        near = np.abs(x[:, span]) >= 2.0**-13 * np.abs(x[:, span]).max(1, keepdims=True)
+        near = np.abs(x[:, span]) >= least * np.abs(x[:, span]).max(1, keepdims=True)
         np.testing.assert_array_equal(folded[:, span][near], exact[:, span][near])
 
 
@@ -38,6 +41,27 @@ def test_rounding_once_is_the_shift_where_that_is_lossless_and_never_worse():
     assert 0.2 < lossless.mean() < 0.9
     np.testing.assert_array_equal(once[lossless], exact[lossless])
     assert (np.abs(once - x) <= np.abs(shifted - x)).all()
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_near_bases_are_pooled_and_the_others_kept(format):
+    exponents = np.resize([0, -1, -3, -4, -20], 70) - 10 * (np.arange(70) >= folding.POOL)
+    x = np.ones((70, 32), np.float32) * np.exp2(exponents, dtype=np.float32)[:, None]
+    x[5, 0], x[10, 0] = np.nan, np.inf
+    own, pooled = (folding.encode_folded(x, FORMATS[format], None, each) for each in (False, True))
+    rise = np.resize([1.0, 2, 8, 1, 1], 70)
+    rise[[5, 10]] = np.nan
+    np.testing.assert_array_equal((pooled.block_scales / own.block_scales)[:, 0], rise)
+    np.testing.assert_array_equal(values(pooled, 32), values(own, 32))
+
+
+def test_no_token_shares_a_base_with_another():
+    x, w = blocks_of_every_size(64, 384), normal(384, 384)
+    x /= np.abs(x).max(1, keepdims=True)
+    run = both_passes(functools.partial(nybble.matmul, recipe="mxfp8", backend="reference_folded"))
+    before, after = run(x, x, w), run(*[x.at[1:].multiply(4)] * 2, w)
+    for one, other in zip(before[:2], after[:2], strict=True):
+        np.testing.assert_array_equal(one[0], other[0])
 
 
 def test_a_folded_product_is_close_to_the_exact_one():

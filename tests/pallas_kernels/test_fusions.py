@@ -139,6 +139,7 @@ def test_a_whole_mlp(shape):
 @pytest.mark.parametrize(("recipe", "tolerance"), [("bf16", 1e-2), ("mxfp8", 7e-2)])
 def test_a_whole_block(recipe, tolerance):
     """In MXFP8 each difference moves some codes of the next product, and the last is the eighth in a row."""
+
     def passes(backend):
         graph, state = nnx.split(Block(640, 5, 896, recipe=recipe, backend=backend, rngs=nnx.Rngs(0)))
         run = both_passes(lambda state, x: nnx.merge(graph, state)(x))

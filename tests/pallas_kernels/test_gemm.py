@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import normal, relative_error
 
-from nybble.framework.folding import SPAN
+from nybble.framework.folding import POOL, SPAN
 from nybble.pallas_kernels.gemm import gemm
 from nybble.pallas_kernels.operand import Operand
 
@@ -15,11 +15,13 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 
 def operand(rows, depth, dtype, span, seed):
-    """An operand and its values. Scales differ widely, so that one in the wrong place shows."""
+    """An operand and its values. Scales differ widely, so that one in the wrong place shows. Most pools share one."""
     data = normal(rows, depth, seed=seed).astype(dtype)
     if span is None:
         return Operand(data, tensor_scale=jnp.float32(0.3 + seed)), np.asarray(data, np.float64) * (0.3 + seed)
     scales = np.exp2(np.random.default_rng(seed).uniform(-3, 3, (-(-depth // span), rows))).astype(np.float32)
+    pool = np.arange(rows) // POOL
+    scales = np.where((pool + 3 * np.arange(len(scales))[:, None]) % 4 < 3, scales[:, pool * POOL], scales)
     values = np.asarray(data, np.float64) * np.repeat(scales.T, span, 1)[:, :depth]
     return Operand(data, jnp.asarray(scales), span=span), values
 

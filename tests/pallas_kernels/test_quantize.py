@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("hopper")
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 
-def storage(format, fold=False, **options):
-    return Storage(Quantizer(FORMATS[format], **options), fold)
+def storage(format, fold=False, pooled=False, **options):
+    return Storage(Quantizer(FORMATS[format], **options), fold, pooled=pooled)
 
 
 def case(format, *marks, **options):
@@ -69,6 +69,7 @@ def values(operand):
 
 STORAGES = [
     case("mxfp8", fold=True),
+    case("mxfp8", fold=True, pooled=True),
     case("mxfp8"),
     case("nvfp4", stochastic=True),
     case("nvfp4_16x16"),
@@ -77,12 +78,12 @@ STORAGES = [
     case("fp8", slow),
     case("fp8_e5m2", slow),
     case("fp8_128x128", slow),
-    case("mxfp8", slow, fold=True, stochastic=True),
+    case("mxfp8", slow, fold=True, pooled=True, stochastic=True),
     case("mxfp8_floor", slow, fold=True),
     case("mxfp8_e5m2", slow, fold=True),
     case("mxfp4", slow, fold=True),
     case("mxfp4_floor", slow),
-    case("mxfp4_deviation", slow, fold=True),
+    case("mxfp4_deviation", slow, fold=True, pooled=True),
     case("nvfp4_unit", slow),
 ]
 

@@ -25,7 +25,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import folding
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.gemm import stages
+from nybble.pallas_kernels.gemm import promotion, stages
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
@@ -72,7 +72,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         name,
         lambda block: _Producer(epilogue, block).run(),
         lambda block: _Consumer(epilogue, block).run(),
-        inputs=inputs,
+        inputs=inputs._replace(b=promotion.with_runs_marked(b)),
         out_types=epilogue.out_types(out),
         rings=rings,
         scratch={"staging": epilogue.allocate(out.dtype, tiles.columns, CONSUMERS), "turns": Turns.allocate()},
@@ -178,13 +178,13 @@ class _Consumer(_Warpgroup):
             )
             total = jnp.concatenate(totals, 1)
         elif self.schedule.is_sparse:
-            total, _, slots = lax.cond(
+            total, slots = lax.cond(
                 tile.steps > 0,
-                lambda: self.multiply(0, tile.steps, slots),
-                lambda: (mosaic.filled(0, self.shape), None, slots),
+                lambda: self.multiply(0, tile.steps, None, slots),
+                lambda: (mosaic.filled(0, self.shape), slots),
             )
         else:
-            total, _, slots = self.multiply(0, tile.steps, slots)
+            total, slots = self.multiply(0, tile.steps, None, slots)
         store = functools.partial(self.epilogue.store, self.block, tile)
         if (groups := self.epilogue.packed_groups) is None:
             store(total, tensor_scales)
@@ -220,13 +220,11 @@ class _Consumer(_Warpgroup):
     def add_span(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> _Sums:
         totals = list(totals)
         for panel in range(len(totals)):
-            partial, scales, slots = self.multiply(panel, steps, slots)
-            # Put off, the sum would keep its registers from the next panel, which would spill.
-            totals[panel] = mosaic.without_delay(functools.partial(_promote, partial, scales), totals[panel], slots.b)
+            totals[panel], slots = self.multiply(panel, steps, totals[panel], slots)
         return totals, slots
 
-    def multiply(self, panel: int, steps: Any, slots: _Streams) -> tuple[jax.Array, Any, _Streams]:
-        """One panel's product over one span, and any scales. The first panel waits for A, and the last frees it."""
+    def multiply(self, panel: int, steps: Any, total: jax.Array | None, slots: _Streams) -> tuple[jax.Array, _Streams]:
+        """One panel's product over one span, added to any total. The first panel waits for A, and the last frees it."""
         (a, b, *_), rings, is_last = self.block.inputs, self.rings, panel == self.tiles.panels - 1
 
         def after(slots: _Streams) -> _Streams:
@@ -237,7 +235,7 @@ class _Consumer(_Warpgroup):
             if is_last:
                 rings.a.release(slots.a)
 
-        def scope(accumulator: Ref) -> tuple[jax.Array, Any, _Streams]:
+        def scope(accumulator: Ref) -> tuple[jax.Array, _Streams]:
             def issue(slots: _Streams, product: Callable[..., None] = plgpu.wgmma) -> _Streams:
                 (left,), (right,) = rings.a.read(slots.a, wait=panel == 0), rings.b.read(slots.b)
                 left = left.at[:, self.block.rows].transpose((1, 0)) if a.depth_first else left.at[self.block.rows]
@@ -257,24 +255,26 @@ class _Consumer(_Warpgroup):
             last = lax.fori_loop(1, lead, advance, issue(slots, mosaic.first_product), unroll=True)
             self.turns.give()
             last = lax.fori_loop(lead, steps, advance, last, unroll=(is_static and bool(self.steps_per_span)) or None)
-            scales = None
-            if rings.scales is not None:  # They load under the last step.
-                of_a, of_b = rings.scales.read(slots.scales)
-                scales = mosaic.load_rows(of_a.at[self.block.rows]), mosaic.load_columns(of_b)
-                plgpu.commit_smem()  # Orders those reads before the TMA write that refills the slot.
+
+            def finish() -> jax.Array:
+                partial = accumulator[...]
+                release(last)
+                return partial
+
+            def release_scales() -> None:
+                plgpu.commit_smem()  # Orders the reads before the TMA write that refills the slot.
                 rings.scales.release(slots.scales)
-                last = last._replace(scales=rings.scales.after(slots.scales))
-            partial = accumulator[...]
-            release(last)
-            return partial, scales, after(last)
 
-        partial, scales, following = pl.run_scoped(scope, plgpu.ACC(self.shape, jnp.float32))
+            if total is None:
+                return finish(), after(last)
+            if (
+                rings.scales is None
+            ):  # Put off, the sum would keep its registers from the next panel, which would spill.
+                return mosaic.without_delay(functools.partial(jnp.add, finish()), total, last.b), after(last)
+            of_a, of_b = rings.scales.read(slots.scales)
+            summed = promotion.add_scaled(total, of_a.at[self.block.rows], of_b, release_scales, finish)
+            return summed, after(last)._replace(scales=rings.scales.after(slots.scales))
+
+        result, following = pl.run_scoped(scope, plgpu.ACC(self.shape, jnp.float32))
         # The barrier stops LLVM from keeping this panel's addresses of A for the next, which would spill.
-        return partial, scales, following if is_last else following._replace(a=lax.optimization_barrier(slots.a))
-
-
-def _promote(partial: jax.Array, scales: tuple[jax.Array, jax.Array] | None, total: jax.Array) -> jax.Array:
-    if scales is None:
-        return total + partial
-    per_row, per_column = scales
-    return total + mosaic.scale_rows(partial * mosaic.along_columns(per_column, partial.shape), per_row)
+        return result, following if is_last else following._replace(a=lax.optimization_barrier(slots.a))

@@ -179,7 +179,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             lambda index, largest: jnp.maximum(largest, rounding.largest_block(format, read(index, wait=True))),
             mosaic.filled(0, (ROWS,), mosaic.PER_ROW),
         )
-        base = rounding.folding_base(format, largest)
+        base = rounding.folding_base(format, largest, storage.pooled)
         scale_output[strip.index, strip.rows] = base.decode
 
     def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, Any]:

@@ -34,7 +34,7 @@ def examine(x: jax.Array, job: Job, grouping: Grouping | None) -> Tally:
     """Of the whole, or of each piece of a group."""
 
     def of_view(x: jax.Array, job: Job) -> Tally:
-        return tally(x, job.storage.format, _dither(x, job), job.largest)
+        return tally(x, job.storage.format, _dither(x, job), job.largest, job.storage.pooled)
 
     if grouping is None:
         return of_view(_view(x, job), job)
@@ -82,7 +82,7 @@ def _dither(x: jax.Array, job: Job) -> jax.Array | None:
 def _quantize(x: jax.Array, job: Job) -> Operand:
     storage, dither = job.storage, _dither(x, job)
     if storage.is_folded:
-        codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither)
+        codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither, storage.pooled)
     else:
         codes, scales, tensor_scale = encode(x, storage.format, dither, job.largest)
     if storage.is_packed:

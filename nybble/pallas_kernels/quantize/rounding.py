@@ -93,9 +93,12 @@ def _row_means(x: jax.Array) -> jax.Array:
     return jnp.sum(x, 1) * (1 / x.shape[1])
 
 
-def folding_base(format: Format, largest: jax.Array) -> Scale:
-    """Scales grow with magnitude, so a span's largest value has its largest scale."""
-    return scales.e8m0_scale(folding.base_field(format, scales.e8m0_field(format, largest)), largest)
+def folding_base(format: Format, largest: jax.Array, pooled: bool) -> Scale:
+    """Scales grow with magnitude, so a span's largest value has its largest scale. The rows are one pool."""
+    fields = folding.base_field(format, scales.e8m0_field(format, largest))
+    if pooled:
+        fields = folding.pooled_field(fields, jnp.max(jnp.where(largest <= floats.LARGEST, fields, 0)))
+    return scales.e8m0_scale(fields, largest)
 
 
 def to_codes(scaled: jax.Array, format: Format, noise: jax.Array | None) -> jax.Array:

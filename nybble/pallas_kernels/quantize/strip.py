@@ -181,7 +181,7 @@ def for_each_strip(
         grid=(squares[0] * squares[1] * strips_per_square * len(work),),
         grid_names=("strip",),
         kernel_name=f"nybble_{name}",
-        compiler_params=mosaic.COMPILER_PARAMS,
+        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16),
     )(*flat_inputs)
     return jax.tree.unflatten(output_tree, outputs)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from nybble.framework.folding import POOL
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.gemm import gemm
@@ -31,7 +32,8 @@ def measure_kernels() -> Iterator[Result]:
         yield from (_linear(recipe, "blackwell") for recipe in ("mxfp8", "nvfp4", "quartet", "quartet2", "fp8"))
         return
     yield _quantizer(_FOLDED)
-    yield _gemm()
+    yield _gemm(pooled=False)
+    yield _gemm(pooled=True)
     yield _long_gemm()
     yield _linear("mxfp8", "hopper", target=1.35)
     yield _linear("nvfp4", "hopper", target=0.80)
@@ -54,9 +56,12 @@ def _quantizer(stored: Storage) -> Result:
     return compare(name, Contender(lambda: ours(x)), peers, 0.70, error, bytes=2 * x.nbytes, calls=30)
 
 
-def _gemm() -> Result:
-    name = "Scaled FP8 GEMM"
+def _gemm(pooled: bool) -> Result:
+    """With a scale of its own for every row, or with those of B shared as the quantiser pools them."""
+    name = "Scaled FP8 GEMM" + ", pooled bases" * pooled
     a, b = (_with_random_scales(normal(seed, rows, K)) for seed, rows in enumerate((M, N)))
+    if pooled and b.span_scales is not None:
+        b = dataclasses.replace(b, span_scales=jnp.repeat(b.span_scales[:, ::POOL], POOL, 1))
     ours = compiled(functools.partial(gemm, shape=(M, N), dtype=jnp.bfloat16, in_kernel=True), a, b)
     error = require(name, worst_error(ours.run(), gemm(a, b, (M, N), jnp.float32, in_kernel=False)), 3e-3)
     return compare(name, ours, torch_peers.fp8_gemm(M, K, N), 1.0, error, flops=2 * M * K * N, bits=8)
