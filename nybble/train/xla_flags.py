@@ -27,7 +27,7 @@ OVERLAP: dict[str, bool | int | str] = {
 
 
 def for_step() -> dict[str, bool]:
-    """cuBLAS multiplies as fast as XLA's Triton kernels, in less memory and without their tuning at every cold start."""
+    """cuBLAS multiplies as fast as XLA's Triton kernels, in less memory, and is not tuned at a cold start."""
     return {} if "xla_gpu_enable_triton_gemm" in current() else {"xla_gpu_enable_triton_gemm": False}
 
 
