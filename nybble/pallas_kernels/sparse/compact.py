@@ -1,4 +1,4 @@
-"""Quantising a weight that stores only its kept blocks, to the values that the whole matrix would have."""
+"""Quantising a weight that stores only its kept blocks, in the blocks and spans that the whole matrix would have."""
 
 import jax
 import jax.numpy as jnp
