@@ -129,13 +129,17 @@ def test_a_resumed_run_keeps_its_masks(tmp_path, capsys):
 
 
 @gpu
-@pytest.mark.parametrize(("recipe", "count"), [("bf16", 4), ("mxfp8", 4), ("nvfp4", 2)])
-def test_training_uses_the_hopper_kernels(recipe, count):
-    """Other rounding noise alone moves the reference's loss in `nvfp4` by 1% at step 2, and by 20% at step 4."""
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4"])
+def test_training_uses_the_hopper_kernels(recipe):
+    """Each step is repeated from the same state. Blocks all but tie, so two whole runs come to keep different ones."""
     model = f"{BLOCKS} model.width=256 model.ffn=512 sparsity.block=128 model.dtype=bfloat16 precision.recipe={recipe}"
-    ours, reference = (steps(model, count, f"precision.backend={name}")[-1][1] for name in ("auto", "reference_folded"))
-    assert program(model, "precision.backend=auto").backends[f"block-sparse {recipe} x4"].startswith("hopper")
-    assert ours["loss"] == pytest.approx(reference["loss"], 2e-2)
+    assert program(model, "").backends[f"block-sparse {recipe} x4"].startswith("hopper")
+    history, (reference, start, batch) = steps(model, 4), on_mesh(model, "precision.backend=reference_folded")
+    for (before, _), (_, ours) in itertools.pairwise(history):
+        _, expected = reference.train_step(jax.device_put(before, jax.tree.map(lambda x: x.sharding, start)), batch)
+        assert ours["loss"] == pytest.approx(expected["loss"], 2e-2)
+        assert ours["grad_norm"] == pytest.approx(expected["grad_norm"], 1e-1)
+    assert history[-1][1]["loss"] < history[1][1]["loss"] / 2
 
 
 @pytest.mark.parametrize(
