@@ -10,10 +10,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-WARM, SAVED = 10, 100
+WARM, SAVED = 10, 70
 """Rates count from the first of these steps, and the checkpoint is of the second."""
 
 
@@ -31,29 +31,29 @@ def steps(config: list[str], folder: Path) -> Iterator[tuple[int, float]]:
     raise SystemExit(f"{' '.join(command)} ended early")
 
 
-def until(last: int, config: list[str], folder: Path) -> dict[int, float]:
+def until(is_last: Callable[[int], bool], config: list[str], folder: Path) -> dict[int, float]:
     times = {}
     for step, times[step] in steps(config, folder):
-        if step == last:
+        if is_last(step):
             break
     return times
 
 
 def main(text: str, *config: str) -> None:
     with tempfile.TemporaryDirectory() as name:
-        folder, last = Path(name), 2 * SAVED - 1
-        print(f"Cold start: {until(1, [*config], folder / 'cold')[1]:.1f} s", flush=True)
-        times = until(SAVED, [*config], folder / "cached")
+        folder = Path(name)
+        print(f"Cold start: {until(bool, [*config], folder / 'cold')[1]:.1f} s", flush=True)
+        times = until(lambda step: step == SAVED, [*config], folder / "cached")
         synthetic = (times[SAVED] - times[WARM]) / (SAVED - WARM)
         print(f"Cached start: {times[1]:.1f} s\nA step on random tokens: {1e3 * synthetic:.1f} ms", flush=True)
 
         saving = [f"data.train={text}", "data.tokenizer=bytes", "checkpoint.enabled=true", f"checkpoint.every={SAVED}"]
-        times = until(last, [*config, *saving], folder / "real")
-        if not (folder / "real" / "checkpoints" / str(SAVED)).exists():
-            raise SystemExit(f"The checkpoint was not written by step {last}, so its cost is unknown.")
+        checkpoint = folder / "real" / "checkpoints" / str(SAVED)
+        times = until(lambda step: step > SAVED + WARM and checkpoint.exists(), [*config, *saving], folder / "real")
+    last = max(times)  # If a second save has begun by then, its cost is counted too.
     real = (times[SAVED] - times[WARM]) / (SAVED - WARM)
     save = times[last] - times[SAVED] - real * (last - SAVED)
-    print(f"A step on text: {1e3 * real:.1f} ms\nThe save: {save:.1f} s")
+    print(f"A step on text: {1e3 * real:.1f} ms\nThe save: {save:.1f} s, written by step {last}")
     print(f"With one save in 1,000 steps: {synthetic / (real + save / 1000):.3f} of the rate on random tokens")
 
 
