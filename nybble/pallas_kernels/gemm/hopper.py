@@ -267,9 +267,8 @@ class _Consumer(_Warpgroup):
 
             if total is None:
                 return finish(), after(last)
-            if (
-                rings.scales is None
-            ):  # Put off, the sum would keep its registers from the next panel, which would spill.
+            if rings.scales is None:
+                # Put off, the sum would keep its registers from the next panel, which would spill.
                 return mosaic.without_delay(functools.partial(jnp.add, finish()), total, last.b), after(last)
             of_a, of_b = rings.scales.read(slots.scales)
             summed = promotion.add_scaled(total, of_a.at[self.block.rows], of_b, release_scales, finish)

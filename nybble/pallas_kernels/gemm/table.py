@@ -20,8 +20,7 @@ from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 VARIABLE = "NYBBLE_TILES"
-"""Names a table whose entries replace the built-in ones."""
-BUILT_IN = Path(__file__).with_name("table.json")
+"""Names the table. Without one, and for shapes that it lacks, tiles follow `choose_tiles`."""
 CHOICES = {"cluster": (1, 2), "band": (4, 8, 16)}
 
 type Settings = dict[str, int]
@@ -73,9 +72,8 @@ def listen() -> Iterator[list[Problem]]:
 def tiles_for(problem: Problem, wide: bool) -> Tiles:
     for problems in _listeners:
         problems.append(problem)
-    entries: dict[str, Settings] = {}
-    for path in (BUILT_IN, Path(os.environ.get(VARIABLE) or BUILT_IN)):
-        entries |= _read_once(path).get(devices.current().kind, {})
+    path = os.environ.get(VARIABLE)
+    entries = _read_once(Path(path)).get(devices.current().kind, {}) if path else {}
     return problem.tiles(entries.get(problem.name, {}), wide)
 
 
