@@ -41,7 +41,7 @@ class Rope:
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude))
         # Slices and a flip, rather than a concatenation, let XLA write the projection's gradient in one fast pass.
         halves = x.reshape(*x.shape[:-1], 2, -1).astype(jnp.float32)
-        turned = jnp.flip(halves, -2) * sin[..., None, :] * np.float32([[-1], [1]])
+        turned = jnp.flip(halves, -2) * sin[..., None, :] * np.array([[-1], [1]], np.float32)
         return (halves * cos[..., None, :] + turned).astype(x.dtype).reshape(x.shape)
 
     def _frequencies(self, pairs: int) -> np.ndarray:
