@@ -9,7 +9,7 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-PREFIX, RECIPES = "Training step, dense, ", ("bf16", "fp8", "mxfp8", "quartet", "nvfp4", "quartet2")
+PREFIX, RECIPES = "Training step, dense, ", ("bf16", "mxfp8", "quartet", "nvfp4")
 
 if __name__ == "__main__":
     rows = {row["name"]: row for row in json.loads(Path(sys.argv[1]).read_text())["results"]}
