@@ -20,6 +20,7 @@ from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import Branch, RMSNorm, branch_off
 from nybble.layers.remat import REMAT_POLICIES, rematerialized
+from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.parallel.embedding import embed
 from nybble.parallel.fused_loss import fused_cross_entropy
 from nybble.parallel.loss import summed_cross_entropy
@@ -92,8 +93,9 @@ class Block(nnx.Module):
 
 
 def _input(layer: nnx.Module, branch: Branch) -> Any:
-    """Only these two hand a branch on to their first product. Any other layer, or a user's subclass, gets an array."""
-    return branch if type(layer) in (Attention, MLP) else branch.value
+    """Only these two hand a branch on to their first product. A user's own layer in either place gets an array."""
+    first = layer.qkv if type(layer) is Attention else layer.up if type(layer) is MLP else None
+    return branch if type(first) in (Linear, BlockSparseLinear, TwoFourLinear) else branch.value
 
 
 class Transformer(nnx.Module):

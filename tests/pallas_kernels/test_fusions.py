@@ -150,6 +150,21 @@ def test_a_whole_block(recipe, tolerance):
     assert_trees_close(passes("auto"), passes("reference"), tolerance)
 
 
+def test_a_users_own_projection_in_a_block_is_given_an_array():
+    block, x = Block(128, 1, 128, rngs=nnx.Rngs(0)), normal(1, 128, 128, dtype=BF16)
+    block.attention.qkv = lambda x, key: jnp.tile(x, 3)
+    assert jax.eval_shape(lambda x: block(x), x).shape == x.shape
+
+
+@pytest.mark.parametrize(
+    ("role", "expected"), [(Role.INPUT, [False, False]), (Role.WEIGHT, [True, True]), (Role.GRADIENT, [False, True])]
+)
+def test_just_the_second_operands_pool_their_bases(role, expected):
+    sizes = 2.0 ** (jnp.arange(64) % 2)
+    found = operands(jnp.outer(sizes, sizes), "reference_folded", role)
+    assert [len(np.unique(each.span_scales)) == 1 for each in found] == expected
+
+
 @pytest.mark.parametrize("operand", [0, 1], ids=["x", "w"])
 @pytest.mark.parametrize("shape", [(2, 64, 128), pytest.param((3, 1344, 2176), marks=gpu)], ids=str)
 def test_the_change_of_basis(shape, operand):
