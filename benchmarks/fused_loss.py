@@ -11,10 +11,9 @@ import jax
 from nybble.parallel.fused_loss import fused_cross_entropy
 from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.weights import UNSPLIT
+from nybble.train import xla_flags
 from nybble.train.bench.measuring import normal, worst_error
 from nybble.train.bench.result import Contender, interleave, require
-
-ON_CUBLAS = {"xla_gpu_enable_triton_gemm": False}
 
 
 def main(tokens: int = 16384, width: int = 4096, vocabulary: int = 128256, chunk: int = 2048) -> None:
@@ -25,7 +24,7 @@ def main(tokens: int = 16384, width: int = 4096, vocabulary: int = 128256, chunk
         "fused": lambda *arrays: fused_cross_entropy(*arrays, vocabulary, UNSPLIT, chunk),
     }
     steps = {
-        name: jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile(ON_CUBLAS)
+        name: jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*arrays).compile(xla_flags.for_step())
         for name, loss in losses.items()
     }
     require("The fused loss", worst_error(steps["fused"](*arrays), steps["whole"](*arrays)), 1e-2)
