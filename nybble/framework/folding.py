@@ -21,7 +21,7 @@ SPAN = 384
 """Elements under one base. It is also how often the FP8 product is promoted to a float32 accumulator."""
 POOL = 64
 """Rows that may share a base."""
-REACH = 3
+REACH = 5
 """The most binades by which a base rises to join them."""
 
 

@@ -21,7 +21,7 @@ def blocks_of_every_size(rows=64, columns=1100):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_floor", "mxfp8_e5m2", "mxfp4"])
-@pytest.mark.parametrize(("pooled", "least"), [(False, 2.0**-13), (True, 2.0**-10)])
+@pytest.mark.parametrize(("pooled", "least"), [(False, 2.0**-13), (True, 2.0**-8)])
 def test_only_values_far_below_their_span_change(format, pooled, least):
     x = blocks_of_every_size()
     exact = np.asarray(nybble.quantize(x, format).dequantize())
@@ -45,14 +45,22 @@ def test_rounding_once_is_the_shift_where_that_is_lossless_and_never_worse():
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 def test_near_bases_are_pooled_and_the_others_kept(format):
-    exponents = np.resize([0, -1, -3, -4, -20], 70) - 10 * (np.arange(70) >= folding.POOL)
+    exponents = np.resize([0, -1, -5, -6, -20], 70) - 10 * (np.arange(70) >= folding.POOL)
     x = np.ones((70, 32), np.float32) * np.exp2(exponents, dtype=np.float32)[:, None]
     x[5, 0], x[10, 0] = np.nan, np.inf
     own, pooled = (folding.encode_folded(x, FORMATS[format], None, each) for each in (False, True))
-    rise = np.resize([1.0, 2, 8, 1, 1], 70)
+    rise = np.resize([1.0, 2, 32, 1, 1], 70)
     rise[[5, 10]] = np.nan
     np.testing.assert_array_equal((pooled.block_scales / own.block_scales)[:, 0], rise)
     np.testing.assert_array_equal(values(pooled, 32), values(own, 32))
+
+
+def test_pooling_costs_even_the_worst_row_little():
+    """Adam makes each row matter, however small. This one has the least maximum that pools, and loses all else."""
+    x = np.full((2, folding.SPAN), 2.0**-10, np.float32)
+    x[:, 0] = 448, 240 / 2**folding.REACH
+    pooled = values(folding.encode_folded(x, FORMATS["mxfp8"], None, pooled=True), folding.SPAN)
+    assert not pooled[1, 1:].any() and relative_error(pooled[1], x[1]) < 3e-3
 
 
 def test_no_token_shares_a_base_with_another():
