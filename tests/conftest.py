@@ -20,6 +20,17 @@ def pytest_addoption(parser):
     parser.addoption("--transformers-python", type=Path, help="An interpreter that has PyTorch and transformers.")
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Put the `long` tests at the heads of the workers' shares. No worker can steal the test that another has next."""
+    workers, count = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")), len(items)
+    long = [item for item in items if item.get_closest_marker("long")]
+    items[:] = [item for item in items if item not in long]
+    for worker in range(workers):
+        head = worker * count // workers
+        items[head:head] = long[worker::workers]
+
+
 @pytest.fixture(scope="session")
 def reference_data(request):
     folder = request.config.getoption("--reference-data")

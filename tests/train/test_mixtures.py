@@ -17,6 +17,7 @@ from nybble.train.step import Program
 
 SMALL = ["model.width=32", "model.ffn=32", "data.batch_size=8", "model.moe.experts=4", "mesh.data=1"]
 SMALL += ["model.moe.bias_rate=0.01", "model.moe.z_loss=0.01", "precision.recipe=bf16", "optimizer.warmup_steps=0"]
+SMALL += ["data.mask_documents=false"]
 TOKENS = np.random.default_rng(0).integers(0, 64, (8, 65), dtype=np.int32)
 # Pairs of rows hold 10, 100, 0 and 64 tokens.
 BATCH = Batch(TOKENS[:, :-1], np.where(np.arange(64) < np.repeat([5, 50, 0, 32], 2)[:, None], TOKENS[:, 1:], -1))

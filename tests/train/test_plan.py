@@ -129,6 +129,7 @@ COLLECTIVES = {
 
 @pytest.mark.compile
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("preset", "count"), COLLECTIVES)
 def test_a_large_preset_compiles_to_what_was_planned(gpus, preset, count):
     config = load_config(preset, WITHOUT_DATA)
