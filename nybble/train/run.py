@@ -77,7 +77,8 @@ def _train(config: Config) -> None:
         if folder:
             _announce(config, programs, folder, now.step)
             copies = stack.enter_context(dashboards.opened(config, folder))
-            records = Records(folder, MetricsLog(folder.metrics, now.step, copies))
+            log = stack.enter_context(contextlib.closing(MetricsLog(folder.metrics, now.step, copies)))
+            records = Records(folder, log)
         with Progress(now.step, config.run.steps, _peak_tokens_per_s(program)) as progress:
             loop = Loop(config, programs, data, now, snapshots, progress, records, watchdog)
             loop.run()

@@ -17,7 +17,9 @@ def log_a_step(path, start):
         folder.record_start(CONFIG, start, {})
         with dashboards.opened(CONFIG, folder) as opened:
             values = {"loss": 0.25, "grad_norm": float("nan"), "moe": {"load": [[1, 2], [3, 4]]}}
-            MetricsLog(folder.metrics, start, opened).write(start + 1, values)
+            log = MetricsLog(folder.metrics, start, opened)
+            log.write(start + 1, values)
+            log.close()
         return folder.run_id
 
 

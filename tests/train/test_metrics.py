@@ -1,6 +1,9 @@
+import errno
 import json
 import math
 import struct
+import threading
+from unittest import mock
 
 import pytest
 from tensorboardX.proto.event_pb2 import Event
@@ -15,7 +18,7 @@ def log_steps(path, start, steps, events=None, **values):
     log = MetricsLog(path, start, dashboards)
     for step in steps:
         log.write(step, {"loss": 1 / step} | values)
-    log.sync()
+    log.close()
     for dashboard in dashboards:
         dashboard.close(failed=False)
 
@@ -44,6 +47,36 @@ def test_a_damaged_row_is_named_and_kept(tmp_path):
     with pytest.raises(UserError, match="line 2"):
         log_steps(path, 1, [])
     assert path.read_text() == text
+
+
+def test_a_slow_disk_holds_up_nothing_but_a_checkpoint(tmp_path):
+    disk = threading.Event()
+    log = MetricsLog(tmp_path / "m", 0, [mock.Mock(write=lambda *_: disk.wait(10))])
+    for step in (1, 2, 3):
+        log.write(step, {})
+    assert (tmp_path / "m").read_text().count("step") <= 1
+    threading.Timer(0.05, disk.set).start()
+    log.sync()
+    assert rows(tmp_path / "m") == [{"step": 1}, {"step": 2}, {"step": 3}]
+
+
+@pytest.mark.parametrize("call", [MetricsLog.sync, MetricsLog.close, lambda log: log.rewind(0)])
+def test_a_failed_row_is_the_last_and_its_error_is_raised(tmp_path, call):
+    disk = threading.Event()
+
+    def write(*_):
+        disk.wait(10)
+        raise OSError(errno.ENOSPC, "No space")
+
+    log = MetricsLog(tmp_path / "m", 0, [mock.Mock(write=write)])
+    log.write(1, {})
+    log.write(2, {})
+    disk.set()
+    with pytest.raises(OSError, match="No space"):
+        call(log)
+    with pytest.raises(OSError, match="No space"):
+        log.close()
+    assert rows(tmp_path / "m") == [{"step": 1}]
 
 
 def test_tensorboard_gets_the_rows_and_forgets_repeated_steps(tmp_path):
