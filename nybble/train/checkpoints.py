@@ -5,7 +5,10 @@ import hashlib
 import itertools
 import json
 import logging
+import re
+import shutil
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +18,16 @@ import orbax.checkpoint as ocp
 from etils import epath
 from flax.traverse_util import unflatten_dict
 
-from nybble.train import processes
+from nybble.train import processes, staging
 from nybble.train.checksums import checksums
 from nybble.train.errors import UserError
+from nybble.train.files import sync
 from nybble.train.storage import Remote
 
 FORMAT = 1
 SET_ASIDE = "set-aside"
+STEP = re.compile(r"0|[1-9][0-9]*")
+_UNFINISHED = ocp.utils.TMP_DIR_SUFFIX
 _NOT_THE_FILES_FAULT = jax.errors.JaxRuntimeError, MemoryError, UserError
 
 _log = logging.getLogger(__name__)
@@ -34,32 +40,46 @@ class Damaged(UserError):
 class Checkpoints:
     """The checkpoints in one folder, each named by its step. Every process of a job must see it, and make each call.
 
-    Orbax writes under a temporary name, renames once all is on disk, and only then deletes an older checkpoint.
+    Orbax writes under a temporary name, and renames once all is on disk. One thread of ours awaits that, and then
+    deletes the oldest of the checkpoints that it finds whole. Orbax's CheckpointManager will not do: it keeps quiet
+    about a failure until the next save, and if asked sooner, may take the save for sound and delete the one before.
     """
 
     def __init__(self, folder: Path, keep: int | None, read_only: bool = False) -> None:
-        self._folder = folder
+        self._folder, self._keep = folder, keep
         self._location: Path | Remote = folder
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=ocp.checkpoint_managers.LatestN(keep),
-            cleanup_tmp_directories=True,
-        )
-        if read_only:  # Cleaning up would delete what a live run is saving.
-            options = ocp.CheckpointManagerOptions(create=False, cleanup_tmp_directories=False)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
+        self._writer = self._make_writer()
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
+        self._pending: Future[None] | None = None
+        self._has_saved = False
+        if not read_only:  # Cleaning up would delete what a live run is saving.
+            with processes.leader_first(), self._saving():
+                if processes.is_leader():
+                    self._delete_unfinished()
 
     def steps(self) -> list[int]:
         """Of the whole checkpoints, oldest first."""
-        return sorted(self._manager.all_steps())
+        # A glob would take a folder that it cannot read for an empty one.
+        return sorted(int(path.name) for path in self._folder.iterdir() if STEP.fullmatch(path.name) and path.is_dir())
+
+    def prepare(self, state: Any) -> None:
+        """Do now what a first save would wait for, since that one may be a preempted job's, with seconds to live."""
+        arrays = jax.tree.leaves(state)
+        mesh = arrays[0].sharding.mesh
+        if mesh.local_devices[0].platform != "cpu":
+            staging.reserve(mesh.local_devices, sum(array.nbytes for array in arrays) // mesh.size)
+            checksums(arrays)  # Which compiles them.
 
     def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
+        self._wait()
         record = {"format": FORMAT, "description": description, "arrays": _signature(state)}
         record["checksums"] = _checksums(state)
         record["sha256"] = _digest(record)
-        items = ocp.args.Composite(state=ocp.args.PyTreeSave(state), record=ocp.args.JsonSave(record))
+        items = ocp.args.Composite(state=ocp.args.PyTreeSave(staging.detached(state)), record=ocp.args.JsonSave(record))
         with self._saving():
-            self._manager.save(step, args=items, force=True)
+            self._writer.save(self._folder.resolve() / str(step), args=items)
+        self._pending = self._background.submit(self._complete, step)
 
     def recover[T](self, read: Callable[[int], T], up_to: float = float("inf")) -> T | None:
         """What `read` gives for the newest step in which it meets no damage. None if there is no checkpoint.
@@ -107,18 +127,39 @@ class Checkpoints:
 
     def check(self) -> None:
         """Raise if a save has failed in the background, without waiting for one that is still going."""
-        with self._saving():
-            self._manager.check_for_errors()
+        if self._pending is not None and self._pending.done():
+            self._wait()
 
     def finish(self) -> None:
         """Wait until every process's part of the last save is in place."""
-        with self._saving():
-            self._manager.wait_until_finished()
+        self._wait()
+        processes.wait_for_all()
+        self._prune()  # In a bucket, the last save may have become whole only now.
 
     def close(self) -> None:
         """Wait until this process's part of the last save is in place."""
+        with self._background:
+            self._wait()
         with self._saving():
-            self._manager.close()
+            self._writer.close()
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _complete(self, step: int) -> None:
+        with self._saving():
+            self._writer.wait_until_finished()
+            self._publish(step)
+        self._has_saved = True
+        self._prune()
+
+    def _prune(self) -> None:
+        if self._has_saved and self._keep is not None and processes.is_leader():
+            with self._saving():
+                for step in self.steps()[: -self._keep]:
+                    self._delete(step)
 
     @contextlib.contextmanager
     def _saving(self) -> Iterator[None]:
@@ -147,7 +188,7 @@ class Checkpoints:
 
     def _arrays(self, step: int, how: ocp.args.PyTreeRestore, abstract_state: Any = None) -> Any:
         expected = self._record(step)["checksums"]
-        # The manager would end with a barrier, at which the others would await a process that has met damage.
+        # A checkpointer would end with a barrier, at which the others would await a process that has met damage.
         with self._reading(step, "state", abstract_state) as folder:
             state = ocp.PyTreeCheckpointHandler().restore(epath.Path(folder.resolve()), args=how)
         if wrong := [name for name, actual in _checksums(state).items() if actual != expected[name]]:
@@ -179,7 +220,24 @@ class Checkpoints:
                 names = (f"{SET_ASIDE}/{step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
                 self._move(step, name := next(itertools.filterfalse(self._exists, names)))
                 _log.warning("Checkpoint %d is kept as %s", step, self._location / name)
-        self._manager.reload()
+
+    def _make_writer(self) -> ocp.AsyncCheckpointer:
+        return ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler())
+
+    def _publish(self, step: int) -> None:
+        """Make what Orbax has written outlast this machine, before an older checkpoint goes. It syncs only arrays."""
+        if processes.is_leader():
+            written = self._folder / str(step)
+            sync([*written.rglob("*"), written, self._folder])
+
+    def _delete(self, step: int) -> None:
+        """Whatever an interruption leaves is an unfinished checkpoint."""
+        shutil.rmtree((self._folder / str(step)).rename(self._folder / f"{step}{_UNFINISHED}"))
+
+    def _delete_unfinished(self) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        for folder in self._folder.glob(f"*{_UNFINISHED}/"):
+            shutil.rmtree(folder)
 
     def _at_hand(self, step: int, item: str, abstract_state: Any) -> contextlib.AbstractContextManager[Path]:
         """A folder with what this process will read of an item, for the length of a block."""

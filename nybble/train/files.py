@@ -4,14 +4,28 @@ import os
 from pathlib import Path
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_bytes(path: Path, content: bytes) -> None:
     """Give `path` this content, so that a reader finds the old or the new and never a part."""
     draft = path.with_name(f".{path.name}.draft")
-    with draft.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with draft.open("wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
     draft.replace(path)
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_bytes(path, text.encode())
+
+
+def sync(paths: list[Path]) -> None:
+    """Wait until these files' contents, and these folders' entries, would outlast a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def files_below(folder: Path) -> list[str]:

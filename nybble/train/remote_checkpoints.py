@@ -13,7 +13,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from nybble.train import processes
-from nybble.train.checkpoints import Checkpoints
+from nybble.train.checkpoints import STEP, Checkpoints
 from nybble.train.errors import UserError
 from nybble.train.files import files_below
 from nybble.train.storage import Remote
@@ -34,59 +33,45 @@ class RemoteCheckpoints(Checkpoints):
     """The checkpoints under one prefix of a bucket."""
 
     def __init__(self, remote: Remote, keep: int | None) -> None:
-        self._remote, self._keep = remote, keep
-        with processes.leader_first():
-            if processes.is_leader():
-                self._delete_unfinished()
-        self._staging = Path(tempfile.mkdtemp(prefix="nybble-checkpoints-"))
-        self._location, self._manager = remote, _staging_manager(self._staging)
-        self._uploader = ThreadPoolExecutor(1, thread_name_prefix="upload")
-        self._upload: Future[None] | None = None
+        self._remote, self._staging = remote, tempfile.TemporaryDirectory(prefix="nybble-checkpoints-")
+        super().__init__(Path(self._staging.name), keep)
+        self._location = remote
 
     def steps(self) -> list[int]:
         return list(filter(self._is_whole, self._steps()))
 
-    def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
-        self._wait()
-        super().save(step, state, description)
-        self._upload = self._uploader.submit(self._send, step)
-
-    def check(self) -> None:
-        if self._upload is not None and self._upload.done():
-            self._wait()
-
-    def finish(self) -> None:
-        self._wait()
-        processes.wait_for_all()
-        self._prune()
-
     def close(self) -> None:
-        try:
-            self._wait()
-        finally:
-            self._uploader.shutdown()
-            shutil.rmtree(self._staging)
-        super().close()
+        with self._staging:
+            super().close()
 
-    def _wait(self) -> None:
-        upload, self._upload = self._upload, None
-        if upload is not None:
-            upload.result()
+    def _make_writer(self) -> ocp.AsyncCheckpointer:
+        # With no primary host, each process makes and finishes a folder of its own.
+        alone = ocp.options.MultiprocessingOptions(primary_host=None)
+        at_once = ocp.AsyncOptions(create_directories_asynchronously=False)
+        arrays = ocp.type_handlers.create_type_handler_registry(
+            (jax.Array, ocp.type_handlers.ArrayHandler(primary_host=None))
+        )
+        handler = ocp.CompositeCheckpointHandler(
+            composite_options=ocp.CompositeOptions(multiprocessing_options=alone, async_options=at_once),
+            state=ocp.PyTreeCheckpointHandler(
+                use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=arrays
+            ),
+            record=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
+        )
+        return ocp.AsyncCheckpointer(handler, multiprocessing_options=alone, async_options=at_once)
 
-    def _send(self, step: int) -> None:
-        super().finish()
-        local, remote = self._staging / str(step), self._remote / str(step)
+    def _publish(self, step: int) -> None:
+        local, remote = self._folder / str(step), self._remote / str(step)
         receipt = f"{_RECEIPTS}/{jax.process_index()}-of-{jax.process_count()}"
         (remote / f"{receipt}.started").write_bytes(b"")
         # Every process has the same metadata.
         remote.upload(local, [name for name in files_below(local) if processes.is_leader() or _CHUNK.fullmatch(name)])
         (remote / f"{receipt}.done").write_bytes(b"")
         shutil.rmtree(local)
-        self._prune()
 
     @contextlib.contextmanager
     def _at_hand(self, step: int, item: str, abstract_state: Any) -> Iterator[Path]:
-        local, remote = self._staging / str(step), self._remote / str(step)
+        local, remote = self._folder / str(step), self._remote / str(step)
         names = [f"{item}/{name}" for name in (remote / item).files()]
         local.mkdir()
         try:
@@ -105,7 +90,7 @@ class RemoteCheckpoints(Checkpoints):
         self._delete(step)
 
     def _steps(self) -> list[int]:
-        return sorted(int(name) for name in self._remote.names() if name.isdecimal())
+        return sorted(int(name) for name in self._remote.names() if STEP.fullmatch(name))
 
     def _is_whole(self, step: int) -> bool:
         done = [name for name in (self._remote / str(step) / _RECEIPTS).names() if name.endswith(".done")]
@@ -118,11 +103,6 @@ class RemoteCheckpoints(Checkpoints):
                 raise UserError(f"{self._remote / str(step)} was not uploaded by nybble; move it out of that folder")
             self._delete(step)
 
-    def _prune(self) -> None:
-        if self._keep is not None and processes.is_leader():
-            for step in self.steps()[: -self._keep]:
-                self._delete(step)
-
     def _delete(self, step: int) -> None:
         """In this order, whatever an interruption leaves is an unfinished upload."""
         remote = self._remote / str(step)
@@ -130,24 +110,6 @@ class RemoteCheckpoints(Checkpoints):
         remote.delete([name for name in names if name.endswith(".done")])
         remote.delete([name for name in names if not name.startswith(_RECEIPTS)])
         remote.delete([name for name in names if name.endswith(".started")])
-
-
-def _staging_manager(folder: Path) -> ocp.CheckpointManager:
-    # With no primary host, each process makes and finishes a folder of its own.
-    alone = ocp.options.MultiprocessingOptions(primary_host=None)
-    arrays = ocp.type_handlers.create_type_handler_registry(
-        (jax.Array, ocp.type_handlers.ArrayHandler(primary_host=None))
-    )
-    handlers = {
-        "state": ocp.PyTreeCheckpointHandler(
-            use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=arrays
-        ),
-        "record": ocp.JsonCheckpointHandler(multiprocessing_options=alone),
-    }
-    options = ocp.CheckpointManagerOptions(
-        multiprocessing_options=alone, async_options=ocp.AsyncOptions(create_directories_asynchronously=False)
-    )
-    return ocp.CheckpointManager(folder, options=options, item_handlers=handlers)
 
 
 def _needed_chunks(checkpoint: Path, abstract_state: Any) -> Iterator[str]:

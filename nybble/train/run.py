@@ -79,6 +79,8 @@ def _train(config: Config) -> None:
             copies = stack.enter_context(dashboards.opened(config, folder))
             log = stack.enter_context(contextlib.closing(MetricsLog(folder.metrics, now.step, copies)))
             records = Records(folder, log)
+        if config.checkpoint.enabled:
+            checkpoints.prepare(now.state)
         with Progress(now.step, config.run.steps, _peak_tokens_per_s(program)) as progress:
             loop = Loop(config, programs, data, now, snapshots, progress, records, watchdog)
             loop.run()

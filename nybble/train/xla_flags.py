@@ -7,6 +7,7 @@ import jax
 from nybble.train import gpus
 from nybble.train.config.mesh import MeshConfig
 
+HOST_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _MODE = "COLLECTIVE_PIPELINING_MODE_"
 _COMBINED_BYTES = 256 << 20
 
@@ -32,7 +33,9 @@ def for_step() -> dict[str, bool]:
 
 
 def apply_defaults(mesh: MeshConfig) -> None:
-    """Add OVERLAP to XLA_FLAGS if the run will use several GPUs. XLA reads the variable when its backend starts."""
+    """Add OVERLAP to XLA_FLAGS if the run will use several GPUs. XLA reads its variables when its backend starts."""
+    # XLA would pin at most 64 GB, which is less than a checkpoint of eight full GPUs.
+    os.environ.setdefault(HOST_LIMIT, str(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30))
     if _uses_several_gpus(mesh):
         os.environ["XLA_FLAGS"] = with_defaults(current())
 

@@ -1,13 +1,17 @@
 import contextlib
+import errno
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -158,3 +162,57 @@ def test_killed_while_saving_resumes_from_the_checkpoint_before(tmp_path, pytest
         np.testing.assert_array_equal(state["w"], 10)
         checkpoints.save(20, state, {})
     assert names(tmp_path) == ["20"]
+
+
+@pytest.mark.parametrize("delay", [0, 0.5], ids=["awaited_first", "checked_first"])
+def test_a_failed_save_is_reported_and_deletes_nothing_whichever_thread_meets_it_first(saved, monkeypatch, delay):
+    """Orbax raises the error once, in the first thread that asks."""
+
+    def wait(self, original=ocp.AsyncCheckpointer.wait_until_finished):
+        time.sleep(delay)
+        original(self)
+
+    monkeypatch.setattr(ocp.AsyncCheckpointer, "wait_until_finished", wait)
+    monkeypatch.setattr(ocp.PyTreeCheckpointHandler, "finalize", mock.Mock(side_effect=OSError(errno.ENOSPC, "Full")))
+    with opened(saved, keep=1) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+        with pytest.raises(UserError, match=r"cannot save a checkpoint in .*Full"):
+            for _ in range(300):
+                time.sleep(0.1)
+                checkpoints.check()
+    np.testing.assert_array_equal(recover(saved)[1]["w"], WEIGHTS)
+
+
+def test_a_checkpoint_is_synced_while_the_one_before_is_still_there(saved, monkeypatch):
+    synced = {}
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.update({os.fstat(descriptor).st_ino: names(saved)}))
+    with opened(saved, keep=1) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+    assert names(saved) == ["8"]
+    assert all(synced.get(path.stat().st_ino) == ["7", "8"] for path in (saved, *saved.rglob("*")))
+
+
+def test_an_interrupted_deletion_leaves_no_part_under_a_checkpoints_name(saved):
+    with mock.patch("shutil.rmtree", side_effect=OSError(errno.EIO, "Broken")), opened(saved, keep=1) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+        with pytest.raises(UserError, match="Broken"):
+            checkpoints.finish()
+        assert checkpoints.steps() == [8]
+    with opened(saved):
+        assert names(saved) == ["8"]
+
+
+def test_a_start_that_saves_nothing_deletes_nothing(saved):
+    shutil.copytree(saved / "7", saved / "6")
+    with opened(saved, keep=1) as checkpoints:
+        checkpoints.finish()
+    assert names(saved) == ["6", "7"]
+
+
+def test_what_is_not_a_checkpoint_is_neither_counted_nor_deleted(saved):
+    for name in ("007", "3.kept", "best"):
+        shutil.copytree(saved / "7", saved / name)
+    (saved / "9").touch()
+    with opened(saved, keep=1) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
+    assert names(saved) == ["007", "3.kept", "8", "9", "best"]

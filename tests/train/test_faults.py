@@ -95,6 +95,16 @@ Program.train_step = train_step
     assert "sleep" not in fault or "in train_step" in outputs[culprit]
 
 
+def assert_found_no_room(status, output, folder, intact):
+    assert status == 1
+    # Orbax's threads log their own tracebacks first.
+    assert re.search(r"error: cannot save a checkpoint in run/checkpoints: .*File too large.*\n.*intact", output), (
+        output
+    )
+    assert 'nybble/train/loop.py", line' not in output
+    assert Checkpoints(folder / "run/checkpoints", None, read_only=True).weights(intact)
+
+
 def test_a_save_that_finds_no_room_is_reported_at_once_and_costs_no_checkpoint(tmp_path):
     """A limit on each file's size stands in for a full disk, from when the first checkpoint is there."""
     prelude = """
@@ -111,13 +121,29 @@ Checkpoints.save = save
 """
     settings = ["mesh.data=1", "checkpoint={every: 100, keep: 1}", "log.every=100"]
     status, output = finish([*command_after(prelude), *ENDLESS, *settings], machine(tmp_path), 4)
-    assert status == 1
-    # Orbax's threads log their own tracebacks first.
-    assert re.search(r"error: cannot save a checkpoint in run/checkpoints: .*File too large.*\n.*intact", output), (
-        output
-    )
-    assert "step     400" not in output and 'nybble/train/loop.py", line' not in output
-    assert Checkpoints(tmp_path / "run/checkpoints", None, read_only=True).weights(100)
+    assert_found_no_room(status, output, tmp_path, intact=100)
+    assert "step     400" not in output
+
+
+def test_no_room_in_one_process_of_two_ends_the_job_though_no_later_save_comes(tmp_path):
+    prelude = """
+import jax, resource
+from nybble.train.cadence import Cadence
+from nybble.train.checkpoints import Checkpoints
+
+def save(self, step, *arguments, original=Checkpoints.save):
+    original(self, step - 1, *arguments)
+    self.finish()
+    if jax.process_index() == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (5_000, 5_000))
+    original(self, step, *arguments)
+
+Checkpoints.save = save
+Cadence.saves = lambda self, step: step == 2
+"""
+    command = [*command_after(prelude), *ENDLESS, "mesh.fsdp=4", "checkpoint.keep=1", "log.every=100000"]
+    (status, _), (output, _) = finish_two(command, [machine(tmp_path)] * 2)
+    assert_found_no_room(status, output, tmp_path, intact=1)
 
 
 def test_a_step_that_does_not_fit_names_the_settings_that_help(tmp_path):

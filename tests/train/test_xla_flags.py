@@ -49,6 +49,15 @@ def test_only_a_run_on_several_gpus_gets_them(monkeypatch, visible, in_job, mesh
     assert (f"{SCHEDULER}=true" in os.environ["XLA_FLAGS"]) == applied
 
 
+def test_all_of_the_hosts_memory_may_be_pinned_unless_the_user_says_otherwise(monkeypatch):
+    monkeypatch.setenv(xla_flags.HOST_LIMIT, "3")
+    xla_flags.apply_defaults(MeshConfig(data=1))
+    assert os.environ.pop(xla_flags.HOST_LIMIT) == "3"
+    monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 500 << 18, "SC_PAGE_SIZE": 4096}.get)
+    xla_flags.apply_defaults(MeshConfig(data=1))
+    assert os.environ[xla_flags.HOST_LIMIT] == "500"
+
+
 def test_the_docs_list_each(pytestconfig):
     page = (pytestconfig.rootpath / "docs" / "clusters.md").read_text()
     assert [name for name in xla_flags.OVERLAP if name not in page] == []
