@@ -1,6 +1,7 @@
 """Every private JAX name that the package uses. A test fails when one moves."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -136,6 +137,31 @@ def _elements(array: Any) -> list[Any]:
     found: list[Any] = []
     array.foreach(lambda element, _: found.append(element))
     return found
+
+
+def kernel_compilers(lowered: jax.stages.Lowered) -> list[Callable[[], Any]]:
+    """For each of a program's kernels, a function that compiles it for this process's GPUs. Any thread may call it.
+
+    Mosaic keeps what a process has compiled by the kernel's hash, and does not look at a call's operands until it runs.
+    """
+    target, calls = "mosaic_gpu_v2", {}
+
+    def visit(operation: Any) -> Any:
+        if operation.name == "stablehlo.custom_call" and operation.attributes["call_target_name"].value == target:
+            settings = {
+                each.name: each.attr.value_bytes if isinstance(each.attr, ir.StringAttr) else each.attr.value
+                for each in operation.attributes["mhlo.backend_config"]
+            }
+            calls[settings["kernel_hash"]] = settings
+        return ir.WalkResult.ADVANCE
+
+    def lower_alone(settings: dict[str, Any]) -> jax.stages.Lowered:
+        call = jax.ffi.ffi_call(target, jax.ShapeDtypeStruct((), np.float32))
+        return jax.jit(lambda: call(**settings)).lower()
+
+    module: Any = lowered.compiler_ir()
+    module.operation.walk(visit)
+    return [lower_alone(settings).compile for settings in calls.values()]
 
 
 def cudnn_attention(

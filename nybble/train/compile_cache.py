@@ -13,12 +13,12 @@ from nybble.train.storage import is_url
 _log = logging.getLogger(__name__)
 
 
-def use_compile_cache(folder: Path | None) -> None:
-    """`folder` is `run.compile_cache`."""
+def use_compile_cache(folder: Path | None) -> Path | None:
+    """`folder` is `run.compile_cache`. Gives the folder in which whole steps may be kept too, if there is one."""
     if folder is None:
         chosen = jax.config.jax_compilation_cache_dir or ""
         if is_url(chosen) or not jax.config.jax_enable_compilation_cache:
-            return
+            return None
         default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "nybble" / "compiled"
         folder = Path(chosen or default)
     try:
@@ -34,6 +34,9 @@ def use_compile_cache(folder: Path | None) -> None:
         _turn_off("CPU processes deadlock in their collectives when one loads a step that another compiles")
     else:
         jax.config.update("jax_compilation_cache_dir", str(folder.resolve()))
+    # A CPU's step has no kernels to lower, and the processes of a job must all compile or none.
+    is_of_use = jax.default_backend() != "cpu" and jax.process_count() == 1
+    return folder if is_of_use and jax.config.jax_enable_compilation_cache else None
 
 
 def _turn_off(reason: str) -> None:

@@ -41,7 +41,7 @@ def train(config: Config) -> None:
 
 def _train(config: Config) -> None:
     xla_flags.apply_defaults(config.mesh)
-    use_compile_cache(config.run.compile_cache)
+    cache = use_compile_cache(config.run.compile_cache)
     # The others then find the tokens in the cache or, where each node has its own, one of each node writes them.
     with processes.leader_first():
         data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
@@ -49,7 +49,7 @@ def _train(config: Config) -> None:
     _check_processes_agree(description, data)
     phases = config.precision.phases(config.run.steps)
     programs = {
-        first: Program(config.model_copy(update={"precision": precision}), data.vocab_size)
+        first: Program(config.model_copy(update={"precision": precision}), data.vocab_size, cache=cache)
         for first, precision in phases.items()
     }
     program = programs[1]  # They all have one mesh, and one kind of state.

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,7 @@ from nybble.layers.sharding import placements, shard
 from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
 from nybble.train import mixtures, xla_flags
+from nybble.train.compilation import Compilation
 from nybble.train.config import Config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
@@ -28,6 +30,7 @@ from nybble.train.muon import Orthogonalizer
 from nybble.train.numerics import Numerics, Probes
 from nybble.train.optimizer import AdamW, Gradients, Muon, clipped
 from nybble.train.sparsity import build_sparsifier
+from nybble.train.step_cache import StoredStep
 
 
 class TrainState(NamedTuple):
@@ -42,7 +45,10 @@ class TrainState(NamedTuple):
 class Program:
     """A config's model, optimizer and mesh, as functions of a TrainState. Building one compiles nothing."""
 
-    def __init__(self, config: Config, vocab_size: int, devices: Sequence[jax.Device] | None = None) -> None:
+    def __init__(
+        self, config: Config, vocab_size: int, devices: Sequence[jax.Device] | None = None, cache: Path | None = None
+    ) -> None:
+        """The training step is kept in the folder `cache` once it has been compiled, and looked for there before."""
         self._config, self._vocab_size, devices = config, vocab_size, devices or jax.devices()
         # An argument rather than a constant, so that runs with other seeds find their programs already compiled.
         self._seed = np.uint32(config.run.seed)
@@ -70,7 +76,8 @@ class Program:
         self.abstract_state = self._placed_state(self.mesh)
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
         self.flops_per_token = flops_per_token(model, config.data.seq_len)
-        self._train, self._evaluate = self._jit_update(self.abstract_state), jax.jit(self._summed_loss)
+        stored = StoredStep.of(cache, config, vocab_size, list(self.mesh.devices.flat)) if cache else None
+        self._train, self._evaluate = Compilation(self._lower, stored), jax.jit(self._summed_loss)
         self._examine = jax.jit(self._run_probes)
         self._gradients = jax.jit(functools.partial(self._differentiate, self._objective))
 
@@ -88,13 +95,12 @@ class Program:
         return 0 if self.mesh.devices.flat[0].platform == "cpu" else 2
 
     def initial_state(self, to_train: bool = False) -> TrainState:
-        """If it is `to_train`, Python lowers the step while XLA compiles this."""
+        """If it is `to_train`, the step is loaded or lowered while XLA compiles this."""
         lowered = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state)).lower(self._seed)
         with ThreadPoolExecutor(1) as pool:
             compiled = pool.submit(lowered.compile)
             if to_train:
-                with jax.set_mesh(self.mesh):
-                    self._train.lower(self.abstract_state, self._abstract_batch(self.mesh), self._seed)
+                self._train.begin()
         state = compiled.result()(self._seed)
         if self._config.model.init_from is None:
             return state
@@ -112,8 +118,7 @@ class Program:
 
     def train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, jax.Array]]:
         """Consumes `state`. A step whose loss or gradient is not finite changes nothing but the step count."""
-        with jax.set_mesh(self.mesh):
-            return self._train(state, self._microbatches(batch), self._seed)
+        return self._train(state, self._microbatches(batch), self._seed)
 
     def eval_step(self, state: TrainState, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """The summed loss, and the number of targets in it."""
@@ -146,6 +151,11 @@ class Program:
         devices = tuple(self.mesh.devices.flat)
         platform = "cpu" if devices[0].platform == "cpu" else "cuda"
         return self.trace().lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
+
+    def _lower(self) -> jax.stages.Lowered:
+        state, batch = self.abstract_state, self._abstract_batch(self.mesh)
+        with jax.set_mesh(self.mesh):
+            return self._jit_update(state).lower(state, batch, self._seed)
 
     def _jit_update(self, state: TrainState) -> Any:
         shardings, options = (_shardings(state), None), xla_flags.for_step()

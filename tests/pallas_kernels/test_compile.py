@@ -12,6 +12,7 @@ from helpers import both_passes
 import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
+from nybble.pallas_kernels.private_jax import kernel_compilers
 from nybble.parallel.experts import Kernels, mix_experts
 from nybble.parallel.matmul import split_matmul
 from nybble.parallel.structure import Masked
@@ -85,6 +86,21 @@ def test_a_block_in_a_users_shard_map_never_writes_its_norms(compile_for):
     assert "nybble_quantize_normalized" in ptx and "nybble_norm_backward" in ptx
     # Only the two sums with the residual stream are XLA's.
     assert len(re.findall(r"bf16\[(?:1,)?4608,4096\][^=]* fusion\(", hlo.split("ENTRY")[1])) == 2
+
+
+# CI runs the slow ones on the newest JAX, and the rest on the oldest.
+@pytest.mark.parametrize("columns", [896, pytest.param(1152, marks=slow)])
+def test_kernels_that_were_compiled_alone_are_not_compiled_again(gpus, capfd, monkeypatch, columns):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    here = jax.NamedSharding(jax.sharding.Mesh(gpus[:1], "x"), jax.P())
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=here) for shape in [(384, 128), (128, columns)])
+    with jax.default_device(gpus[0]):
+        lowered = jax.jit(functools.partial(nybble.matmul, recipe="mxfp8")).trace(x, w).lower()
+        for compile_kernel in kernel_compilers(lowered):
+            compile_kernel()
+    assert capfd.readouterr().out.count("Function properties for nybble") == 3
+    assert lowered.compile().as_text().count("mosaic_gpu") >= 3
+    assert "nybble" not in capfd.readouterr().out
 
 
 @slow

@@ -229,3 +229,14 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
     assert b"numerics/blocks/0/mlp/up/wgrad_dy/underflow" in events
     page = (tmp_path / "page.html").read_text()
     assert "linear mine x4, from step 5" in page and "blocks/0/attention/qkv" in page
+
+
+def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):
+    prepared = []
+    monkeypatch.setattr("nybble.train.run.use_compile_cache", lambda _: tmp_path)
+    monkeypatch.setattr(
+        "nybble.train.checkpoints.Checkpoints.prepare", lambda _, state: prepared.append(int(state.step))
+    )
+    for enabled in ("false", "true"):
+        run(tmp_path / enabled, "run.steps=1", "data.valid=null", f"checkpoint.enabled={enabled}")
+    assert prepared == [0] and len(list((tmp_path / "steps").iterdir())) == 1

@@ -50,7 +50,6 @@ def test_blocks_are_pruned_on_schedule_and_regrow_from_zero():
         for tree in (state.parameters, state.optimizer[0].mu, state.optimizer[0].nu):
             np.testing.assert_array_equal(has_values(down(tree)), before & after)
     np.testing.assert_array_equal(masks[6], masks[8])
-    assert program(f"{BLOCKS} {ONE}", "")._train._cache_size() == 1
 
 
 def test_blocks_regrow_where_the_dense_gradient_is_largest_and_that_moves_nothing_else():

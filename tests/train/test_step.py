@@ -22,7 +22,7 @@ BATCH = Batch(TOKENS[:, :-1], np.where(np.arange(64) < np.repeat([5, 50, 0, 0], 
 
 @functools.cache
 def program(*overrides):
-    defaults = ["mesh.data=1", "precision.recipe=bf16", "optimizer.warmup_steps=0"]
+    defaults = ["mesh.data=1", "precision.recipe=bf16", "optimizer.warmup_steps=0", "data.mask_documents=false"]
     return Program(load_config("quickstart", [*SMALL, *defaults, *overrides]), vocab_size=64)
 
 
@@ -32,7 +32,7 @@ def gradients(*overrides):
 
 
 def test_a_step_that_was_lowered_beside_the_initial_state_is_not_lowered_again(caplog):
-    built = program("data.mask_documents=false")
+    built = program("run.seed=1")
     with jax.log_compiles():
         state = built.initial_state(to_train=True)
         assert caplog.text.count("module conversion jit(_update)") == 1

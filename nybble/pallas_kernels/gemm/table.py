@@ -72,9 +72,13 @@ def listen() -> Iterator[list[Problem]]:
 def tiles_for(problem: Problem, wide: bool) -> Tiles:
     for problems in _listeners:
         problems.append(problem)
+    return problem.tiles(chosen().get(devices.current().kind, {}).get(problem.name, {}), wide)
+
+
+def chosen() -> Table:
+    """The one that the environment names."""
     path = os.environ.get(VARIABLE)
-    entries = _read_once(Path(path)).get(devices.current().kind, {}) if path else {}
-    return problem.tiles(entries.get(problem.name, {}), wide)
+    return _read_once(Path(path)) if path else {}
 
 
 def read(path: Path) -> Table:

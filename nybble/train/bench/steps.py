@@ -86,9 +86,9 @@ def _take_turn(config: Config, peer: str | None) -> _Turn:
         return _time(peer, Contender(run, float), peak_bytes)  # type: ignore[arg-type]
     if peer == DENSE_PEER:
         config = config.model_copy(update={"sparsity": SparsityConfig()})
-    use_compile_cache(config.run.compile_cache)
+    cache = use_compile_cache(config.run.compile_cache)
     source = data.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
-    program, device = Program(config, source.vocab_size), jax.devices()[0]
+    program, device = Program(config, source.vocab_size, cache=cache), jax.devices()[0]
     step = plain_jax.build_step(config, source.vocab_size) if peer == JAX_PEER else our_step(program, source)
     name = peer or config.precision.recipe
     turn = _time(name, Contender(step), lambda: (device.memory_stats() or {}).get("peak_bytes_in_use", 0))
