@@ -53,6 +53,7 @@ def main(text: str, *config: str) -> None:
     last = max(times)  # If a second save has begun by then, its cost is counted too.
     real = (times[SAVED] - times[WARM]) / (SAVED - WARM)
     save = times[last] - times[SAVED] - real * (last - SAVED)
+    print(f"Cached start with checkpoints on: {times[1]:.1f} s")
     print(f"A step on text: {1e3 * real:.1f} ms\nThe save: {save:.1f} s, written by step {last}")
     print(f"With one save in 1,000 steps: {synthetic / (real + save / 1000):.3f} of the rate on random tokens")
 
