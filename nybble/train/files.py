@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import IO, Any
 
 
 def replace_bytes(path: Path, content: bytes) -> None:
@@ -9,13 +10,17 @@ def replace_bytes(path: Path, content: bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
     with draft.open("wb") as file:
         file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+        flush_to_disk(file)
     draft.replace(path)
 
 
 def replace_text(path: Path, text: str) -> None:
     replace_bytes(path, text.encode())
+
+
+def flush_to_disk(file: IO[Any]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def sync(paths: list[Path]) -> None:

@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict
 
 from nybble.train.dashboards import Dashboard
 from nybble.train.errors import UserError
+from nybble.train.files import flush_to_disk
 
 _BACKLOG = 1000
 """Rows that may be unwritten before the run waits."""
@@ -54,7 +55,7 @@ class MetricsLog:
         """Put the rows on disk, as they must be before a checkpoint makes their steps final."""
         self._wait()
         with self._path.open("a") as file:
-            os.fsync(file.fileno())
+            flush_to_disk(file)
 
     def close(self) -> None:
         self._writer.shutdown()

@@ -24,6 +24,7 @@ import numpy as np
 import pydantic
 
 from nybble.train.errors import UserError
+from nybble.train.files import flush_to_disk
 
 FORMAT = 1
 
@@ -175,7 +176,7 @@ def _write(folder: Path, vocab_size: int, chunks: Iterable[Chunk], in_place: Seq
                 skipped + chunk.skipped,
             )
         for each in files.values():
-            _sync(each)
+            flush_to_disk(each)
     whole, *others = digests.values()
     for digest in others:
         whole.update(digest.digest())
@@ -183,12 +184,7 @@ def _write(folder: Path, vocab_size: int, chunks: Iterable[Chunk], in_place: Seq
     extras = {"in_place": in_place, "has_ends": "ends" in files, "has_answers": "answers" in files, "skipped": skipped}
     with (folder / "manifest.json").open("w") as file:
         json.dump(manifest | {"sha256": whole.hexdigest()} | {k: v for k, v in extras.items() if v}, file, indent=2)
-        _sync(file)
-
-
-def _sync(file: IO[Any]) -> None:
-    file.flush()
-    os.fsync(file.fileno())
+        flush_to_disk(file)
 
 
 def _unusable(folder: Path, cause: str) -> UserError:
