@@ -97,10 +97,15 @@ def take_rows(x: jax.Array, rows: jax.Array | None) -> jax.Array:
     return x if rows is None else x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
+def count_below(keys: jax.Array, limits: jax.Array) -> jax.Array:
+    """For each limit. XLA makes one kernel of this, and two or more of a `searchsorted`."""
+    return jnp.sum(keys < limits[:, None], 1, dtype=jnp.int32)
+
+
 def _starts(sizes: jax.Array) -> jax.Array:
     return jnp.cumulative_sum(sizes, include_initial=True)
 
 
 def _owners(starts: jax.Array, index: jax.Array) -> jax.Array:
     """The group that each index falls in. The last takes all beyond it."""
-    return jnp.searchsorted(starts[1:-1], index, side="right", method="compare_all")
+    return count_below(starts[1:-1], index + 1)

@@ -176,7 +176,7 @@ def test_block_sparse_products(compile_for, recipe, block, swiglu):
             return sum(
                 each[:, :1536] for each in split_matmul(x, w, RECIPES[recipe], None, "auto", structure=structure)
             )
-        return nybble.block_sparse_matmul(x, nybble.BlockSparse.from_dense(w, mask, capacity=100), recipe)
+        return nybble.block_sparse_matmul(x, nybble.BlockSparse.from_dense(w, mask, capacity=150), recipe)
 
     shapes = [(3328, 1536), (3328, 1024), (1024, 3072 if swiglu else 1536)]
     hlo, ptx = compile_for(both_passes(product), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)

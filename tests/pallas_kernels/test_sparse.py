@@ -11,7 +11,9 @@ from helpers import assert_trees_close, both_passes, hostile, normal
 import nybble
 from nybble import BlockSparse
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels.sparse.schedule import deal
+from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.sparse.pattern import Pattern
+from nybble.pallas_kernels.sparse.schedule import KeptBlocks, deal
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -149,13 +151,37 @@ def test_sharded_tokens_sum_their_gradients():
         assert_trees_close(run(x, x, jax.device_put(sparse.blocks, jax.P())), expected, 1e-6)
 
 
-@pytest.mark.parametrize("grid", [(64, 112), (64, 32), (66, 112), (22, 448), (500, 3), (1, 100)], ids=str)
+@pytest.mark.parametrize("grid", [(64, 112), (64, 32), (66, 112), (22, 448), (500, 3), (1, 100), (5, 7)], ids=str)
 def test_uneven_columns_are_shared_evenly_and_the_rows_taken_in_order(grid):
     costs = np.sort(np.random.default_rng(0).pareto(1, grid[1]))[::-1]
-    ranks, rows = deal(grid, 66, band=2)
-    assert sorted(zip(rows, ranks, strict=True)) == list(np.ndindex(grid))
-    assert np.ptp(np.bincount(np.arange(len(ranks)) % 66, costs[ranks])) <= 1.001 * costs[0]
-    assert np.mean(abs(rows - np.arange(len(rows)) / grid[1])) < max(2, 66 / grid[1])
+    table = deal(grid, min(66, np.prod(grid)), band=32)
+    in_order = table.swapaxes(0, 1).reshape(-1, 2)
+    ranks, rows = in_order[: np.prod(grid)].T
+    assert sorted(zip(rows, ranks, strict=True)) == list(np.ndindex(grid)) and (in_order[len(rows) :] == -1).all()
+    assert np.ptp(np.bincount(np.arange(len(ranks)) % len(table), costs[ranks])) <= 1.001 * costs[0]
+    assert all((np.diff(rows[ranks == rank]) == 1).all() for rank in range(grid[1]))
+
+
+@pytest.mark.parametrize("grid", [(64, 32), (64, 96), (128, 64), (16, 32)], ids=str)
+def test_clusters_keep_in_step_over_few_rows_and_one_band(grid):
+    ranks, rows = deal(grid, 132, band=32).T
+    assert ranks.shape[1] == 128
+    assert (np.ptp(ranks, axis=1) == 31).all() and (np.ptp(rows, axis=1) == 3).all()
+    finished = np.cumsum(100 - ranks, axis=0)
+    assert np.ptp(finished, axis=1).max() < 100
+
+
+@pytest.mark.parametrize(("block", "panels"), [(32, 1), (128, 1), (128, 2)])
+def test_each_kept_block_has_one_place_in_the_tiles_of_wgrad(block, panels):
+    mask = uneven_mask(9000, 9000, block)
+    pattern, tiles = Pattern.of(mask, block), Tiles(block, panels, stages=2, step=64)
+    schedule, places = jax.device_get(jax.jit(functools.partial(KeptBlocks.plan, tiles, 1))(pattern))
+    shared, *own = schedule.table
+    tile, place = np.divmod(places[mask.ravel()], len(own))
+    found = np.stack([np.stack(own)[place, tile], shared[tile]], 1)
+    np.testing.assert_array_equal(found[:, ::-1] if panels > 1 else found, np.argwhere(mask) * block)
+    assert set(tile) == set(range(schedule.count[0])) and len(own) * schedule.count[0] < 1.1 * mask.sum()
+    assert places[~mask.ravel()].min() >= len(own) * len(shared)
 
 
 @pytest.mark.parametrize(

@@ -88,7 +88,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
             "scales": scales,
             "accumulators": _Accumulators.allocate(2 if has_room_for_two else 1, tiles.columns),
         },
-        clusters=tiles.clusters(schedule.most_visits),
+        clusters=schedule.clusters,
         approx_math=epilogue.swiglu,
     )
 

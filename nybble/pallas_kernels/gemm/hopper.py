@@ -9,7 +9,7 @@ from zero, and is then promoted: scaled, and added to a float32 total. Registers
 again, so a tile is two panels of 128 columns, which take turns over a span of A that stays in shared memory.
 The consumers run out of phase, so that one's products hide the other's promotion.
 
-16 bits need no promotion, and are one span and one panel.
+16 bits need no promotion, and are one span and one panel, unless the halves of B's tile lie apart.
 """
 
 import dataclasses
@@ -76,7 +76,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         out_types=epilogue.out_types(out),
         rings=rings,
         scratch={"staging": epilogue.allocate(out.dtype, tiles.columns, CONSUMERS), "turns": Turns.allocate()},
-        clusters=tiles.clusters(schedule.most_visits),
+        clusters=schedule.clusters,
         cluster_size=tiles.cluster,
         approx_math=epilogue.swiglu,
     )
@@ -103,7 +103,9 @@ class _Warpgroup:
     def steps_per_span(self) -> int | None:
         """None where nothing is promoted."""
         a = self.block.inputs.a
-        return (a.span or folding.SPAN) // self.tiles.step if a.data.dtype.itemsize == 1 else None
+        if a.data.dtype.itemsize == 1:
+            return (a.span or folding.SPAN) // self.tiles.step
+        return self.tiles.stages // self.tiles.panels if self.tiles.panels > 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
         # The barrier stops LLVM from seeing when each span starts at the same slots: it would keep their addresses.
@@ -153,6 +155,8 @@ class _Producer(_Warpgroup):
         return lax.fori_loop(0, steps, load_step, slots)
 
     def columns(self, place: Place, panel: int) -> list[pl.Slice]:
+        if isinstance(place.column, list):
+            return [pl.ds(place.column[panel], self.tiles.panel)]
         return self.epilogue.runs_of_b(place.column, self.tiles, panel, self.block.inputs.b.rows)
 
 

@@ -60,7 +60,7 @@ class Place(NamedTuple):
     rows: list[Any]
     """The first of each equal run of A's rows."""
     column: Any
-    """The first of B's rows."""
+    """The first of B's rows or, on Hopper, a list with the first for each panel."""
 
     @property
     def runs_of_a(self) -> list[pl.Slice]:
@@ -87,6 +87,11 @@ class Dense:
     @property
     def most_visits(self) -> int:
         return self.grid[0] * self.grid[1]
+
+    @property
+    def clusters(self) -> int:
+        """How many are launched."""
+        return self.tiles.clusters(self.most_visits)
 
     def visits(self) -> Any:
         return self.most_visits

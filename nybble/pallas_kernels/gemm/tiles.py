@@ -30,7 +30,7 @@ class Tiles:
         return self.panel * self.panels
 
     def clusters(self, visits: int) -> int:
-        """How many are launched."""
+        """As many as can be busy."""
         return min(devices.current().cores // self.cluster, visits)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:

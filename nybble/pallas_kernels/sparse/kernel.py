@@ -5,6 +5,7 @@ block of 128 bytes, the steps and the swizzle narrow to fit it, and the rings le
 
 Tiles of 128 x 128 load more than the L2 cache can deliver, and only their columns can grow. So where blocks are that
 size, Hopper computes the transposed product, with 256 tokens as the columns, and turns each tile back on its way out.
+In wgrad, it puts two blocks of one row side by side.
 """
 
 import dataclasses
@@ -26,8 +27,6 @@ from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
 _RING_BYTES = 192 * 1024
 _MOST_STAGES = 16
-_BAND_BYTES = 8 << 20
-"""Of A, which stay in the L2 cache while every column of blocks passes."""
 
 
 def by_weight(a: Operand, b: Weight, dtype: DTypeLike) -> jax.Array:
@@ -44,28 +43,33 @@ def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> j
     a, b = _with_whole_steps(a), _with_whole_steps(b)
     step = pattern.width if b.depth_first else mosaic.SWIZZLE_BYTES
     tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.span == step)
+    if _can_widen(pattern) and pattern.capacity > devices.current().cores:
+        tiles = dataclasses.replace(tiles, panels=2)
     schedule, places = KeptBlocks.plan(tiles, a.depth // tiles.step, pattern)
-    out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, pattern.width), dtype)
-    blocks = multiply("kept_blocks", a, b, schedule, Epilogue(), out)[0].reshape(-1, pattern.block, pattern.width)
-    return blocks.at[places].get(mode="fill", fill_value=0)
+    out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, tiles.columns), dtype)
+    (product,), across = multiply("kept_blocks", a, b, schedule, Epilogue(), out), tiles.columns // pattern.width
+    blocks = product.reshape(-1, pattern.block, across, pattern.width)
+    return blocks.at[places // across, :, places % across].get(mode="fill", fill_value=0)
 
 
 def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike) -> list[jax.Array]:
     a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
     transposed = _runs_transposed(a.rows, pattern, dtype)
     tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.span is not None)
-    tokens = WIDE_COLUMNS if transposed else TILE_ROWS
-    band = min(max(_BAND_BYTES // (tokens * a.depth * a.data.dtype.itemsize), 2), tiles.band)
-    schedule = SparseDepth.plan(dataclasses.replace(tiles, band=band), a.rows, b, a.span or folding.SPAN, transposed)
+    span = (a.span or folding.SPAN) if a.data.dtype.itemsize == 1 else None
+    schedule = SparseDepth.plan(tiles, a.rows, b, span, transposed)
     out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
     operands = (b.operand, a) if transposed else (a, b.operand)
     return multiply("sparse_depth", *operands, schedule, dataclasses.replace(epilogue, transposed=transposed), out)
 
 
 def _runs_transposed(tokens: int, pattern: Pattern, dtype: DTypeLike) -> bool:
-    device, is_square = devices.current(), pattern.block == pattern.width == TILE_ROWS
-    fills_device = tokens % WIDE_COLUMNS == 0 and 2 * tokens // WIDE_COLUMNS * pattern.grid[1] > device.cores
-    return device.is_hopper and is_square and fills_device and jnp.dtype(dtype).itemsize == 2
+    fills_device = 2 * tokens // WIDE_COLUMNS * pattern.grid[1] > devices.current().cores
+    return _can_widen(pattern) and tokens % WIDE_COLUMNS == 0 and fills_device and jnp.dtype(dtype).itemsize == 2
+
+
+def _can_widen(pattern: Pattern) -> bool:
+    return devices.current().is_hopper and pattern.block == pattern.width == TILE_ROWS
 
 
 def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: bool) -> Tiles:

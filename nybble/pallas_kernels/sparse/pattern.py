@@ -1,7 +1,7 @@
 """Which blocks of a matrix are kept, known only on the device, and how products walk over them."""
 
 import dataclasses
-from typing import NamedTuple, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -9,20 +9,6 @@ from jax import lax
 
 from nybble.framework.block_sparse import NO_BLOCK
 from nybble.pallas_kernels.operand import Operand
-
-
-class Runs(NamedTuple):
-    """The kept blocks in the order of a walk, and then the spare slots. Each run is a stretch of that order."""
-
-    slots: jax.Array
-    run: jax.Array
-    """Of each of `slots`. A spare one is beyond every run."""
-    place: jax.Array
-    """Within its run."""
-
-    def by_slot(self, values: jax.Array) -> jax.Array:
-        """Values in the order of the walk, put back in that of the slots."""
-        return jnp.zeros_like(values).at[self.slots].set(values, unique_indices=True)
 
 
 @jax.tree_util.register_dataclass
@@ -63,29 +49,39 @@ class Pattern:
         grid = self.grid[1] * self.parts, self.grid[0]
         return Pattern(columns.ravel(), jnp.repeat(self.rows, self.parts), grid, self.block)
 
-    def runs(self, span: int, longest: int | None = None, spans_first: bool = False) -> Runs:
-        """A run has the blocks of one column that lie in one `span` of the depth, or `longest` of them.
+    def ordered(self, band: int | None = None) -> tuple["Pattern", jax.Array]:
+        """The same blocks column by column, and then the spare slots. Also gives the slot that each had.
 
-        The walk finishes a column before the next or, with `spans_first`, a span before the next.
+        With a `band`, that many rows of the matrix are finished before the next.
         """
-        spans, index = self.rows // max(span // self.block, 1), jnp.arange(self.capacity, dtype=jnp.int32)
-        major, minor = (spans, self.columns) if spans_first else (self.columns, spans)
-        major = jnp.where(self.is_kept, major, jnp.iinfo(jnp.int32).max)
-        major, minor, _, slots = lax.sort((major, minor, self.rows, index), num_keys=3)
-        differs = (major != jnp.roll(major, 1)) | (minor != jnp.roll(minor, 1))
-        place = (index - lax.cummax(jnp.where(differs, index, 0))) % (longest or self.capacity)
-        run = jnp.cumsum(place == 0, dtype=jnp.int32) - 1
-        return Runs(slots, jnp.where(self.is_kept[slots], run, self.capacity), place)
+        keys = [self.columns, self.rows] if band is None else [self._spans(band), self.columns, self.rows]
+        unsigned = [jnp.where(self.is_kept, key, NO_BLOCK).astype(jnp.uint32) for key in keys]  # That sorts last.
+        *_, columns, rows, slots = lax.sort([*unsigned, lax.iota(jnp.int32, self.capacity)], num_keys=len(keys))
+        return dataclasses.replace(self, rows=rows.astype(jnp.int32), columns=columns.astype(jnp.int32)), slots
+
+    def runs(self, span: int, longest: int | None = None) -> tuple[jax.Array, jax.Array]:
+        """Each slot's run, and its place in that. The pattern must be `ordered`.
+
+        A run has the blocks of one column that lie in one `span` of the depth, or `longest` of them. Spare slots make
+        runs of their own.
+        """
+        spans, index = self._spans(span), lax.iota(jnp.int32, self.capacity)
+        is_first = (index == 0) | (spans != jnp.roll(spans, 1)) | (self.columns != jnp.roll(self.columns, 1))
+        place = (index - lax.cummax(jnp.where(is_first, index, 0))) % (longest or self.capacity)
+        return jnp.cumsum(place == 0 if longest else is_first, dtype=jnp.int32) - 1, place
 
     def most_runs(self, span: int) -> int:
-        """With no `longest`."""
+        """Of kept blocks, with no `longest`."""
         return min(self.capacity, self.grid[1] * -(-self.grid[0] // max(span // self.block, 1)))
+
+    def _spans(self, span: int) -> jax.Array:
+        return self.rows // max(span // self.block, 1)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The right side of a block-sparse product: a pattern, and where each slot's block lies in an operand."""
+    """The right side of a block-sparse product: an `ordered` pattern, and where each block lies in an operand."""
 
     pattern: Pattern
     operand: Operand
@@ -95,4 +91,5 @@ class Weight:
     @classmethod
     def in_place(cls, pattern: Pattern, operand: Operand) -> Self:
         """The operand has the whole matrix."""
+        pattern = pattern.ordered()[0]
         return cls(pattern, operand, pattern.columns * pattern.width, pattern.rows * pattern.block)

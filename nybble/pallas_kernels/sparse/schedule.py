@@ -1,6 +1,7 @@
 """The GEMM's schedules for block-sparse products. They are planned on the device."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -11,12 +12,14 @@ from jax import lax
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Dense, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.groups import count_below
 from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.warpgroups import TILE_ROWS
 
-_BAND_ROWS = 4096
-"""The kept blocks in flight come from this many rows of the weight, so that they share loads in the L2 cache."""
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_BAND = 4096
+"""The tiles in flight come from this many rows or columns of the weight, so that they share loads in the L2 cache."""
+_MOST_IDLE = 0.04
+"""The share of the multiprocessors that `deal` may leave out to keep the others in step."""
 
 
 @jax.tree_util.register_dataclass
@@ -31,38 +34,48 @@ class SparseDepth(Dense):
     transposed: bool = dataclasses.field(metadata={"static": True})
     """Whether the kernel computes w.T @ a.T instead: the weight is its A, and the tokens are a tile's columns."""
     dealt: Any
-    """int32[2, visits]: the rank of the column, and the row."""
+    """int32[clusters, turns, 2]: the rank of the column, and the row. A cluster finds its next in the L1 cache."""
     columns: Any
-    """int32[5, ranks]: the column, its first block and their count, and its first span and their count."""
+    """int32[ranks] each: the column, its first block and their count, and then the same of any spans."""
     blocks: Any
-    """int32[3, blocks]: its depth in `a`, and its depth and first row in the weight's operand."""
+    """int32[blocks] each: its depth in `a`, and its depth and first row in the weight's operand."""
     spans: Any
     """int32[spans + 1]: the first block of each. A span here has only the kept blocks of one of A's."""
 
     is_sparse = True
 
     @classmethod
-    def plan(cls, tiles: Tiles, rows: int, b: Weight, span: int, transposed: bool) -> "SparseDepth":
-        pattern, runs = b.pattern, b.pattern.runs(span)
-        owners = jnp.where(pattern.is_kept, pattern.columns, pattern.grid[1])[runs.slots]
-        counts, spans = (_tally(owners, pattern.grid[1], each) for each in (1, runs.place == 0))
-        columns = jnp.stack([jnp.arange(len(counts)), _starts(counts)[:-1], counts, _starts(spans)[:-1], spans])
-        blocks = jnp.stack([pattern.rows * pattern.block, b.first_depths, b.first_rows])[:, runs.slots]
-        tables: Any = columns[:, jnp.argsort(-counts)], blocks, _starts(_tally(runs.run, pattern.most_runs(span), 1))
+    def plan(cls, tiles: Tiles, rows: int, b: Weight, span: int | None, transposed: bool) -> "SparseDepth":
+        """There is no `span` where nothing is promoted."""
+        pattern, index, spans = b.pattern, lax.iota(jnp.int32, b.pattern.grid[1] + 1), None
+        starts = [count_below(jnp.where(pattern.is_kept, pattern.columns, pattern.grid[1]), index)]
+        if span:
+            runs = pattern.runs(span)[0]
+            starts.append(jnp.append(runs, runs[-1] + 1)[starts[0]])
+            spans = jnp.full(pattern.most_runs(span) + 1, pattern.capacity, jnp.int32)
+            spans = spans.at[runs].min(lax.iota(jnp.int32, pattern.capacity), mode="drop")
+        fields = [field for each in starts for field in (each[:-1], jnp.diff(each))]
+        columns = lax.sort([-jnp.diff(starts[0]), index[:-1], *fields])[1:]
+        blocks = pattern.rows * pattern.block, b.first_depths, b.first_rows
         grid = rows // (tiles.columns if transposed else TILE_ROWS), pattern.grid[1]
-        tables = deal(grid, tiles.clusters(grid[0] * grid[1]), tiles.band), *tables
-        steps = pattern.block // tiles.step
-        return cls(tiles, grid, steps, pattern.block, transposed, *(jnp.asarray(x, jnp.int32) for x in tables))
+        dealt = jnp.asarray(deal(grid, tiles.clusters(grid[0] * grid[1]), _BAND // pattern.width), jnp.int32)
+        return cls(tiles, grid, pattern.block // tiles.step, pattern.block, transposed, dealt, columns, blocks, spans)
+
+    @property
+    def clusters(self) -> int:
+        return self.dealt.shape[0]
 
     def tile(self, visit: jax.Array) -> Tile:
-        rank, row = (mosaic.load_scalar(self.dealt, field, visit) for field in range(2))
-        column, first, count, first_span, spans = (mosaic.load_scalar(self.columns, field, rank) for field in range(5))
-        depth = {"steps": count * self.steps, "first_depth": first * self.block, "first_span": first_span}
+        turn, cluster = lax.div(visit, self.clusters), lax.axis_index("cluster")
+        rank, row = (mosaic.load_scalar(self.dealt, cluster, turn, field) for field in range(2))
+        column, first, count, *spans = (mosaic.load_scalar(field, rank) for field in self.columns)
+        depth = {"steps": count * self.steps, "first_depth": first * self.block}
+        depth |= zip(("first_span", "spans"), spans, strict=False)
         if self.transposed:
             token = row * self.tiles.columns
-            return Tile(None, token, column * TILE_ROWS, token, spans=spans, **depth)
+            return Tile(None, token, column * TILE_ROWS, token, **depth)
         token = row * TILE_ROWS
-        return Tile([token], None, token, column * self.tiles.columns, spans=spans, **depth)
+        return Tile([token], None, token, column * self.tiles.columns, **depth)
 
     def count_spans(self, tile: Tile, per_span: int) -> Any:
         return tile.spans
@@ -72,7 +85,7 @@ class SparseDepth(Dense):
         return first * self.block, (end - first) * self.steps
 
     def locate(self, tile: Tile, depth: Any) -> Place:
-        of_a, of_b, row = (mosaic.load_scalar(self.blocks, field, lax.div(depth, self.block)) for field in range(3))
+        of_a, of_b, row = (mosaic.load_scalar(field, lax.div(depth, self.block)) for field in self.blocks)
         within = lax.rem(depth, self.block) if self.steps > 1 else 0
         if self.transposed:
             return Place(of_b + within, of_a + within, [row], tile.column)
@@ -86,56 +99,68 @@ class SparseDepth(Dense):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KeptBlocks(Dense):
-    """The kept blocks of a @ b.T, as tiles one below another. A tile has as many blocks of one column as fill it."""
+    """The kept blocks of a @ b.T, as tiles one below another.
+
+    A tile has as many blocks of one column as fill it or, if it is wider than a block, of one row.
+    """
 
     table: Any
-    """int32[1 + blocks in a tile, tiles]: B's first row, and then A's for each block."""
+    """int32[1 + blocks in a tile, tiles]: the first row of the operand that they share, and then each one's own."""
     count: Any
     """int32[1]: the tiles that are in use."""
+    across: bool = dataclasses.field(metadata={"static": True})
+    """Whether the blocks lie side by side, each in a panel."""
 
     @classmethod
     def plan(cls, tiles: Tiles, steps: int, pattern: Pattern) -> tuple["KeptBlocks", jax.Array]:
-        """Also gives where each slot's block will lie in the output, counted in blocks. A spare one's is beyond it."""
-        per_tile = TILE_ROWS // pattern.block
-        runs = pattern.runs(_BAND_ROWS, per_tile, spans_first=True)
-        most = min(pattern.capacity // per_tile + pattern.most_runs(_BAND_ROWS), pattern.capacity)
-        tile = jnp.where(runs.run < pattern.capacity, runs.run, most)
+        """Also gives each slot's place among the blocks of all tiles. A spare one's is beyond them."""
+        across = tiles.columns > pattern.width
+        per_tile = tiles.panels if across else TILE_ROWS // pattern.block
+        band = 2 * _BAND if across else _BAND  # Each band's rows may end in a tile that is half empty.
+        pattern, slots = (pattern.transposed() if across else pattern).ordered(band)
+        run, place = pattern.runs(band, per_tile) if per_tile > 1 else (jnp.arange(len(slots)), jnp.zeros_like(slots))
+        most = min(pattern.capacity // per_tile + pattern.most_runs(band), pattern.capacity)
+        tile = jnp.where(pattern.is_kept, run, most)
         # What fills out a tile multiplies the first rows, and its result is never read.
-        table = jnp.zeros((1 + per_tile, most), jnp.int32)
-        table = table.at[0, tile].set(pattern.columns[runs.slots] * pattern.width, mode="drop")
-        table = table.at[1 + runs.place, tile].set(pattern.rows[runs.slots] * pattern.block, mode="drop")
-        count = jnp.sum((runs.place == 0) & (runs.run < pattern.capacity), keepdims=True, dtype=jnp.int32)
-        return cls(tiles, (most, 1), steps, table, count), runs.by_slot(tile * per_tile + runs.place)
+        fields = jnp.stack([jnp.zeros_like(place), 1 + place])
+        firsts = jnp.stack([pattern.columns * pattern.width, pattern.rows * pattern.block])
+        table = jnp.zeros((1 + per_tile, most), jnp.int32).at[fields, tile].set(firsts, mode="drop")
+        count = jnp.sum((place == 0) & pattern.is_kept, keepdims=True, dtype=jnp.int32)
+        by_slot = jnp.zeros_like(slots).at[slots].set(tile * per_tile + place, unique_indices=True)
+        return cls(tiles, (most, 1), steps, table, count, across), by_slot
 
     @property
     def parts_of_a(self) -> int:
-        return self.table.shape[0] - 1
+        return 1 if self.across else self.table.shape[0] - 1
 
     def visits(self) -> Any:
         return self.count[0]
 
     def tile(self, visit: jax.Array) -> Tile:
-        column, *rows = (mosaic.load_scalar(self.table, field, visit) for field in range(self.table.shape[0]))
+        shared, *own = (mosaic.load_scalar(self.table, field, visit) for field in range(self.table.shape[0]))
+        rows, column = ([shared], own) if self.across else (own, shared)
         return Tile(rows, column, visit * TILE_ROWS, 0, self.steps)
 
 
-def deal(grid: tuple[int, int], clusters: int, band: int) -> np.ndarray:
-    """The rank and the row of each visit, of which cluster c makes c, c + `clusters`, and so on.
+def deal(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
+    """[clusters, turns, 2]: the rank and the row of each tile, or -1 for a last turn that is not taken.
 
-    Tiles go round the clusters from the costliest down, so no two loads differ by more than one tile. Each `band` of
-    neighbours then starts at another point of its share, and each column's tiles take the rows in the order of their
-    turns. So a band reads the same blocks of the weight together, and all move through the rows at one pace.
+    Tiles go round the clusters from the costliest down, so no two loads differ by more than one tile. The rest is their
+    order. A deep product's operands outgrow the L2 cache, so clusters share a load only if they need it at one time.
+
+    - Turns fall into windows that hold a `band` of columns. Neighbours start at different points of a window, and each
+      column's tiles take the rows in the order of their turns. So a turn has the whole band, and few rows.
+    - A cluster takes costly and cheap tiles alternately, and so keeps pace with the others.
+    - Where it can be, the count of clusters is a multiple or a divisor of the rows, so that all turns are alike.
     """
-    turn, cluster = np.divmod(np.arange(grid[0] * grid[1]), clusters)
-    turns, rank = np.bincount(cluster)[cluster], np.arange(len(turn)) // grid[0]
-    start = (cluster // band * _GOLDEN_RATIO % 1 * turns).astype(int)  # Its multiples spread evenly, however few.
-    visits = np.sort(((turn + start) % turns * clusters + cluster).reshape(grid[::-1]))
-    return np.stack([rank, np.arange(len(turn)) % grid[0]])[:, np.argsort(visits.ravel())]
-
-
-def _tally(index: jax.Array, length: int, amounts: Any) -> jax.Array:
-    return jnp.zeros(length, jnp.int32).at[index].add(jnp.asarray(amounts, jnp.int32), mode="drop")
-
-
-def _starts(sizes: jax.Array) -> jax.Array:
-    return jnp.cumulative_sum(sizes, include_initial=True)
+    rows, counts = grid[0], range(most_clusters, math.ceil(most_clusters * (1 - _MOST_IDLE)) - 1, -1)
+    clusters, index = max(counts, key=lambda count: math.gcd(count, rows)), np.arange(rows * grid[1])
+    turn, cluster = np.divmod(index, clusters)
+    window = max(round(band * rows / clusters), 1)
+    place, first = turn % window, turn // window * window
+    length = np.minimum(np.bincount(cluster)[cluster] - first, window)
+    turn = first + (np.minimum(2 * place, 2 * (length - place) - 1) + cluster) % length
+    turn, cluster = np.divmod(np.sort((turn * clusters + cluster).reshape(-1, rows)).ravel(), clusters)
+    table = np.full((clusters, turn.max() + 1, 2), -1)
+    table[cluster, turn] = np.stack(np.divmod(index, rows), 1)
+    return table
