@@ -167,8 +167,9 @@ def test_clusters_keep_in_step_over_few_rows_and_one_band(grid):
     ranks, rows = deal(grid, 132, band=32).T
     assert ranks.shape[1] == 128
     assert (np.ptp(ranks, axis=1) == 31).all() and (np.ptp(rows, axis=1) == 3).all()
-    finished = np.cumsum(100 - ranks, axis=0)
-    assert np.ptp(finished, axis=1).max() < 100
+    # In one turn, the tiles that go round come from this many neighbouring ranks. No more than that may add up.
+    neighbours, pairs = 128 // grid[0], ranks.reshape(-1, 2, 128).sum(1)
+    assert (np.ptp(pairs, axis=1) == 2 * (neighbours - 1)).all()
 
 
 @pytest.mark.parametrize(("block", "panels"), [(32, 1), (128, 1), (128, 2)])

@@ -150,7 +150,7 @@ def deal(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
 
     - Turns fall into windows that hold a `band` of columns. Neighbours start at different points of a window, and each
       column's tiles take the rows in the order of their turns. So a turn has the whole band, and few rows.
-    - A cluster takes costly and cheap tiles alternately, and so keeps pace with the others.
+    - A cluster takes a costly and a cheap tile together, in either order, so all are level after every second turn.
     - Where it can be, the count of clusters is a multiple or a divisor of the rows, so that all turns are alike.
     """
     rows, counts = grid[0], range(most_clusters, math.ceil(most_clusters * (1 - _MOST_IDLE)) - 1, -1)
@@ -159,7 +159,8 @@ def deal(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
     window = max(round(band * rows / clusters), 1)
     place, first = turn % window, turn // window * window
     length = np.minimum(np.bincount(cluster)[cluster] - first, window)
-    turn = first + (np.minimum(2 * place, 2 * (length - place) - 1) + cluster) % length
+    place = np.minimum(2 * place, 2 * (length - place) - 1)
+    turn = first + (np.where(cluster % 2, length - 1 - place, place) + cluster // 2 * 2) % length
     turn, cluster = np.divmod(np.sort((turn * clusters + cluster).reshape(-1, rows)).ravel(), clusters)
     table = np.full((clusters, turn.max() + 1, 2), -1)
     table[cluster, turn] = np.stack(np.divmod(index, rows), 1)
