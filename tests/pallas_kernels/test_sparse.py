@@ -173,6 +173,8 @@ def test_clusters_keep_in_step_over_few_rows_and_one_band(grid):
 
 
 @pytest.mark.parametrize(("block", "panels"), [(32, 1), (128, 1), (128, 2)])
+@pytest.mark.filterwarnings("error")
+@jax.enable_x64()
 def test_each_kept_block_has_one_place_in_the_tiles_of_wgrad(block, panels):
     mask = uneven_mask(9000, 9000, block)
     pattern, tiles = Pattern.of(mask, block), Tiles(block, panels, stages=2, step=64)

@@ -118,7 +118,8 @@ class KeptBlocks(Dense):
         per_tile = tiles.panels if across else TILE_ROWS // pattern.block
         band = 2 * _BAND if across else _BAND  # Each band's rows may end in a tile that is half empty.
         pattern, slots = (pattern.transposed() if across else pattern).ordered(band)
-        run, place = pattern.runs(band, per_tile) if per_tile > 1 else (jnp.arange(len(slots)), jnp.zeros_like(slots))
+        index = lax.iota(jnp.int32, pattern.capacity)
+        run, place = pattern.runs(band, per_tile) if per_tile > 1 else (index, jnp.zeros_like(index))
         most = min(pattern.capacity // per_tile + pattern.most_runs(band), pattern.capacity)
         tile = jnp.where(pattern.is_kept, run, most)
         # What fills out a tile multiplies the first rows, and its result is never read.
