@@ -145,8 +145,8 @@ def test_grouped_products(compile_for, recipe, rows):
     assert "cublas" not in hlo and ("cp.async.cg" in ptx) == (recipe != "bf16")
 
 
-@slow
-@pytest.mark.parametrize("recipe", [pytest.param("bf16", marks=exhaustive), "mxfp8"])
+@exhaustive  # The step of qwen3_30b_a3b has such experts too.
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
 def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
@@ -212,7 +212,7 @@ def test_packed_attention(compile_for, shape, options, kernels):
 
 
 @slow
-@pytest.mark.parametrize(("length", "precision"), [(2304, "bf16"), (2432, "mxfp8")])
+@pytest.mark.parametrize(("length", "precision"), [(2304, "bf16"), pytest.param(2432, "mxfp8", marks=exhaustive)])
 def test_block_sparse_attention(compile_for, length, precision):
     def attend(q, k, v):
         return nybble.attention(q, k, v, False, precision=precision, block_mask=q[0, ::128, 0, : length // 128] > 0)

@@ -48,8 +48,13 @@ def test_prepare_reports_each_source(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_the_quickstart_learns(process_options, tmp_path):
-    subprocess.run([*COMMAND, "train", "quickstart"], check=True, **process_options)
+@pytest.mark.parametrize(
+    "settings",
+    ["run.steps=80 validation.every=20 validation.batches=8", pytest.param("", marks=pytest.mark.exhaustive)],
+    ids=["short", "whole"],
+)
+def test_the_quickstart_learns(process_options, tmp_path, settings):
+    subprocess.run([*COMMAND, "train", "quickstart", *settings.split()], check=True, **process_options)
     losses = [row["valid_loss"] for row in rows_of(tmp_path / "runs" / "quickstart") if "valid_loss" in row]
     assert losses[-1] < losses[0] - 0.3
     assert list((tmp_path / "cache" / "nybble" / "compiled").iterdir())
