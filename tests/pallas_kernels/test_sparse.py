@@ -160,6 +160,8 @@ def test_uneven_columns_are_shared_evenly_and_the_rows_taken_in_order(grid):
     assert sorted(zip(rows, ranks, strict=True)) == list(np.ndindex(grid)) and (in_order[len(rows) :] == -1).all()
     assert np.ptp(np.bincount(np.arange(len(ranks)) % len(table), costs[ranks])) <= 1.001 * costs[0]
     assert all((np.diff(rows[ranks == rank]) == 1).all() for rank in range(grid[1]))
+    rows_in_a_turn = [len(set(turn)) for turn in table[..., 1].T]
+    assert np.mean(rows_in_a_turn) < 2 * max(2, 66 / min(grid[1], 32))
 
 
 @pytest.mark.parametrize("grid", [(64, 32), (64, 96), (128, 64), (16, 32)], ids=str)
