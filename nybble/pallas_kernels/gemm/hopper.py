@@ -23,7 +23,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.framework import folding
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm import promotion, stages
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
@@ -102,9 +101,8 @@ class _Warpgroup:
     @property
     def steps_per_span(self) -> int | None:
         """None where nothing is promoted."""
-        a = self.block.inputs.a
-        if a.data.dtype.itemsize == 1:
-            return (a.span or folding.SPAN) // self.tiles.step
+        if span := promotion.span_of(self.block.inputs.a):
+            return span // self.tiles.step
         return self.tiles.stages // self.tiles.panels if self.tiles.panels > 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:

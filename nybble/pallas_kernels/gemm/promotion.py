@@ -13,11 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nybble.framework.folding import POOL
+from nybble.framework.folding import POOL, SPAN
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand
+
+
+def span_of(a: Operand) -> int | None:
+    """The depth after which its product must be promoted. In 16 bits there is none."""
+    return (a.span or SPAN) if a.data.dtype.itemsize == 1 else None
 
 
 def with_runs_marked(b: Operand) -> Operand:

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.gemm import promotion
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
@@ -56,8 +56,7 @@ def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike) -> l
     a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
     transposed = _runs_transposed(a.rows, pattern, dtype)
     tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.span is not None)
-    span = (a.span or folding.SPAN) if a.data.dtype.itemsize == 1 else None
-    schedule = SparseDepth.plan(tiles, a.rows, b, span, transposed)
+    schedule = SparseDepth.plan(tiles, a.rows, b, promotion.span_of(a), transposed)
     out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
     operands = (b.operand, a) if transposed else (a, b.operand)
     return multiply("sparse_depth", *operands, schedule, dataclasses.replace(epilogue, transposed=transposed), out)
