@@ -5,28 +5,23 @@ import hashlib
 import json
 import signal
 import textwrap
-from pathlib import Path
 from typing import Any
 
 import jax
 
 from nybble.pallas_kernels.devices import peak_flops
-from nybble.train import dashboards, exhaustion, processes, resume, xla_flags
+from nybble.train import dashboards, exhaustion, processes, resume, run_storage, xla_flags
 from nybble.train import data as datasets
-from nybble.train.checkpoints import Checkpoints
 from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
 from nybble.train.errors import Stopped, UserError
 from nybble.train.loop import Loop, Records
 from nybble.train.metrics import MetricsLog
 from nybble.train.progress import Progress
-from nybble.train.remote_checkpoints import RemoteCheckpoints
-from nybble.train.remote_run_folder import RemoteRunFolder
-from nybble.train.run_folder import CHECKPOINTS, RunFolder
+from nybble.train.run_folder import RunFolder
 from nybble.train.sampling import continue_text
 from nybble.train.snapshots import Snapshots
 from nybble.train.step import Program
-from nybble.train.storage import Remote
 from nybble.train.watchdog import Watchdog
 
 # Machines may keep these in places of their own; the tokens are compared instead.
@@ -57,8 +52,8 @@ def _train(config: Config) -> None:
     location = config.run.dir
     with (
         Watchdog(config.run) as watchdog,
-        _folder(location) if processes.is_leader() else contextlib.nullcontext() as folder,
-        contextlib.closing(_checkpoints(location, config.checkpoint.keep)) as checkpoints,
+        run_storage.open_folder(location) if processes.is_leader() else contextlib.nullcontext() as folder,
+        contextlib.closing(run_storage.open_checkpoints(location, config)) as checkpoints,
         contextlib.ExitStack() as stack,
     ):
         if config.model.init_from is None:  # A download may take any time.
@@ -97,18 +92,6 @@ def _train(config: Config) -> None:
             "A sample:", textwrap.indent(continue_text(last, weights, "", config.log.sample_tokens), "  | "), sep="\n"
         )
     print(f"Finished {config.run.steps} steps; the run is in {location}")
-
-
-def _folder(location: Path | Remote) -> RunFolder:
-    return RemoteRunFolder(location) if isinstance(location, Remote) else RunFolder(location)
-
-
-def _checkpoints(location: Path | Remote, keep: int | None) -> Checkpoints:
-    if isinstance(location, Remote):
-        return RemoteCheckpoints(location / CHECKPOINTS, keep)
-    if not processes.all_share(location):
-        raise UserError(f"not every process sees {location}; put run.dir on a shared filesystem or on object storage")
-    return Checkpoints(location / CHECKPOINTS, keep)
 
 
 def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> None:

@@ -1,0 +1,24 @@
+"""Opens a run's folder and its checkpoints, on a disk or in a bucket."""
+
+from pathlib import Path
+
+from nybble.train import processes
+from nybble.train.checkpoints import Checkpoints
+from nybble.train.config import Config
+from nybble.train.errors import UserError
+from nybble.train.remote_checkpoints import RemoteCheckpoints
+from nybble.train.remote_run_folder import RemoteRunFolder
+from nybble.train.run_folder import CHECKPOINTS, RunFolder
+from nybble.train.storage import Remote
+
+
+def open_folder(location: Path | Remote) -> RunFolder:
+    return RemoteRunFolder(location) if isinstance(location, Remote) else RunFolder(location)
+
+
+def open_checkpoints(location: Path | Remote, config: Config) -> Checkpoints:
+    if isinstance(location, Remote):
+        return RemoteCheckpoints(location / CHECKPOINTS, config.checkpoint.keep)
+    if not processes.all_share(location):
+        raise UserError(f"not every process sees {location}; put run.dir on a shared filesystem or on object storage")
+    return Checkpoints(location / CHECKPOINTS, config.checkpoint.keep)
