@@ -13,12 +13,22 @@ import safetensors.numpy
 
 from nybble.train.errors import UserError
 
+CONFIG, GENERATION = "config.json", "generation_config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 5 * 10**9
 
 
 def read_config(model: str) -> dict[str, Any]:
-    return _read_json(_fetch(model, "config.json") or _missing(model, "config.json"))
+    return _read_json(_fetch(model, CONFIG) or _missing(model, CONFIG))
+
+
+def source_files(model: str) -> dict[str, bytes]:
+    """The model's `config.json` and, if it has one, its `generation_config.json`, by name."""
+    paths = {CONFIG: _fetch(model, CONFIG) or _missing(model, CONFIG), GENERATION: _fetch(model, GENERATION)}
+    try:
+        return {name: path.read_bytes() for name, path in paths.items() if path}
+    except OSError as error:
+        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
 class Tensors:
@@ -92,8 +102,8 @@ def _fetch(model: str, name: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(model, name))
     except Exception as error:  # The client's network errors have no common base.
         is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-        if is_absent or (name == _INDEX and isinstance(error, LocalEntryNotFoundError)):
-            return None  # Offline, an index that was never fetched cannot be told from one that does not exist.
+        if is_absent or (name in (_INDEX, GENERATION) and isinstance(error, LocalEntryNotFoundError)):
+            return None  # Offline, a file that was never fetched cannot be told from one that does not exist.
         raise UserError(
             f"{model!r} is no folder, and the Hugging Face Hub did not supply its {name}: {error}"
         ) from error
