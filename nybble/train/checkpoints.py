@@ -7,26 +7,30 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 from etils import epath
-from flax.traverse_util import unflatten_dict
+from flax.traverse_util import flatten_dict, unflatten_dict
 
 from nybble.train import processes, staging
+from nybble.train.checkpoint_files import FilesSave
 from nybble.train.checksums import checksums
 from nybble.train.errors import UserError
 from nybble.train.files import sync
+from nybble.train.migrations import upgrade_description
 from nybble.train.storage import Remote
 
-FORMAT = 1
+FORMAT = 2
 SET_ASIDE = "set-aside"
 STEP = re.compile(r"0|[1-9][0-9]*")
+_ROUTER_BIAS = re.compile(r"buffers/.*mlp/bias")
 _UNFINISHED = ocp.utils.TMP_DIR_SUFFIX
 _NOT_THE_FILES_FAULT = jax.errors.JaxRuntimeError, MemoryError, UserError
 
@@ -59,6 +63,8 @@ class Checkpoints:
 
     def steps(self) -> list[int]:
         """Of the whole checkpoints, oldest first."""
+        if not self._folder.exists():
+            return []
         # A glob would take a folder that it cannot read for an empty one.
         return sorted(int(path.name) for path in self._folder.iterdir() if STEP.fullmatch(path.name) and path.is_dir())
 
@@ -70,13 +76,16 @@ class Checkpoints:
             staging.reserve(mesh.local_devices, sum(array.nbytes for array in arrays) // mesh.size)
             checksums(arrays)  # Which compiles them.
 
-    def save(self, step: int, state: Any, description: dict[str, Any]) -> None:
+    def save(self, step: int, state: Any, description: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
         self._wait()
         record = {"format": FORMAT, "description": description, "arrays": _signature(state)}
         record["checksums"] = _checksums(state)
+        record["files"] = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         record["sha256"] = _digest(record)
-        items = ocp.args.Composite(state=ocp.args.PyTreeSave(staging.detached(state)), record=ocp.args.JsonSave(record))
+        items = ocp.args.Composite(
+            state=ocp.args.PyTreeSave(staging.detached(state)), record=ocp.args.JsonSave(record), files=FilesSave(files)
+        )
         with self._saving():
             self._writer.save(self._folder.resolve() / str(step), args=items)
         self._pending = self._background.submit(self._complete, step)
@@ -104,10 +113,33 @@ class Checkpoints:
         """What was saved beside the state."""
         return self._record(step)["description"]
 
+    def files(self, step: int) -> dict[str, bytes]:
+        """The files that were saved with the state, by name."""
+        digests = self._record(step)["files"]
+        with self._reading(step, "files") as folder:
+            files = {name: (folder / name).read_bytes() for name in digests}
+            for name, content in files.items():
+                if hashlib.sha256(content).hexdigest() != digests[name]:
+                    raise ValueError(f"its {name} fails its checksum")
+        return files
+
     def restore(self, step: int, abstract_state: Any) -> Any:
-        """The state, sharded as `abstract_state` says, whatever mesh saved it."""
+        """The state, sharded as `abstract_state` says, whatever mesh saved it.
+
+        The MoE routers' biases start at zero if the checkpoint has none, so that a run can turn them on.
+        """
         # Orbax would cast an array of another type without a word.
         saved, wanted = self._record(step)["arrays"], _signature(abstract_state)
+        if new_biases := {name for name in wanted if name not in saved and _ROUTER_BIAS.fullmatch(name)}:
+            buffers = flatten_dict(abstract_state.buffers)
+            old = {
+                path: like for path, like in buffers.items() if "/".join(map(str, ("buffers", *path))) not in new_biases
+            }
+            state = self.restore(step, abstract_state._replace(buffers=unflatten_dict(old)))
+            zeros = {
+                path: jnp.zeros_like(like, device=like.sharding) for path, like in buffers.items() if path not in old
+            }
+            return state._replace(buffers=unflatten_dict(flatten_dict(state.buffers) | zeros))
         if differing := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
             name = differing[0]
             raise UserError(
@@ -179,11 +211,13 @@ class Checkpoints:
             # Every format seals its record in this way, so that damage cannot pass for a later format.
             if record.pop("sha256", None) != _digest(record):
                 raise ValueError("its record fails its checksum")
-        if record["format"] != FORMAT:
+        if record["format"] > FORMAT:
             raise UserError(
                 f"{self._location / str(step)} has checkpoint format {json.dumps(record['format'])}, "
-                f"and this version of nybble reads format {FORMAT}"
+                f"and this version of nybble reads formats up to {FORMAT}"
             )
+        if record["format"] < FORMAT:
+            record |= {"description": upgrade_description(record["description"], record["format"]), "files": {}}
         return record
 
     def _arrays(self, step: int, how: ocp.args.PyTreeRestore, abstract_state: Any = None) -> Any:

@@ -20,6 +20,7 @@ import jax
 import orbax.checkpoint as ocp
 
 from nybble.train import processes
+from nybble.train.checkpoint_files import FilesHandler
 from nybble.train.checkpoints import STEP, Checkpoints
 from nybble.train.errors import UserError
 from nybble.train.files import files_below
@@ -32,9 +33,9 @@ _CHUNK = re.compile(r"state/.+/\d+(\.\d+)*")
 class RemoteCheckpoints(Checkpoints):
     """The checkpoints under one prefix of a bucket."""
 
-    def __init__(self, remote: Remote, keep: int | None) -> None:
+    def __init__(self, remote: Remote, keep: int | None, read_only: bool = False) -> None:
         self._remote, self._staging = remote, tempfile.TemporaryDirectory(prefix="nybble-checkpoints-")
-        super().__init__(Path(self._staging.name), keep)
+        super().__init__(Path(self._staging.name), keep, read_only)
         self._location = remote
 
     def steps(self) -> list[int]:
@@ -56,6 +57,7 @@ class RemoteCheckpoints(Checkpoints):
             state=ocp.PyTreeCheckpointHandler(
                 use_ocdbt=False, multiprocessing_options=alone, type_handler_registry=arrays
             ),
+            files=FilesHandler(),
             record=ocp.JsonCheckpointHandler(multiprocessing_options=alone),
         )
         return ocp.AsyncCheckpointer(handler, multiprocessing_options=alone, async_options=at_once)
@@ -77,7 +79,8 @@ class RemoteCheckpoints(Checkpoints):
         try:
             remote.download(local, [name for name in names if not _CHUNK.fullmatch(name)])
             with contextlib.suppress(OSError, ValueError, LookupError, TypeError):  # The reader names the damage.
-                remote.download(local, sorted(set(_needed_chunks(local, abstract_state)).intersection(names)))
+                needed = names if abstract_state is None else set(_needed_chunks(local, abstract_state))
+                remote.download(local, [name for name in names if name in needed and _CHUNK.fullmatch(name)])
             yield local / item
         finally:
             shutil.rmtree(local)

@@ -22,3 +22,10 @@ def open_checkpoints(location: Path | Remote, config: Config) -> Checkpoints:
     if not processes.all_share(location):
         raise UserError(f"not every process sees {location}; put run.dir on a shared filesystem or on object storage")
     return Checkpoints(location / CHECKPOINTS, config.checkpoint.keep)
+
+
+def read_checkpoints(location: Path | Remote) -> Checkpoints:
+    """The checkpoints of a run that may be live, or may not exist yet. Nothing is written, moved or deleted."""
+    if isinstance(location, Remote):
+        return RemoteCheckpoints(location / CHECKPOINTS, None, read_only=True)
+    return Checkpoints(location / CHECKPOINTS, None, read_only=True)

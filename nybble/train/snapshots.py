@@ -1,6 +1,7 @@
 """A run as it stands after a step, and where it comes from: a first start, a resumed one, or a rollback."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +26,14 @@ class Snapshots:
     checkpoints: Checkpoints
     program: Program
     description: dict[str, Any]
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    """Kept in every checkpoint, by name. A name may hold one slash."""
     newest: int = 0
     """The step that a further start would resume from."""
 
     def save(self, now: Snapshot) -> None:
-        self.checkpoints.save(now.step, now.state, self.description | {"history": dataclasses.asdict(now.history)})
+        description = self.description | {"history": dataclasses.asdict(now.history)}
+        self.checkpoints.save(now.step, now.state, description, self.files)
         self.newest = now.step
 
     def resume(self, location: Path | Remote) -> tuple[Snapshot, list[str]]:
@@ -58,4 +62,5 @@ class Snapshots:
 
     def _read(self, step: int) -> Snapshot:
         history = History(**self.checkpoints.description(step)["history"])
+        self.checkpoints.files(step)  # A checkpoint whose files are damaged could not be sampled from or exported.
         return Snapshot(step, self.checkpoints.restore(step, self.program.abstract_state), history)

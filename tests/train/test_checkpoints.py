@@ -15,9 +15,11 @@ import orbax.checkpoint as ocp
 import pytest
 from jax.sharding import NamedSharding, PartitionSpec
 
-from nybble.train.checkpoints import Checkpoints
+from nybble.train.checkpoints import Checkpoints, Damaged
 from nybble.train.errors import UserError
 from nybble.train.files import files_below
+from nybble.train.run_storage import read_checkpoints
+from nybble.train.step import TrainState
 
 WEIGHTS = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -27,7 +29,7 @@ import os, pathlib, signal, sys
 
 import jax.numpy as jnp
 
-from nybble.train.checkpoints import Checkpoints
+from nybble.train.checkpoints import Checkpoints, Damaged
 
 
 def die(event, arguments):
@@ -216,3 +218,44 @@ def test_what_is_not_a_checkpoint_is_neither_counted_nor_deleted(saved):
     with opened(saved, keep=1) as checkpoints:
         checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
     assert names(saved) == ["007", "3.kept", "8", "9", "best"]
+
+
+FILES = {"tokenizer/tokenizer.json": b"\xff{}", "config.json": b""}
+
+
+def test_keeps_files_and_notices_damage_to_them(saved):
+    with opened(saved) as checkpoints:
+        checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {}, FILES)
+        checkpoints.finish()
+        assert (checkpoints.files(7), checkpoints.files(8)) == ({}, FILES)
+        (saved / "8/files/tokenizer/tokenizer.json").write_bytes(b"\xfe{}")
+        with pytest.raises(Damaged, match=r"tokenizer/tokenizer\.json fails its checksum"):
+            checkpoints.files(8)
+
+
+def test_reading_a_run_that_does_not_exist_creates_nothing(tmp_path):
+    with contextlib.closing(read_checkpoints(tmp_path / "run")) as checkpoints:
+        assert checkpoints.steps() == []
+    assert names(tmp_path) == []
+
+
+@pytest.mark.parametrize("masks", [{}, {"mask": np.ones(4, bool)}], ids=["no_buffers", "masks"])
+def test_router_biases_that_a_checkpoint_lacks_start_at_zero_and_no_other_buffer_does(tmp_path, masks):
+    def state(**more):
+        buffers = {"blocks": {0: {"mlp": masks | more}}} if masks | more else {}
+        return jax.device_put(TrainState(np.int32(7), {"w": WEIGHTS}, (), buffers), sharding(2))
+
+    def like(state):
+        return jax.tree.map(
+            lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=array.sharding), state
+        )
+
+    with opened(tmp_path) as checkpoints:
+        checkpoints.save(7, state(), {})
+        checkpoints.finish()
+        expected = state(bias=np.zeros(4, np.float32))
+        restored = checkpoints.restore(7, like(expected))
+        jax.tree.map(np.testing.assert_array_equal, restored, expected)
+        assert like(restored) == like(expected)
+        with pytest.raises(UserError, match="mlp/other: absent there"):
+            checkpoints.restore(7, like(state(other=WEIGHTS)))
