@@ -21,6 +21,7 @@ def _as_list(value: Any) -> Any:
 
 
 PathText = Annotated[str, pydantic.Field(min_length=1), pydantic.BeforeValidator(_path_as_text)]
+Name = Annotated[str, pydantic.Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 _Paths = str | list[str]
 
 
@@ -84,11 +85,19 @@ class DataConfig(Section):
     """`bytes`, a tokenizer.json, a folder that holds one, or the name of a model on the Hugging Face Hub."""
     end_token: pydantic.StrictStr | pydantic.StrictInt | None = None
     """The token, or its id, that ends each document. By default the tokenizer's own."""
+    start_token: bool = True
+    """Begin every document, prompt and chat with the tokenizer's start token, if it is one that adds such a token."""
+    encoding: str = "utf-8"
+    """The encoding of text, JSON and CSV files, by its name in Python, such as `utf-16` or `cp1252`."""
     text_field: str = "text"
-    """The JSON Lines field or Parquet column that holds a document's text. A record without it may be a
+    """The field or column that holds a document's text. A record without it may be a
     [chat, or a prompt and its completion](data.md#chats-and-completions)."""
     chat_template: PathText | None = None
     """How a chat is laid out: `chatml`, or a file with a Jinja template. By default the tokenizer's own."""
+    chat_template_kwargs: dict[Name, bool | int | float | str] = pydantic.Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: true}`. They become an export's defaults too."""
+    max_lost_answers: float = pydantic.Field(0.03, ge=0, le=1)
+    """The share of a source's answers that may be cut short or dropped because their examples exceed `seq_len`."""
     skip_bad_records: bool = False
     """Pass over records that cannot be read, and count them, rather than stop at the first."""
     seq_len: pydantic.PositiveInt = 1024
@@ -108,6 +117,15 @@ class DataConfig(Section):
         if not train:
             raise ValueError("needs at least one source")
         return train
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, encoding: str) -> str:
+        try:
+            "a".encode(encoding)
+        except LookupError as error:
+            raise ValueError(f"{encoding!r} is not a text encoding that Python knows") from error
+        return encoding
 
     @pydantic.model_validator(mode="after")
     def _check_microbatches(self) -> Self:

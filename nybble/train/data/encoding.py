@@ -46,7 +46,8 @@ def encode(
     if isinstance(first, Piece):
         yield from (_encode_text(group, tokenizer) for group in _groups(of_one_kind()))
     else:
-        examples = _lay_out(of_one_kind(), tokenizer.chat_template, name, reject)
+        own = tokenizer.templates.get("default")
+        examples = _lay_out(of_one_kind(), own and ChatTemplate(own.source, own.special_tokens), name, reject)
         yield from (_encode_examples(group, tokenizer) for group in _groups(examples))
 
 

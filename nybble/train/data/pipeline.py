@@ -12,7 +12,7 @@ from nybble.train.data.batch import Batch
 from nybble.train.data.config import RANDOM, DataConfig
 from nybble.train.data.preparation import prepare_with
 from nybble.train.data.rows import MarkedRows, Packer, RandomRows, Rows, Share, StreamRows
-from nybble.train.data.tokenizer import load_tokenizer
+from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.errors import UserError
 
 _RANDOM_BATCHES = {"train": 1 << 32, "valid": 4}
@@ -34,6 +34,7 @@ class Data:
     vocab_size: int
     fingerprint: dict[str, Any]
     valid_fingerprint: list[str]
+    tokenizer: Tokenizer
     _batch_size: int
     _train: Callable[[Share, int], Generator[Batch]]
     _valid: Callable[[Share], Generator[Batch]]
@@ -51,13 +52,19 @@ class Data:
         """Yields the validation data once, in order, with the last batch padded; or those `rows` of each batch."""
         return self._valid(self._share(rows))
 
+    def summary(self, steps: int) -> list[str]:
+        return []
+
+    def corrected(self, saved_fingerprint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+        return saved_fingerprint, []
+
     def _share(self, rows: Iterable[int] | None) -> Share:
         return Share(tuple(range(self._batch_size) if rows is None else map(int, rows)), self._batch_size)
 
 
-def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Data:
+def load(config: DataConfig, *, seed: int, vocab_size: int | None = None, tokenizer: Tokenizer | None = None) -> Data:
     """Opens the data, and first tokenises whatever the cache lacks. `vocab_size` is the model's, if the user set it."""
-    tokenizer = load_tokenizer(config.tokenizer, config.end_token, config.chat_template)
+    tokenizer = tokenizer or open_tokenizer(config)
     if vocab_size is None:
         vocab_size = tokenizer.vocab_size
     elif vocab_size < tokenizer.vocab_size:
@@ -106,7 +113,7 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None) -> Dat
         return ordered_batches(*open_split("valid", share), share)
 
     valid_fingerprint = [entry.manifest.sha256 for entry in entries["valid"]]
-    return Data(vocab_size, fingerprint, valid_fingerprint, config.batch_size, train, valid)
+    return Data(vocab_size, fingerprint, valid_fingerprint, tokenizer, config.batch_size, train, valid)
 
 
 def _cut(entry: cache.Entry, name: str, config: DataConfig) -> Rows:
@@ -123,3 +130,7 @@ def _cut(entry: cache.Entry, name: str, config: DataConfig) -> Rows:
     if not len(rows := MarkedRows(entry, config.seq_len)):
         raise UserError(f"{name}: holds a single token, so there is nothing to predict")
     return rows
+
+
+def show(config: DataConfig, count: int) -> Generator[str]:
+    yield from ()

@@ -15,7 +15,7 @@ from nybble.train.data.decoding import File
 from nybble.train.data.encoding import encode
 from nybble.train.data.files import find_files, identity
 from nybble.train.data.records import BadRecord
-from nybble.train.data.tokenizer import Tokenizer, load_tokenizer
+from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.errors import UserError
 
 _FAULTS_SHOWN = 5
@@ -46,7 +46,7 @@ class Prepared:
 
 def prepare(config: DataConfig) -> list[Prepared]:
     """Brings the cache up to date. Lists the training sources, then the validation ones; random tokens need none."""
-    return prepare_with(config, load_tokenizer(config.tokenizer, config.end_token, config.chat_template))
+    return prepare_with(config, open_tokenizer(config))
 
 
 def prepare_with(config: DataConfig, tokenizer: Tokenizer) -> list[Prepared]:
@@ -89,7 +89,7 @@ def _prepare_source(
             if stamp(path) != before:
                 raise UserError(f"{path}: changed while it was being read; start again once it is complete")
 
-    template = tokenizer.chat_template and [tokenizer.chat_template.source, tokenizer.chat_template.special_tokens]
+    template = [[each.source, each.special_tokens] for each in tokenizer.templates.values()] or None
     key = [tokenizer.identity, tokenizer.end_token, template, config.text_field, config.skip_bad_records, stamps]
     folder = cache.entry_folder(config.cache_dir, key)
     reused = cache.ensure_entry(folder, tokenizer.vocab_size, chunks, [megatron.token_file(index) for index in indices])

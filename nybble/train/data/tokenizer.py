@@ -1,142 +1,282 @@
-"""Text to token ids, as UTF-8 bytes or with a Hugging Face tokenizer."""
+"""Text to token ids, as UTF-8 bytes or with a Hugging Face tokenizer, in the way that a server will do it."""
 
-import contextlib
-import dataclasses
+import functools
 import hashlib
 import json
-import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nybble.train.data.chat import CHATML, ChatTemplate
 from nybble.train.data.config import BYTES, DataConfig
+from nybble.train.data.messages import BadValue, read_messages
+from nybble.train.data.template import ANSWER, CALL, CHATML, MARK, QUESTION, ChatTemplate, Message, TemplateFault
+from nybble.train.data.tokenizer_sources import (
+    SETTINGS,
+    SPECIFICATION,
+    parse_json,
+    parse_settings,
+    parse_templates,
+    tokenizer_files,
+)
 from nybble.train.errors import UserError
 
 # UTF-8 never uses this byte, so it can end documents without a 257th token.
 _END_BYTE = 0xFF
-_TEMPLATE_FILE = "chat_template.jinja"
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>")
+# For nearly any text, one of these stays a token of its own when it is put in front.
+_ANCHORS = ("\n", "0", "\x01")
 
 
-@dataclasses.dataclass(frozen=True)
 class Tokenizer:
-    """An encoder that adds no tokens of its own. `identity` differs whenever the ids might."""
+    """A vocabulary with its start token, end token and chat templates. `open_tokenizer` makes one.
 
-    identity: str
-    vocab_size: int
-    end_token: int
-    encode_batch: Callable[[list[str]], list[np.ndarray]]
-    decode: Callable[[list[int]], str]
-    chat_template: ChatTemplate | None
+    Attributes:
+        files: All that it was made from, apart from the config.
+        identity: Differs whenever the ids of a text might.
+        start_token: What every document, prompt and chat begins with, if anything.
+        end_token: What every document and example ends with.
+        templates: The chat templates by name, as they are trained with and exported.
+    """
+
+    def __init__(self, config: DataConfig, files: Mapping[str, bytes]) -> None:
+        self.files = dict(files)
+        self._config, self._settings = config, parse_settings(files)
+        self.special_tokens = _special_tokens(self._settings)
+        if SPECIFICATION in files:
+            specification = parse_json(files, SPECIFICATION)
+            self.identity = hashlib.sha256(json.dumps(specification).encode()).hexdigest()
+            self._encoder = _compile(specification)
+            vocabulary = self._encoder.get_vocab()
+            self.vocab_size = max(vocabulary.values(), default=-1) + 1
+            usual_end: str | int | None = None
+        else:
+            self.identity, self._encoder, self.vocab_size, usual_end = BYTES, None, 256, _END_BYTE
+            vocabulary = {chr(byte): byte for byte in range(128)}
+        end = usual_end if config.end_token is None else config.end_token
+        self.end_token = self._end_token(end, vocabulary)
+        self.start_token = self._start_token(vocabulary) if config.start_token else None
+
+    def encode_batch(self, texts: list[str]) -> list[np.ndarray]:
+        """Encodes each text as it is, with no start or end token."""
+        if self._encoder is None:
+            return [np.frombuffer(text.encode(errors="surrogateescape"), np.uint8) for text in texts]
+        try:
+            encodings = self._encoder.encode_batch(texts, add_special_tokens=False)
+        except Exception as error:  # tokenizers 0.x raises nothing narrower.
+            raise UserError(f"data.tokenizer cannot encode the text: {error}") from error
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
+
+    def encode_continuations(self, texts: list[str]) -> list[np.ndarray]:
+        """Encodes texts that follow other text, without the space that SentencePiece puts before a first word."""
+        if not self.prefixes_space:
+            return self.encode_batch(texts)
+        found: dict[int, np.ndarray] = {}
+        for anchor in (*_ANCHORS, ""):
+            waiting = [number for number in range(len(texts)) if number not in found]
+            head, *encoded = self.encode_batch([anchor, *(anchor + texts[number] for number in waiting)])
+            found |= {n: ids[len(head) :] for n, ids in zip(waiting, encoded, strict=True) if starts_with(ids, head)}
+        return [found[number] for number in range(len(texts))]
+
+    @functools.cached_property
+    def prefixes_space(self) -> bool:
+        """Whether a word has other tokens at the start of a text than further on."""
+        first, anchor, later = self.encode_batch(["a", "\n", "\na"])
+        return not np.array_equal(first, later[len(anchor) :])
+
+    def with_start(self, ids: np.ndarray) -> np.ndarray:
+        """Makes `ids` begin with exactly one start token, if the tokenizer has one."""
+        if self.start_token is None:
+            return ids
+        return np.insert(ids[np.argmax(np.append(ids != self.start_token, True)) :], 0, self.start_token)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        return self.with_start(self.encode_batch([text])[0]).tolist()
+
+    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        """Encodes a chat with the generation prompt. Like training, it takes ChatML if there is no template."""
+        try:
+            return self.encode_prompt(self.template().render(read_messages(list(messages), "messages"), to_answer=True))
+        except (BadValue, TemplateFault) as error:
+            raise UserError(str(error)) from error
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """Special tokens are left out, unless `special` is set."""
+        if self._encoder is not None:
+            return self._encoder.decode(list(ids), skip_special_tokens=not special)
+        end = _USUAL_END_TOKENS[0].encode() if special else b""
+        return bytes(ids).replace(bytes([_END_BYTE]), end).decode(errors="replace")
+
+    @functools.cached_property
+    def templates(self) -> dict[str, ChatTemplate]:
+        return {name: self._adapt(source) for name, source in parse_templates(self.files).items()}
+
+    def template(self, *, tools: bool = False) -> ChatTemplate:
+        """Chooses among named templates as transformers does. A tokenizer that has none takes ChatML."""
+        if not self.templates:
+            return self._chatml
+        name = "tool_use" if tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            raise UserError(f"the tokenizer's templates are {', '.join(self.templates)}; set data.chat_template")
+        return self.templates[name]
+
+    @functools.cached_property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """The end token, and then the added tokens with which a template closes an answer or a tool call."""
+        if self._encoder is None:
+            return (self.end_token,)
+        stops, added = [self.end_token], self._encoder.get_added_tokens_decoder()
+        for template in self.templates.values():
+            tails = [template.probe([QUESTION, answer]).partition(MARK)[2].strip() for answer in (ANSWER, CALL)]
+            after_answer, after_call = (ids.tolist() for ids in self.encode_continuations(tails))
+            if closing := [token for token in after_answer if token in added][:1]:
+                stops += closing
+                if closing[0] not in after_call:
+                    stops += [token for token in after_call[-1:] if token in added]
+        return tuple(dict.fromkeys(stops))
+
+    def save(self, folder: Path) -> None:
+        """Writes the files from which transformers and vLLM make the very tokens that this tokenizer does."""
+        specification = _byte_specification() if self._encoder is None else parse_json(self.files, SPECIFICATION)
+        specification |= {"truncation": None, "padding": None}
+        start = [] if self.start_token is None else [self.start_token]
+        if self._added_around() != (start, []):
+            specification["post_processor"] = self._post_processor()
+
+        # A model's own class would rebuild parts of the tokenizer, where this one takes tokenizer.json as it is.
+        settings = {key: value for key, value in self._settings.items() if key not in ("auto_map", "chat_template")}
+        settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "add_bos_token": bool(start), "add_eos_token": False}
+        for name, token in (("eos_token", self.end_token), ("bos_token", self.start_token)):
+            if token is not None and self.special_tokens.get(name) != self._spelling(token):
+                settings[name] = self._spelling(token)
+        named = [{"name": name, "template": template.source} for name, template in self.templates.items()]
+        if named:
+            settings["chat_template"] = named[0]["template"] if list(self.templates) == ["default"] else named
+        for file, content in ((SPECIFICATION, specification), (SETTINGS, settings)):
+            (folder / file).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+    @functools.cached_property
+    def _chatml(self) -> ChatTemplate:
+        return self._adapt(CHATML)
+
+    def _adapt(self, source: str) -> ChatTemplate:
+        """Writes all that training adds to a template into its source, so that an export renders as training did."""
+        start = "" if self.start_token is None else self._spelling(self.start_token)
+        end = bytes([self.end_token]).decode(errors="surrogateescape") if self._encoder is None else None
+        tokens = self.special_tokens | {"eos_token": end or self._spelling(self.end_token)}
+        tokens |= {"bos_token": start} if start else {}
+        # These are the tokenizer's own, even where data.end_token changes what an export calls its `eos_token`.
+        own = {"bos_token": start} | self.special_tokens
+        lines = [
+            f"{{% set {name} = {_literal(value)} %}}"
+            for name, value in own.items()
+            if name in source and tokens.get(name) != value
+        ]
+        for name, default in self._config.chat_template_kwargs.items():
+            lines.append(f"{{% set {name} = {name} | default({_literal(default)}) %}}")
+        opening = ChatTemplate("".join(lines) + source, tokens).probe([QUESTION], to_answer=True)
+        lacking = "" if opening.startswith(start) else start
+        if lines or lacking:
+            lines.append(f"{{{{ {_literal(lacking)} }}}}")
+        return ChatTemplate("".join(lines) + source, tokens)
+
+    def _spelling(self, token: int) -> str:
+        return _byte_spellings()[token] if self._encoder is None else self._encoder.id_to_token(token)
+
+    def _added_around(self) -> tuple[list[int], list[int]]:
+        """Returns the tokens that tokenizer.json's post-processor puts before a text and after it."""
+        if self._encoder is None:
+            return [], []
+        added = list(self._encoder.encode("").ids)
+        if not added:
+            return [], []
+        whole, plain = list(self._encoder.encode("a").ids), self.encode_batch(["a"])[0].tolist()
+        place = next(n for n in range(len(added), -1, -1) if whole == [*added[:n], *plain, *added[n:]])
+        return added[:place], added[place:]
+
+    def _start_token(self, vocabulary: Mapping[str, int]) -> int | None:
+        before, _ = self._added_around()
+        if len(before) > 1:
+            raise UserError(
+                f"data.tokenizer puts {len(before)} tokens before each text, but only one start token is supported; "
+                "set data.start_token=false"
+            )
+        if not before and self._settings.get("add_bos_token") is True:
+            return vocabulary.get(self.special_tokens.get("bos_token", ""))
+        return before[0] if before else None
+
+    def _post_processor(self) -> dict[str, Any] | None:
+        if self.start_token is None:
+            return None
+        name = self._spelling(self.start_token)
+        start = {"SpecialToken": {"id": name, "type_id": 0}}
+        first, second = ({"Sequence": {"id": text, "type_id": 0}} for text in "AB")
+        return {
+            "type": "TemplateProcessing",
+            "single": [start, first],
+            "pair": [start, first, start, second],
+            "special_tokens": {name: {"id": name, "ids": [self.start_token], "tokens": [name]}},
+        }
+
+    def _end_token(self, token: str | int | None, vocabulary: Mapping[str, int]) -> int:
+        if token is None:
+            names = [self.special_tokens["eos_token"]] if "eos_token" in self.special_tokens else _USUAL_END_TOKENS
+            if len(candidates := [name for name in names if name in vocabulary]) != 1:
+                found = f"it could be {' or '.join(candidates)}" if candidates else f"it has none of {', '.join(names)}"
+                raise UserError(
+                    f"data.end_token must be set, since {self._config.tokenizer} does not say which token ends a "
+                    f"document: {found}"
+                )
+            token = candidates[0]
+        token_id = vocabulary.get(token, -1) if isinstance(token, str) else token
+        if not 0 <= token_id < self.vocab_size:
+            raise UserError(f"data.end_token: {token!r} is not among the tokenizer's {self.vocab_size:,} tokens")
+        return token_id
+
+
+def open_tokenizer(config: DataConfig, files: Mapping[str, bytes] | None = None) -> Tokenizer:
+    """Opens the tokenizer that `config` names. Given its `files`, it reads neither the disk nor the Hub."""
+    return Tokenizer(config, tokenizer_files(config) if files is None else files)
 
 
 def load_tokenizer(name: str, end_token: str | int | None = None, chat_template: str | None = None) -> Tokenizer:
-    """Loads what `data.tokenizer` names. The other arguments are the `data` keys of their names."""
-    if name == BYTES:
-        vocabulary = {chr(byte): byte for byte in range(128)}
-        end = _token_id(_END_BYTE if end_token is None else end_token, vocabulary, 256)
-        return Tokenizer(
-            BYTES,
-            256,
-            end,
-            lambda texts: [np.frombuffer(text.encode(), np.uint8) for text in texts],
-            lambda ids: bytes(ids).decode(errors="replace"),
-            _chat_template(chat_template, None),
-        )
-
-    path = _locate(name)
-    specification = _read_json(path)
-    encoder = _compile(specification, path)
-    vocabulary = encoder.get_vocab()
-    vocab_size = max(vocabulary.values(), default=-1) + 1
-    if end_token is None:
-        end_token = _infer_end_token(path, vocabulary)
-
-    def encode_batch(texts: list[str]) -> list[np.ndarray]:
-        try:
-            encodings = encoder.encode_batch(texts, add_special_tokens=False)
-        except Exception as error:  # tokenizers 0.x raises nothing narrower.
-            raise UserError(f"{path}: cannot encode the text: {error}") from error
-        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
-
-    identity = hashlib.sha256(json.dumps(specification).encode()).hexdigest()
-    end = _token_id(end_token, vocabulary, vocab_size)
-    return Tokenizer(identity, vocab_size, end, encode_batch, encoder.decode, _chat_template(chat_template, path))
+    keys = {"tokenizer": name, "end_token": end_token, "chat_template": chat_template}
+    return open_tokenizer(DataConfig.model_validate({"train": "builtin:random", **keys}))
 
 
 def save_tokenizer(config: DataConfig, folder: Path) -> int:
-    """Writes the files that transformers reads, and gives the end token."""
-    tokenizer = load_tokenizer(config.tokenizer, config.end_token, config.chat_template)
-    end, settings = tokenizer.end_token, dict[str, Any]()
-    if config.tokenizer == BYTES:
-        specification = _byte_specification()
-    else:
-        specification, settings = _read_json(path := _locate(config.tokenizer)), _settings_beside(path)
-    if tokenizer.chat_template:
-        settings["chat_template"] = tokenizer.chat_template.source
-    spelling = {token_id: token for token, token_id in _compile(specification, folder).get_vocab().items()}[end]
-    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": spelling}
-    for file, content in (("tokenizer.json", specification), ("tokenizer_config.json", settings)):
-        (folder / file).write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
-    return end
+    (tokenizer := open_tokenizer(config)).save(folder)
+    return tokenizer.end_token
+
+
+def starts_with(ids: np.ndarray, head: np.ndarray) -> bool:
+    return np.array_equal(ids[: len(head)], head)
+
+
+def _literal(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _byte_spellings() -> list[str]:
+    """In GPT-2's spelling: a byte that prints stands for itself, and the others take the code points from 256 on."""
+    hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
+    return [*(chr(256 + hidden.index(n) if n in hidden else n) for n in range(_END_BYTE)), _USUAL_END_TOKENS[0]]
 
 
 def _byte_specification() -> dict[str, Any]:
-    """In GPT-2's spelling: a byte that prints stands for itself, and the others take the code points from 256 on."""
-    hidden = [byte for byte in range(256) if byte == ord(" ") or not chr(byte).isprintable()]
-    vocabulary = {chr(256 + hidden.index(byte) if byte in hidden else byte): byte for byte in range(_END_BYTE)}
     bytewise = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     return {
         "version": "1.0",
         "added_tokens": [],
         "pre_tokenizer": bytewise,
-        "model": {"type": "BPE", "vocab": vocabulary | {_USUAL_END_TOKENS[0]: _END_BYTE}, "merges": []},
+        "model": {"type": "BPE", "vocab": {name: n for n, name in enumerate(_byte_spellings())}, "merges": []},
         "decoder": bytewise,
     }
 
 
-def _locate(name: str) -> Path:
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-    if path.is_dir():
-        return path / "tokenizer.json"
-    if path.exists() or name.endswith(".json") or name.startswith((".", "/", "~")):
-        return path
-    return _download(name)
-
-
-def _download(name: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
-
-    try:
-        path = huggingface_hub.hf_hub_download(name, "tokenizer.json")
-        for optional in ("tokenizer_config.json", _TEMPLATE_FILE):  # They land beside it.
-            with contextlib.suppress(EntryNotFoundError):
-                huggingface_hub.hf_hub_download(name, optional)
-    except Exception as error:  # The client's network errors have no common base.
-        raise UserError(
-            f"data.tokenizer: {name!r} is not `{BYTES}`, a file or a folder, "
-            f"and the Hugging Face Hub did not supply it: {error}"
-        ) from error
-    return Path(path)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"data.tokenizer: {path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"data.tokenizer: {path}: not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise UserError(f"data.tokenizer: {path}: not a JSON object")
-    return content
-
-
-def _compile(specification: dict[str, Any], path: Path) -> Any:
+def _compile(specification: dict[str, Any]) -> Any:
+    """Returns the library's tokenizer, whose class depends on its version."""
     import tokenizers
 
     # Files saved for inference often ask for these, and would cut documents short or fill them with padding.
@@ -146,46 +286,12 @@ def _compile(specification: dict[str, Any], path: Path) -> Any:
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
         return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
     except Exception as error:  # tokenizers 0.x raises nothing narrower.
-        raise UserError(f"data.tokenizer: {path}: not a Hugging Face tokenizer.json: {error}") from error
+        raise UserError(f"data.tokenizer: not a Hugging Face tokenizer.json: {error}") from error
 
 
-def _settings_beside(path: Path) -> dict[str, Any]:
-    settings = path.with_name("tokenizer_config.json")
-    return _read_json(settings) if settings.exists() else {}
-
-
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in settings.items()}
-    return {name: token for name, token in tokens.items() if name.endswith("_token") and isinstance(token, str)}
-
-
-def _chat_template(choice: str | None, tokenizer: Path | None) -> ChatTemplate | None:
-    settings = _settings_beside(tokenizer) if tokenizer else {}
-    if choice is None and tokenizer and tokenizer.with_name(_TEMPLATE_FILE).exists():
-        choice = str(tokenizer.with_name(_TEMPLATE_FILE))
-    source = CHATML if choice else settings.get("chat_template")
-    if choice and choice != "chatml":
-        try:
-            source = Path(choice).expanduser().read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise UserError(f"data.chat_template is `chatml` or a file in UTF-8: {error}") from error
-    elif isinstance(source, list):
-        source = {each.get("name"): each.get("template") for each in source if isinstance(each, dict)}.get("default")
-    return ChatTemplate(source, _special_tokens(settings)) if isinstance(source, str) else None
-
-
-def _infer_end_token(path: Path, vocabulary: Mapping[str, int]) -> str:
-    declared = _special_tokens(_settings_beside(path)).get("eos_token")
-    names = [declared] if isinstance(declared, str) else _USUAL_END_TOKENS
-    candidates = [name for name in names if name in vocabulary]
-    if len(candidates) == 1:
-        return candidates[0]
-    found = f"it could be {' or '.join(candidates)}" if candidates else f"it has none of {', '.join(names)}"
-    raise UserError(f"data.end_token must be set, since {path} does not say which token ends a document: {found}")
-
-
-def _token_id(token: str | int, vocabulary: Mapping[str, int], vocab_size: int) -> int:
-    token_id = vocabulary.get(token, -1) if isinstance(token, str) else token
-    if not 0 <= token_id < vocab_size:
-        raise UserError(f"data.end_token: {token!r} is not among the tokenizer's {vocab_size:,} tokens")
-    return token_id
+def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    extra = settings.get("extra_special_tokens")
+    named = {name: token for name, token in settings.items() if name.endswith("_token")}
+    named |= extra if isinstance(extra, dict) else {}
+    tokens = {name: token.get("content") if isinstance(token, dict) else token for name, token in named.items()}
+    return {name: token for name, token in tokens.items() if isinstance(token, str)}
