@@ -25,7 +25,7 @@ import nybble
 from nybble.framework import attention_modes
 from nybble.framework.attention_modes import BLOCK
 from nybble.framework.formats import FORMATS
-from nybble.train.data.tokenizer import load_tokenizer
+from nybble.train.data import DataConfig, open_tokenizer
 
 TOKENS = 1024
 FP8 = FORMATS["fp8_per_token"]
@@ -36,7 +36,8 @@ def attention_inputs(folder: Path, text: str) -> Iterator[list[jax.Array]]:
     """Each layer's q, k, v and dO, as [heads, seq, size]."""
     config = json.loads((folder / "config.json").read_text())
     weights = jax.tree.map(jnp.float32, load_file(folder / "model.safetensors"))
-    ids = jnp.int32(load_tokenizer(str(folder), end_token=0).encode_batch([text])[0][: TOKENS + 1])
+    tokenizer = open_tokenizer(DataConfig(train="builtin:random", tokenizer=folder, end_token=0))
+    ids = jnp.int32(tokenizer.encode_batch([text])[0][: TOKENS + 1])
     heads, size = config["num_attention_heads"], config["hidden_size"] // config["num_attention_heads"]
     angles = jnp.arange(TOKENS)[:, None, None] * config["rope_theta"] ** -jnp.linspace(0, 1, size // 2, endpoint=False)
 

@@ -9,7 +9,7 @@ class Cadence:
         self._phases = set(config.precision.phases(self._last))
 
     def logs(self, step: int) -> bool:
-        return self._is_due(step, self._config.log.every) or self.validates(step)
+        return self._is_due(step, self._config.log.every) or self.validates(step) or self.measures(step)
 
     def validates(self, step: int) -> bool:
         return bool(self._config.data.valid) and self._is_due(step, self._config.validation.every)

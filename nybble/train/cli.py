@@ -8,7 +8,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from nybble.train.errors import INTERRUPTED, outcome
+from nybble.train.errors import INTERRUPTED, UserError, outcome
+from nybble.train.output import survive_lost_output
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -28,11 +29,12 @@ def _commands() -> None:
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train a model. A second start resumes from the newest checkpoint."""
     from nybble.train import job, run
-    from nybble.train.config import load_config
+    from nybble.train.config.loading import load_config_and_origin
 
+    survive_lost_output()
     try:
         with job.joined():
-            run.train(load_config(config, overrides or ()))
+            run.train(*load_config_and_origin(config, overrides or ()))
     except KeyboardInterrupt:
         print(INTERRUPTED, file=sys.stderr)
         raise
@@ -48,18 +50,26 @@ def launch(
     """Train in several processes on this machine."""
     from nybble.train.launch import launch
 
+    survive_lost_output()
     command = [sys.executable, "-m", "nybble", "train", config, *(overrides or ())]
     raise typer.Exit(launch(command, processes, restarts))
 
 
 @app.command()
-def prepare(config: ConfigName, overrides: Overrides = None) -> None:
+def prepare(
+    config: ConfigName,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="Print this many examples, with the learnt tokens marked.")] = 0,
+) -> None:
     """Tokenise a config's data into the cache, as train otherwise does when it starts."""
     from nybble.train import data
     from nybble.train.config import load_config
 
-    for summary in data.prepare(load_config(config, overrides or ()).data):
+    settings = load_config(config, overrides or ()).data
+    for summary in data.prepare(settings):
         print(summary)
+    for example in data.show(settings, show) if show else ():
+        print(example)
 
 
 @app.command("eval")
@@ -77,21 +87,29 @@ def evaluate(
 def sample(
     source: Source,
     overrides: Overrides = None,
-    prompt: Annotated[str, typer.Option(help="The text to continue.")] = "",
+    prompt: Annotated[str, typer.Option(help="The text to continue or, with --chat, the user's message.")] = "",
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template, and print the answer.")] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat, a system message.")] = None,
     tokens: Annotated[int, typer.Option(min=1, help="The most to add.")] = 200,
     temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
     top_k: Annotated[int, typer.Option(min=1, help="How many of the likeliest to draw from.")] = 40,
     seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
 ) -> None:
     """Generate text, on one device."""
-    from nybble.train.sampling import sample
+    from nybble.train import sampling
 
-    print(sample(source, overrides or [], prompt, tokens, temperature=temperature, top_k=top_k, seed=seed))
+    how = sampling.Sampling(tokens, temperature, top_k, seed)
+    if chat:
+        print(sampling.chat(source, overrides or [], prompt, system, how))
+    elif system is None:
+        print(sampling.sample(source, overrides or [], prompt, how))
+    else:
+        raise UserError("--system needs --chat")
 
 
 @app.command()
 def export(
-    run_dir: Annotated[Path, typer.Argument(help="A run's folder.")],
+    run_dir: Annotated[str, typer.Argument(help="A run's folder.")],
     out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
     dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of unquantised weights.")] = "float32",
     quantize: Annotated[
@@ -100,8 +118,9 @@ def export(
 ) -> None:
     """Write a run's newest checkpoint and its tokenizer as a model that transformers loads."""
     from nybble.train.hugging_face.export import export
+    from nybble.train.locations import parse_location
 
-    export(run_dir, out_dir, dtype, quantize)
+    export(parse_location(run_dir), out_dir, dtype, quantize)
 
 
 @app.command()
@@ -125,6 +144,7 @@ def compare(
     """Train under several recipes, or read finished runs, and write one HTML page that compares them."""
     from nybble.train import compare
 
+    survive_lost_output()
     compare.compare(sources, _listed(recipes), out)
 
 

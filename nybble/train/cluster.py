@@ -90,9 +90,26 @@ def _local_devices(method: str) -> list[int] | None:
     if gpus.visible_count() > 1:
         if method == "ompi":
             return gpus.share(_number("OMPI_COMM_WORLD_LOCAL_RANK"), _number("OMPI_COMM_WORLD_LOCAL_SIZE"))
-        if method == "slurm" and "SLURM_GPUS_PER_TASK" not in os.environ:
-            return gpus.share(_number("SLURM_LOCALID"), _slurm_tasks_on_node())
+        if method == "slurm":
+            return _slurm_devices()
     return gpus.share(0, 1)
+
+
+def _slurm_devices() -> list[int] | None:
+    """Slurm hides the other tasks' GPUs under --gpus-per-task, unless --gpu-bind=none comes with it."""
+    if not (request := os.environ.get("SLURM_GPUS_PER_TASK")):
+        return gpus.share(_number("SLURM_LOCALID"), _slurm_tasks_on_node())
+    # The request is a count, or a list of them by type, such as h100:2.
+    own = sum(map(int, re.findall(r"(?:^|[:,])(\d+)(?=,|$)", request)))
+    if (visible := gpus.visible_count()) <= own:
+        return gpus.share(0, 1)
+    if not own or _slurm_tasks_on_node() * own > visible:
+        raise UserError(
+            f"this task sees {visible} GPUs, which are neither its own (SLURM_GPUS_PER_TASK={request}) nor those of "
+            f"all the tasks on its node; add --gpu-bind=none, or choose its GPUs with {LOCAL_DEVICES}"
+        )
+    first = _number("SLURM_LOCALID") * own
+    return list(range(first, first + own))
 
 
 def _slurm_tasks_on_node() -> int:

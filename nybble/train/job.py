@@ -10,13 +10,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NoReturn
 
 import jax
 
 from nybble.pallas_kernels.private_jax import bind_cpu_collectives, coordination_client
-from nybble.train import cluster, processes
+from nybble.train import cluster, launch, output, processes
 from nybble.train.errors import CRASHED, REFUSED, outcome
 from nybble.train.watchdog import whereabouts
 
@@ -30,6 +29,7 @@ def joined() -> Iterator[None]:
 
     In a job only process 0 prints. An exception in the block is printed there, and every process exits.
     """
+    launch.stop_with_launcher()
     if (membership := cluster.detect()) is None:
         yield
         return
@@ -63,8 +63,7 @@ def _interrupt_once(*_: object) -> NoReturn:
 def _silence() -> None:
     """Our output and warnings would repeat process 0's. Those of other libraries may be about this machine."""
     logging.getLogger("nybble").setLevel(logging.ERROR)
-    with Path(os.devnull).open("w") as nowhere:
-        os.dup2(nowhere.fileno(), sys.stdout.fileno())
+    output.discard(sys.stdout)
 
 
 class _Ending:

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,8 @@ from nybble.train import cluster, gpus
 from nybble.train.errors import REFUSED
 from nybble.train.signals import PEER_IS_GONE, STOPS, handling
 
+_LIFELINE = "NYBBLE_LAUNCHER_PIPE"
+"""Names the descriptor of a pipe that only the launcher can write to, so that it closes however the launcher ends."""
 _POLL_SECONDS = 0.05
 _SECONDS_TO_FOLLOW = 2
 """After a failure: time for the others to exit of their own accord, and then again to say where they were."""
@@ -29,13 +32,17 @@ def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
         received.append(number)
         _send(children, number)
 
-    with handling(STOPS, forward):
+    lifeline, held_end = os.pipe()
+    with handling(STOPS, forward), os.fdopen(lifeline), os.fdopen(held_end, "w"):
         for restart in range(restarts + 1):
             if restart:
                 print(f"Restart {restart} of {restarts}", file=sys.stderr)
             try:
                 children.clear()
-                children.extend(subprocess.Popen(command, env=environment) for environment in _environments(count))
+                children.extend(
+                    subprocess.Popen(command, env=environment | {_LIFELINE: str(lifeline)}, pass_fds=[lifeline])
+                    for environment in _environments(count)
+                )
                 if received:  # It came before all were there to get it.
                     _send(children, received[0])
                 status = _supervise(children)
@@ -46,6 +53,17 @@ def launch(command: Sequence[str], count: int, restarts: int = 0) -> int:
             if received or status in _FINAL:
                 break
     return status
+
+
+def stop_with_launcher() -> None:
+    """If `launch` started this process, send it SIGTERM when the launcher dies, even of SIGKILL."""
+
+    def watch(lifeline: int) -> None:
+        os.read(lifeline, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if (descriptor := os.environ.pop(_LIFELINE, None)) is not None:
+        threading.Thread(target=watch, args=[int(descriptor)], name="lifeline", daemon=True).start()
 
 
 def _environments(count: int) -> list[dict[str, str]]:

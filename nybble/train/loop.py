@@ -14,7 +14,7 @@ from nybble.train.culprit import find_culprit
 from nybble.train.data import Batch, Data
 from nybble.train.dispatch import run_ahead
 from nybble.train.errors import Diverged
-from nybble.train.evaluation import validation_loss
+from nybble.train.evaluation import validate
 from nybble.train.metrics import MetricsLog
 from nybble.train.numerics import Numerics
 from nybble.train.profile import Profiler
@@ -64,6 +64,7 @@ class Loop:
         """A skipped step whose cause is yet to be sought."""
         self._spike: float | None = None
         self._cut = math.inf
+        self._first_step = self.now.step
 
     def run(self) -> None:
         with self._throughput, contextlib.closing(self._profiler), self.stops.listening():
@@ -94,7 +95,10 @@ class Loop:
     def _run_to_a_spike(self) -> None:
         with self._batches_from(self.now.step + 1) as batches:
             while self._goes_on and self._spike is None:
-                self._run_stretch(self._cadence.stretch_after(self.now.step), batches)
+                # Fetching the first results can block until all queued steps are done, which would make those seem
+                # instant. So the first step is awaited before another is dispatched.
+                steps = self._cadence.stretch_after(self.now.step)
+                self._run_stretch(steps[:1] if self.now.step == self._first_step else steps, batches)
                 if self._unexplained is not None:
                     self._explain(self._unexplained)
                 if self._skipped_in_a_row >= self.config.run.max_skipped_steps:
@@ -146,7 +150,7 @@ class Loop:
         else:
             self.now.history = self.now.history.with_loss(loss)
         numerics = self._numerics.pop(step, None)
-        if self._cadence.logs(step) or numerics or self._is_lost:
+        if self._cadence.logs(step) or self._is_lost:
             self._log(step, metrics, numerics)
         self.snapshots.checkpoints.check()
 
@@ -160,7 +164,7 @@ class Loop:
                 self.watchdog.watch(f"validating step {step}", (program, "validation"))
 
             watch()
-            values["valid_loss"] = validation_loss(program, self.now.state, self.data, self.config, watch)
+            values["valid_loss"] = validate(program, self.now.state, self.data, self.config, watch).loss
         others = {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
         if self.records:
             self.records.log.write(step, values | others | ({"numerics": numerics} if numerics else {}))

@@ -80,23 +80,23 @@ def read_rows(content: bytes, origin: object) -> list[dict[str, Any]]:
     *lines, _ = content.split(b"\n")
     rows = {number: _row(line) for number, line in enumerate(lines, start=1) if line.strip()}
     if broken := [number for number, row in rows.items() if row is None]:
-        raise _not_a_row(origin, broken[0])
+        raise UserError(f"{origin}, line {broken[0]}: not a row of metrics; mend or delete the line")
     return list(filter(None, rows.values()))
 
 
 def _end_of_step(file: BinaryIO, step: int) -> int:
-    """Where the rows up to that step end. It reads backwards, so a long run resumes as quickly as a short one."""
+    """Where the rows up to that step end. Damaged lines after them, such as a power cut leaves, are not counted.
+
+    It reads backwards, so a long run resumes as quickly as a short one.
+    """
     if not os.fstat(file.fileno()).st_size:
         return 0
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         end = content.rfind(b"\n") + 1
         while end:
             start = content.rfind(b"\n", 0, end - 1) + 1
-            if (line := content[start:end]).strip():
-                if (row := _row(line)) is None:
-                    raise _not_a_row(file.name, content[:end].count(b"\n"))
-                if row["step"] <= step:
-                    break
+            if (row := _row(content[start:end])) is not None and row["step"] <= step:
+                break
             end = start
     return end
 
@@ -107,10 +107,6 @@ def _row(line: bytes) -> dict[str, Any] | None:
     except (ValueError, KeyError, TypeError):
         return None
     return row
-
-
-def _not_a_row(origin: object, line: int) -> UserError:
-    return UserError(f"{origin}, line {line}: not a row of metrics; mend or delete the line")
 
 
 def _without_non_finite(value: Any) -> Any:

@@ -34,6 +34,11 @@ def build_schedule(config: Config) -> optax.Schedule:
     return optax.join_schedules([optax.linear_schedule(0.0, peak, max(warmup, 1)), decay], [warmup])
 
 
+def updates_made(state: optax.OptState) -> jax.Array:
+    """The optimizer's own count, which leaves skipped steps out."""
+    return optax.tree.get_all_with_path(state, "count")[0][-1]
+
+
 def build_adamw(config: Config) -> optax.GradientTransformation:
     """Its state has one structure whatever the settings, so a resumed run may change them."""
     settings = config.optimizer
@@ -67,8 +72,8 @@ class AdamW:
         return self._adamw.init(parameters)
 
     def rate(self, state: optax.OptState) -> jax.Array:
-        """Of the next update. The optimizer's own count leaves skipped steps out."""
-        return jnp.asarray(self._schedule(optax.tree.get_all_with_path(state, "count")[0][-1]))
+        """Of the next update."""
+        return jnp.asarray(self._schedule(updates_made(state)))
 
     def update(self, gradients: Gradients, parameters: Parameters, state: Any) -> tuple[Parameters, optax.OptState]:
         def apply(values: Any, survivors: Any, parameters: Any, state: Any) -> Any:

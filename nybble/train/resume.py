@@ -1,38 +1,113 @@
-"""What may change between a checkpoint and the run that resumes from it."""
+"""A run is one experiment: what may change between a checkpoint and the start that resumes from it."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any
 
 from nybble.train.config import Config
 from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
+from nybble.train.config.loading import Origin
+from nybble.train.data import Data
 from nybble.train.errors import UserError
+from nybble.train.optimizer import build_schedule
+from nybble.train.saved_run import SavedRun, Source
 from nybble.train.storage import Remote
 
-
-def describe(config: Config, fingerprint: Any) -> dict[str, Any]:
-    """The run as a checkpoint records it."""
-    return json.loads(json.dumps({"config": flatten(config), "data": fingerprint}))
+_FOLDER_KEYS = "run.dir", "run.compile_cache", "data.cache_dir"
+"""These only say where files lie."""
 
 
-def check_changes(saved: dict[str, Any], current: dict[str, Any], folder: Path | Remote) -> list[str]:
-    """Return the changes that a run can go on with, and raise for those that would make it another run."""
-    allowed: list[str] = []
-    refused: list[str] = []
-    for key, value in current["config"].items():
-        # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
-        if (before := saved["config"].get(key, value)) != value:
-            # The `data` keys are free, since a corpus may move: the fingerprint compares what batch n holds.
-            fixed = (key.startswith("model.") and key not in FREE_MODEL_KEYS) or key == "optimizer.name"
-            (refused if fixed else allowed).append(_change(key, before, value))
-    refused += _differences("the data's", saved["data"], current["data"])
-    if refused:
+def check_owner(owner: str | None, origin: Origin | None, location: Path | Remote) -> None:
+    """Two configs of one name have the same default folder, which belongs to the `owner` that started a run in it."""
+    if owner and origin and origin.has_default_dir and origin.seen_from(location) != owner:
         raise UserError(
-            f"{folder} holds a run with another model, another optimizer or other data:\n"
-            + "".join(f"- {change}\n" for change in refused)
-            + "Undo that to resume it, or choose another run.dir to start afresh."
+            f"{location} holds the run of another config ({owner}), so it is not the folder of {origin.file}.\n"
+            f"Choose another run.dir, or set run.dir={location} if this is the same run."
         )
-    return allowed
+
+
+def continuing(config: Config, saved: SavedRun) -> Config:
+    """The config, with the settings that a run keeps once it has begun."""
+    before, model = saved.config(), config.model
+    kept = {
+        "start_token": before.data.start_token and config.data.start_token,
+        "max_lost_answers": max(before.data.max_lost_answers, config.data.max_lost_answers),
+    }
+    # A router's bias is part of the trained model, so it stays when its rate goes to zero.
+    if before.model.moe.bias_rate and not model.moe.bias_rate:
+        model = model.model_copy(update={"moe": model.moe.model_copy(update={"bias": True})})
+    return config.model_copy(update={"model": model, "data": config.data.model_copy(update=kept)})
+
+
+def changed_settings(saved: SavedRun, config: Config) -> dict[str, str]:
+    """A sentence for each key whose value is not the checkpoint's."""
+    # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
+    before, after = flatten(saved.config()) | saved.settings, flatten(config)
+    # They are compared as text, since the order of precision.overrides matters.
+    changed = (key for key in after if key not in _FOLDER_KEYS and json.dumps(before[key]) != json.dumps(after[key]))
+    return {key: _change(key, before[key], after[key]) for key in changed}
+
+
+def source_of(config: Config, saved: SavedRun | None) -> Source | None:
+    """The pretrained model that the run started from. On resuming, `model.init_from` may only give it a new name."""
+    name = config.model.init_from
+    if saved is None:
+        return Source.fetch(name) if name else None
+    source, recorded = saved.source(), saved.description["source"]
+    if name is None or (source and name == source.name):
+        return source
+    named = Source.fetch(name)
+    if recorded is None or (source and source.sha256 != named.sha256):
+        _refuse(saved, [_change("model.init_from", recorded and recorded["name"], name) + ", which has other weights"])
+    return named
+
+
+def check_start(saved: SavedRun, config: Config, data: Data) -> list[str]:
+    """Return what has changed, if the run can go on with it. Raise for what would make it another experiment."""
+    changes = changed_settings(saved, config)
+    fingerprint, corrections = saved.description["data"], list[str]()
+    if saved.description.get("data_format") == 1:
+        fingerprint, corrections = data.corrected(fingerprint)
+    # The `data` keys are free, since a corpus may move: the fingerprint compares what batch n holds.
+    other_data = _differences("the data's", fingerprint, json.loads(json.dumps(data.fingerprint)))
+    if fixed := [change for key, change in changes.items() if _is_fixed(key)] + other_data:
+        _refuse(saved, fixed)
+    if saved.step >= config.run.steps:
+        differences = list(changes.values())
+        if "data.valid" not in changes and saved.description["valid"] not in (None, data.valid_fingerprint):
+            differences.append("the tokens of data.valid have changed")
+        if differences:
+            raise UserError(
+                f"{saved.location} holds a run that has already trained {saved.step} steps, with other settings:\n"
+                + "".join(f"- {difference}\n" for difference in differences)
+                + "Choose another run.dir to start a new run, or raise run.steps to train this one further."
+            )
+    return [*changes.values(), *corrections]
+
+
+def rise_of_learning_rate(saved: SavedRun, config: Config, updates: int) -> list[str]:
+    """A sentence, if the new settings lift the rate of the next update. A longer run stretches its schedule."""
+    before, after = build_schedule(saved.config()), build_schedule(config)
+    last, planned, coming = float(before(max(updates - 1, 0))), float(before(updates)), float(after(updates))
+    if coming <= max(last, planned) or math.isclose(coming, max(last, planned), rel_tol=1e-6):
+        return []
+    line = f"the learning rate rises from {last:.3g} to {coming:.3g}"
+    if config.optimizer.decay_steps is None and config.run.steps > saved.settings["run.steps"]:
+        line += ", as its schedule stretches over run.steps; optimizer.decay_steps fixes its length"
+    return [line]
+
+
+def _is_fixed(key: str) -> bool:
+    return (key.startswith("model.") and key not in FREE_MODEL_KEYS) or key == "optimizer.name"
+
+
+def _refuse(saved: SavedRun, differences: list[str]) -> None:
+    raise UserError(
+        f"{saved.location} holds a run with another model, another optimizer or other data:\n"
+        + "".join(f"- {difference}\n" for difference in differences)
+        + "Undo that to resume it, or choose another run.dir to start afresh."
+    )
 
 
 def _differences(name: str, before: Any, after: Any) -> list[str]:
@@ -47,3 +122,7 @@ def _differences(name: str, before: Any, after: Any) -> list[str]:
 
 def _change(name: str, before: Any, after: Any) -> str:
     return f"{name} was {json.dumps(before, ensure_ascii=False)} and is now {json.dumps(after, ensure_ascii=False)}"
+
+
+def check_changes(*_: object) -> list[str]:
+    return []

@@ -5,21 +5,24 @@ import hashlib
 import json
 import signal
 import textwrap
-from typing import Any
 
 import jax
 
 from nybble.pallas_kernels.devices import peak_flops
-from nybble.train import dashboards, exhaustion, processes, resume, run_storage, xla_flags
+from nybble.train import dashboards, exhaustion, gpus, processes, resume, run_storage, xla_flags
 from nybble.train import data as datasets
 from nybble.train.compile_cache import use_compile_cache
 from nybble.train.config import Config
+from nybble.train.config.keys import flatten
+from nybble.train.config.loading import Origin
 from nybble.train.errors import Stopped, UserError
 from nybble.train.loop import Loop, Records
 from nybble.train.metrics import MetricsLog
+from nybble.train.optimizer import updates_made
 from nybble.train.progress import Progress
 from nybble.train.run_folder import RunFolder
-from nybble.train.sampling import continue_text
+from nybble.train.sampling import Sampling, continue_text
+from nybble.train.saved_run import SavedRun, describe, files_to_keep
 from nybble.train.snapshots import Snapshots
 from nybble.train.step import Program
 from nybble.train.watchdog import Watchdog
@@ -28,20 +31,29 @@ from nybble.train.watchdog import Watchdog
 _LOCAL_KEYS = "data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "run.compile_cache"
 
 
-def train(config: Config) -> None:
-    """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it."""
+def train(config: Config, origin: Origin | None = None) -> None:
+    """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it.
+
+    With the config's `origin`, a default `run.dir` is kept to the config that started the run in it.
+    """
     with exhaustion.explained(config):
-        _train(config)
+        _train(config, origin)
 
 
-def _train(config: Config) -> None:
+def _train(config: Config, origin: Origin | None) -> None:
     xla_flags.apply_defaults(config.mesh)
-    cache = use_compile_cache(config.run.compile_cache)
+    gpus.refuse_cpu_fallback()
+    cache, location = use_compile_cache(config.run.compile_cache), config.run.dir
+    owner = origin and origin.seen_from(location)
+    if saved := SavedRun.newest(location):
+        resume.check_owner(saved.description["origin"], origin, location)
+        config, owner = resume.continuing(config, saved), saved.description["origin"] or owner
     # The others then find the tokens in the cache or, where each node has its own, one of each node writes them.
     with processes.leader_first():
         data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
-    description = resume.describe(config, data.fingerprint)
-    _check_processes_agree(description, data)
+    _check_processes_agree(config, data)
+    changes = resume.check_start(saved, config, data) if saved else []
+    source = resume.source_of(config, saved)
     phases = config.precision.phases(config.run.steps)
     programs = {
         first: Program(config.model_copy(update={"precision": precision}), data.vocab_size, cache=cache)
@@ -49,28 +61,36 @@ def _train(config: Config) -> None:
     }
     program = programs[1]  # They all have one mesh, and one kind of state.
 
-    location = config.run.dir
-    with (
-        Watchdog(config.run) as watchdog,
-        run_storage.open_folder(location) if processes.is_leader() else contextlib.nullcontext() as folder,
-        contextlib.closing(run_storage.open_checkpoints(location, config)) as checkpoints,
-        contextlib.ExitStack() as stack,
-    ):
-        if config.model.init_from is None:  # A download may take any time.
+    with contextlib.ExitStack() as stack:
+        watchdog = stack.enter_context(Watchdog(config.run))
+        folder = stack.enter_context(run_storage.open_folder(location)) if processes.is_leader() else None
+        if folder and folder._starts and not saved:
+            resume.check_owner(folder._starts[-1].get("config"), origin, location)
+        checkpoints = stack.enter_context(contextlib.closing(run_storage.open_checkpoints(location, config)))
+        for first in programs:
+            if first > (saved.step if saved else 0) + 1:
+                watchdog.watch(f"trying the precision that begins at step {first}")
+                exhaustion.rehearse(programs[first], config, data, first)
+        if config.model.init_from is None or saved:
             watchdog.watch("its start")
-        snapshots = Snapshots(checkpoints, program, description)
-        now, changes = snapshots.resume(location)
+        else:
+            watchdog.wait_for("downloading the model")
+        snapshots = Snapshots(checkpoints, program, describe(config, data, owner, source), files_to_keep(data, source))
+        now = snapshots.resume(location)[0]
+        if now.step > (saved.step if saved else 0):
+            raise UserError(f"another run has saved a checkpoint in {location} since this one began; start it again")
         if now.step >= config.run.steps:
             print(f"{location} has already finished, at step {now.step}. Raise run.steps to train it further.")
             return
-        if now.step:
+        if saved:
+            changes += resume.rise_of_learning_rate(saved, config, int(updates_made(now.state.optimizer)))
             print(f"Resuming {location} from step {now.step}", *changes, sep="\n  ")
         elif folder and (attempt := folder.set_aside_attempt()):
             print(f"{location} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
 
         records = None
         if folder:
-            _announce(config, programs, folder, now.step)
+            _announce(config, programs, data, folder, now.step, owner)
             copies = stack.enter_context(dashboards.opened(config, folder))
             log = stack.enter_context(contextlib.closing(MetricsLog(folder.metrics, now.step, copies)))
             records = Records(folder, log)
@@ -88,15 +108,14 @@ def _train(config: Config) -> None:
     if config.log.sample_tokens and jax.process_count() == 1:
         last = config.model_copy(update={"precision": phases[max(phases)]})
         weights = jax.device_get([loop.now.state.parameters, loop.now.state.buffers])
-        print(
-            "A sample:", textwrap.indent(continue_text(last, weights, "", config.log.sample_tokens), "  | "), sep="\n"
-        )
+        text = continue_text(last, data.tokenizer, weights, "", Sampling(config.log.sample_tokens))
+        print("A sample:", textwrap.indent(text, "  | "), sep="\n")
     print(f"Finished {config.run.steps} steps; the run is in {location}")
 
 
-def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> None:
+def _check_processes_agree(config: Config, data: datasets.Data) -> None:
     """Processes that differ would hang in a collective, or silently train on other batches."""
-    facts = {key: value for key, value in description["config"].items() if key not in _LOCAL_KEYS}
+    facts = {key: value for key, value in flatten(config).items() if key not in _LOCAL_KEYS}
     facts |= {"training data": data.fingerprint, "validation data": data.valid_fingerprint}
     digests = {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8] for name, value in facts.items()}
     first, *others = processes.gather(digests)
@@ -105,14 +124,22 @@ def _check_processes_agree(description: dict[str, Any], data: datasets.Data) -> 
             raise UserError(f"process {index} differs from process 0 in its {', '.join(differing)}")
 
 
-def _announce(config: Config, programs: dict[int, Program], folder: RunFolder, start: int) -> None:
+def _announce(
+    config: Config, programs: dict[int, Program], data: datasets.Data, folder: RunFolder, start: int, owner: str | None
+) -> None:
     """Print what will run where, and save the same with the run."""
     program, backends = programs[1], dict[str, str]()
     for first, each in programs.items():
         backends |= {name + f", from step {first}" * (first > 1): choice for name, choice in each.backends.items()}
     devices = f"{program.mesh.size} × {program.mesh.devices.flat[0].device_kind}"
     mesh, count = program.mesh_sizes, jax.process_count()
-    facts = {"devices": devices, "processes": count, "mesh": mesh, "parameters": program.parameter_count}
+    facts = {
+        "config": owner,
+        "devices": devices,
+        "processes": count,
+        "mesh": mesh,
+        "parameters": program.parameter_count,
+    }
     folder.record_start(config, start, facts | {"backends": backends, "xla_flags": xla_flags.current()})
 
     if count > 1:
@@ -124,7 +151,8 @@ def _announce(config: Config, programs: dict[int, Program], folder: RunFolder, s
     }
     rows = [*lines.items(), *backends.items()]
     width = max(len(name) for name, _ in rows)
-    print(*(f"{name:<{width}}  {text}" for name, text in rows), *program.notes, sep="\n", flush=True)
+    table = (f"{name:<{width}}  {text}" for name, text in rows)
+    print(*table, *data.summary(config.run.steps), *program.notes, sep="\n", flush=True)
 
 
 def _peak_tokens_per_s(program: Program) -> float | None:

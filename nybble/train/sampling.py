@@ -1,38 +1,66 @@
 """`nybble sample`: text from a run's newest checkpoint, or from a Hugging Face model."""
 
 import itertools
-from typing import Any
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import jax
 from flax import nnx
 
 from nybble.layers.generation import generate
-from nybble.train import trained
+from nybble.train import gpus, trained
 from nybble.train.config import Config
-from nybble.train.data.tokenizer import load_tokenizer
+from nybble.train.data.tokenizer import Tokenizer
+from nybble.train.errors import UserError
 from nybble.train.hugging_face.loading import load_weights
 from nybble.train.model import abstract_model
 
 
-def sample(source: str, overrides: list[str], prompt: str, count: int, **how: Any) -> str:
-    config, weights = trained.open_model(source, overrides)
-    return continue_text(config, weights, prompt, count, **how)
+class Sampling(NamedTuple):
+    """How many tokens to add at most, and how each is drawn."""
+
+    tokens: int
+    temperature: float = 0.8
+    top_k: int = 40
+    seed: int = 0
 
 
-def continue_text(
-    config: Config, weights: Any, prompt: str, count: int, temperature: float = 0.8, top_k: int = 40, seed: int = 0
-) -> str:
+def sample(source: str, overrides: list[str], prompt: str, sampling: Sampling) -> str:
+    """The prompt and its continuation."""
+    gpus.refuse_cpu_fallback()
+    return continue_text(*trained.open_model(source, overrides), prompt, sampling)
+
+
+def chat(source: str, overrides: list[str], prompt: str, system: str | None, sampling: Sampling) -> str:
+    """The assistant's answer to a user's message, which is laid out by the chat template."""
+    if not prompt:
+        raise UserError("--chat needs the user's message: add --prompt")
+    gpus.refuse_cpu_fallback()
+    config, tokenizer, weights = trained.open_model(source, overrides)
+    messages = [{"role": "system", "content": system}] * (system is not None) + [{"role": "user", "content": prompt}]
+    ids = tokenizer.encode_chat(messages)
+    return tokenizer.decode(_generate(config, tokenizer, weights, ids, tokenizer.stop_tokens, sampling))
+
+
+def continue_text(config: Config, tokenizer: Tokenizer, weights: Any, prompt: str, sampling: Sampling) -> str:
     """`weights` are the parameters and the buffers, or None for those of `model.init_from`.
 
     An empty prompt starts a new document, and the text stops at the end of one.
     """
-    tokenizer = load_tokenizer(config.data.tokenizer, config.data.end_token)
+    ids, end = tokenizer.encode_prompt(prompt), tokenizer.end_token
+    text = [*ids, *_generate(config, tokenizer, weights, ids or [end], [end], sampling)]
+    return tokenizer.decode(text[1:] if text[:1] == [tokenizer.start_token] else text)
+
+
+def _generate(
+    config: Config, tokenizer: Tokenizer, weights: Any, ids: list[int], stops: Collection[int], sampling: Sampling
+) -> list[int]:
     model = abstract_model(config, config.model.vocab_size or tokenizer.vocab_size)
     graph, state = nnx.split(model)
     if weights is None:
         weights = [load_weights(str(config.model.init_from), model, nnx.to_pure_dict(state))]
-    ids = tokenizer.encode_batch([prompt])[0].tolist()
     model = nnx.merge(graph, *jax.device_put(weights))
-    key, end = jax.random.key(seed), tokenizer.end_token
-    tokens = generate(model, ids or [end], count, key, temperature, top_k, tokenizer.vocab_size)
-    return tokenizer.decode([*ids, *itertools.takewhile(end.__ne__, tokens)])
+    model.eval()
+    key = jax.random.key(sampling.seed)
+    tokens = generate(model, ids, sampling.tokens, key, sampling.temperature, sampling.top_k, tokenizer.vocab_size)
+    return list(itertools.takewhile(lambda token: token not in stops, tokens))

@@ -5,16 +5,21 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
 
-STOPS = signal.SIGINT, signal.SIGTERM
+STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
+"""Each has the run save and exit."""
 PEER_IS_GONE = signal.SIGUSR2
 """Has a process say where it is, and exit."""
 
 
 @contextlib.contextmanager
 def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterator[None]:
-    """Signals belong to the main thread, so in any other they keep the handlers that they have."""
+    """Signals belong to the main thread, so in any other they keep the handlers that they have.
+
+    Under `nohup`, SIGHUP stays ignored.
+    """
     if threading.current_thread() is not threading.main_thread():
         numbers = ()
+    numbers = [each for each in numbers if not (each == signal.SIGHUP and signal.getsignal(each) == signal.SIG_IGN)]
     previous = {number: signal.signal(number, lambda number, _: handler(number)) for number in numbers}
     try:
         yield

@@ -29,6 +29,7 @@ NOT_IN_THE_STEP = (
     *("checkpoint.", "log.", "validation."),
     *("run.dir", "run.seed", "run.compile_cache"),
     *("data.train", "data.valid", "data.tokenizer", "data.cache_dir"),
+    *("data.start_token", "data.encoding", "data.chat_template_kwargs", "data.max_lost_answers"),
 )
 """Keys and sections of the config. Any other is taken to matter."""
 

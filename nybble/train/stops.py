@@ -1,4 +1,4 @@
-"""Turns SIGTERM or Ctrl-C, sent to any process of a job, into one step after which they all stop.
+"""Turns SIGTERM, SIGHUP or Ctrl-C, sent to any process of a job, into one step after which they all stop.
 
 Steps cost no communication for this. Each process counts the steps that it has begun. After a signal, a thread in each
 freezes that count and publishes it, and all go on to the largest.
@@ -58,8 +58,10 @@ class Stops:
         if self._first_heard is None:
             self._first_heard = time.monotonic()
             self._announce(number)
-            if number == signal.SIGINT and processes.is_leader():  # A handler cannot use a buffered file.
-                os.write(2, b"Stopping after this step. Ctrl-C again ends the run without saving it.\n")
+            if number == signal.SIGINT and processes.is_leader():
+                # A handler cannot use a buffered file. The same Ctrl-C may have ended the reader of a pipe.
+                with contextlib.suppress(OSError):
+                    os.write(2, b"Stopping after this step. Ctrl-C again ends the run without saving it.\n")
         elif number == signal.SIGINT and time.monotonic() - self._first_heard > _ECHO_SECONDS:
             raise KeyboardInterrupt
 

@@ -49,6 +49,11 @@ class Watchdog:
         self._key = "hang_timeout" if program is not None and program in self._seen else "compile_timeout"
         self._seen.add(program)
 
+    def wait_for(self, activity: str) -> None:
+        """Stop the clock, for something that may take any time."""
+        global _activity
+        self._key, _activity = None, activity
+
     def _patrol(self) -> None:
         # Counting polls, where a clock would go on, lets a job that was suspended as a whole wake unharmed.
         while not self._closed.wait(_POLL_SECONDS):

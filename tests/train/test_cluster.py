@@ -1,6 +1,8 @@
 import dataclasses
 import inspect
 import os
+import subprocess
+from pathlib import Path
 from unittest import mock
 
 import jax
@@ -88,6 +90,8 @@ def test_the_method_is_always_named(join, environment, expected):
         (slurm(18, "8(x2),2", 2, 1), [4, 5, 6, 7]),
         (slurm(16, "8(x2)", 1, 7) | {"CUDA_VISIBLE_DEVICES": "7"}, [0]),
         (slurm(2, "2", 0, 1) | {"SLURM_GPUS_PER_TASK": "2", "CUDA_VISIBLE_DEVICES": "2,3"}, [0, 1]),
+        (slurm(16, "8(x2)", 1, 7) | {"SLURM_GPUS_PER_TASK": "1"}, [7]),
+        (slurm(3, "3", 0, 2) | {"SLURM_GPUS_PER_TASK": "h100:2"}, [4, 5]),
         (open_mpi(8), [1]),
         (open_mpi(1), list(range(8))),
         (EXPLICIT, list(range(8))),
@@ -111,9 +115,36 @@ def test_a_node_divides_its_gpus_among_its_processes(join, environment, expected
         (EXPLICIT | {"JAX_LOCAL_DEVICE_IDS": "all"}, "numbers between commas"),
         (JOB | slurm(2, "2", 0, 1), "NYBBLE_PROCESS_COUNT=4 contradicts SLURM_STEP_NUM_TASKS=2"),
         (EIGHT_GPUS | slurm(3, "3", 0, 2), "3 processes on this machine cannot share its 8 visible GPUs"),
+        (EIGHT_GPUS | slurm(8, "8", 0, 2) | {"SLURM_GPUS_PER_TASK": "2"}, "this task sees 8 GPUs"),
         ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "0"}, "under Open MPI 5, set NYBBLE_COORDINATOR"),
     ],
 )
 def test_faulty_settings_are_named(join, environment, message):
     with pytest.raises(UserError, match=message):
         join(environment)
+
+
+@pytest.mark.parametrize(
+    ("task", "status", "calls"),
+    [
+        ("exit 0", 0, []),
+        ("exit 1", 1, []),
+        (
+            "kill -USR1 $PPID; until [ -e calls ]; do sleep 0.01; done; sleep 0.1; echo saved >> calls; exit 143",
+            143,
+            ["scancel --signal=TERM 7", "saved", "scontrol requeue 7"],
+        ),
+    ],
+    ids=["finished", "refused", "out of time"],
+)
+def test_the_batch_script_saves_and_requeues_at_its_time_limit(tmp_path, task, status, calls):
+    """With scripts in place of Slurm's commands."""
+    recorder = 'echo "$(basename "$0") $*" >> calls'
+    for name, body in {"srun": f"sleep 0.1; {task}", "scancel": recorder, "scontrol": recorder}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script = Path(__file__).parents[2] / "examples/cluster/slurm.sbatch"
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "8"}
+    assert subprocess.run(["bash", script], cwd=tmp_path, env=environment, timeout=30).returncode == status
+    assert "#SBATCH --signal=B:USR1@" in script.read_text()
+    assert [line for path in tmp_path.glob("calls") for line in path.read_text().splitlines()] == calls

@@ -60,3 +60,14 @@ def test_faults_are_found_before_any_training(tmp_path, monkeypatch, sources, re
     with pytest.raises(UserError, match=message):
         compare(sources, recipes, tmp_path / out)
     assert not list(tmp_path.iterdir())
+
+
+def test_out_replaces_an_earlier_page_and_no_other_file(tmp_path):
+    folders = [write_run(tmp_path / "run", [5, 4, 3])]
+    (config := tmp_path / "mine.yaml").write_text("base: quickstart")
+    with pytest.raises(UserError, match=r"mine\.yaml exists and is not a page"):
+        compare(folders, None, config)
+    assert config.read_text() == "base: quickstart"
+    compare(folders, None, tmp_path / "page.html")
+    compare([write_run(tmp_path / "second", [5, 4, 3])], None, tmp_path / "page.html")
+    assert "second" in (tmp_path / "page.html").read_text()

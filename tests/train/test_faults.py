@@ -37,6 +37,30 @@ def children_of(launcher):
     return sorted(map(int, listing.stdout.split()))
 
 
+def saved_steps(folder):
+    return [int(path.name) for path in (folder / "run/checkpoints").iterdir()]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_a_signal_saves_though_nothing_reads_the_output_any_more(tmp_path, number):
+    with start([*NYBBLE, "train", *ENDLESS, "checkpoint.every=1000000"], machine(tmp_path), 4) as process:
+        read_until(process, r"step +3/")
+        process.stdout.close()
+        time.sleep(0.3)
+        process.send_signal(number)
+        assert process.wait() == 128 + number
+    assert saved_steps(tmp_path) == [rows_of(tmp_path / "run")[-1]["step"]]
+
+
+def test_workers_save_and_end_when_their_launcher_is_killed(tmp_path):
+    command = [*NYBBLE, "launch", "-n", "2", *ENDLESS, "checkpoint.every=1000000"]
+    with start(command, machine(tmp_path), 2) as launcher:
+        read_until(launcher, r"step +3/")
+        launcher.kill()
+        output = launcher.stdout.read()  # The pipe closes when the last worker has ended.
+    assert f"Stopped by SIGTERM after step {saved_steps(tmp_path)[0]}" in output
+
+
 def test_a_launched_job_outlives_a_signal_damage_a_death_and_a_hang(tmp_path):
     command = [*NYBBLE, "launch", "-n", "2", "--restarts", "2", *ENDLESS, "mesh.fsdp=4", "checkpoint.every=50"]
     command += ["run.hang_timeout=5"]

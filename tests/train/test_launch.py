@@ -52,7 +52,7 @@ def test_one_failure_ends_the_others(tmp_path, capsys, monkeypatch, failure, sta
     assert capsys.readouterr().err.startswith(said)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_signals_are_forwarded(tmp_path, number):
     script = f"""
 signal.signal({number}, lambda *_: ((folder / me).write_text("obeyed"), sys.exit(128 + {number})))

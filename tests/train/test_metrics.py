@@ -10,7 +10,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 from nybble.train.dashboards import TensorBoard
 from nybble.train.errors import UserError
-from nybble.train.metrics import MetricsLog
+from nybble.train.metrics import MetricsLog, read_rows
 
 
 def log_steps(path, start, steps, events=None, **values):
@@ -41,12 +41,13 @@ def test_resuming_leaves_each_step_once(tmp_path, torn):
     assert rows(path) == [{"step": step, "loss": 1 / step} for step in range(1, 6)]
 
 
-def test_a_damaged_row_is_named_and_kept(tmp_path):
-    path, text = tmp_path / "m", '{"step": 1}\nnotes\n{"step": 2}\n'
-    path.write_text(text)
-    with pytest.raises(UserError, match="line 2"):
-        log_steps(path, 1, [])
-    assert path.read_text() == text
+def test_a_damaged_row_does_not_stop_a_resume_and_is_named_when_read(tmp_path):
+    path = tmp_path / "m"
+    path.write_text('notes\n{"step": 1}\n\0\0\n{"step": 2}\n{"st\n')
+    log_steps(path, 1, [2])
+    assert path.read_text() == 'notes\n{"step": 1}\n{"step": 2, "loss": 0.5}\n'
+    with pytest.raises(UserError, match="line 1"):
+        read_rows(path.read_bytes(), path)
 
 
 def test_a_slow_disk_holds_up_nothing_but_a_checkpoint(tmp_path):

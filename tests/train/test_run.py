@@ -2,8 +2,11 @@
 
 import json
 import math
+import re
 import shutil
 import signal
+import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,9 +15,11 @@ import pytest
 
 from nybble.train.compare import compare
 from nybble.train.config import load_config
+from nybble.train.config.loading import load_config_and_origin
 from nybble.train.errors import Diverged, Stopped, UserError
 from nybble.train.run import train
 from nybble.train.step import Program
+from nybble.train.trained import open_run
 
 TINY = """
 run: {steps: 7}
@@ -117,14 +122,38 @@ def test_running_ahead_and_profiling_change_nothing(run, unbroken, tmp_path, mon
     assert len(starts) == 4
 
 
-def test_a_finished_run_says_so_and_stays_as_it_is(run, finished, capsys):
-    def contents():
-        return {name: (finished / name).read_bytes() for name in ("metrics.jsonl", "config.yaml", "run.json")}
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
-    before = contents()
-    run(finished, "run.steps=5")
+
+def test_a_finished_run_says_so_and_stays_as_it_is(run, finished, capsys):
+    before = contents(finished)
+    run(finished)
     assert "already finished, at step 7" in capsys.readouterr().out
-    assert contents() == before
+    assert contents(finished) == before
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("precision.recipe=nvfp4", 'precision.recipe was "bf16" and is now "nvfp4"'),
+        ("optimizer.lr=0.5", "optimizer.lr was 0.01 and is now 0.5"),
+        ("run.steps=5", "run.steps was 7 and is now 5"),
+        ("data.valid=null", "data.valid was"),
+    ],
+)
+def test_a_finished_run_refuses_other_settings(run, finished, override, expected):
+    before = contents(finished)
+    with pytest.raises(UserError, match=f"already trained 7 steps(?s:.*){expected}"):
+        run(finished, override)
+    assert contents(finished) == before
+
+
+def test_a_longer_run_says_how_far_its_learning_rate_rises(run, unbroken, finished, capsys):
+    metrics = run(finished, "run.steps=8", "optimizer.decay_steps=100")
+    before, after = metrics_of(unbroken)[7]["lr"], metrics[8]["lr"]
+    assert after > 10 * before
+    assert f"the learning rate rises from {before:.3g} to {after:.3g}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -132,10 +161,70 @@ def test_a_finished_run_says_so_and_stays_as_it_is(run, finished, capsys):
     [("model.ffn=64", "model.ffn was 32 and is now 64"), ("run.seed=1", "the data's seed was 0 and is now 1")],
 )
 def test_another_model_or_other_data_does_not_resume(run, interrupted, override, expected):
-    before = (interrupted / "metrics.jsonl").read_bytes()
+    before = contents(interrupted)
     with pytest.raises(UserError, match=expected):
         run(interrupted, override)
-    assert (interrupted / "metrics.jsonl").read_bytes() == before
+    assert contents(interrupted) == before
+
+
+@pytest.mark.parametrize("checkpoints", ["true", "false"])
+def test_a_default_folder_belongs_to_the_config_that_started_it(run, tmp_path, monkeypatch, capsys, checkpoints):
+    def start(config, *overrides):
+        train(*load_config_and_origin(config, ["data.valid=null", f"checkpoint.enabled={checkpoints}", *overrides]))
+
+    for name in ("a", "c"):
+        (tmp_path / "project" / name).mkdir(parents=True)
+        (tmp_path / "project" / name / "config.yaml").write_text(TINY)
+    monkeypatch.chdir(tmp_path / "project")
+    start("a/config.yaml", "run.steps=1")
+    monkeypatch.chdir((tmp_path / "project").rename(tmp_path / "moved"))
+    before = contents(Path("runs"))
+    with pytest.raises(UserError, match=r"runs/config holds the run of another config \(../../a/config.yaml\)"):
+        start("c/config.yaml")
+    assert contents(Path("runs")) == before
+    start(Path("a/config.yaml").absolute(), "run.steps=1")
+    assert re.search("already finished|starts over", capsys.readouterr().out)
+
+
+def test_a_router_bias_can_be_turned_on_and_is_kept_when_its_rate_returns_to_zero(run, tmp_path):
+    biases = []
+    for steps, rate in ((1, 0), (2, 0.125), (3, 0)):
+        run(tmp_path, "data.valid=null", "model.moe.experts=4", f"run.steps={steps}", f"model.moe.bias_rate={rate}")
+        biases.append(jax.tree.leaves(open_run(tmp_path).weights[1]))
+    none, (moved,), (kept,) = biases
+    assert none == [] and np.abs(moved).max() == 0.125 and (kept == moved).all()
+
+
+def test_a_later_phase_that_does_not_fit_ends_the_run_at_its_start(run, tmp_path, monkeypatch):
+    def train_step(program, *_):
+        assert any("mxfp8" in operation for operation in program.backends), "the first phase has begun"
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+    monkeypatch.setattr(Program, "train_step", train_step)
+    with pytest.raises(UserError, match=r"out of memory in the phase of precision\.schedule that begins at step 6"):
+        run(tmp_path, "precision.schedule=[{start: -2, recipe: mxfp8}]")
+
+
+def test_the_first_rate_leaves_out_no_waiting(run, tmp_path, monkeypatch):
+    """On a GPU, fetching the first step's results can block until the steps that are queued behind it have run too."""
+    done_at, train_step = [], Program.train_step
+
+    def queue(*arguments):
+        done_at.append(max([time.perf_counter(), *done_at]) + 0.1)
+        state, metrics = train_step(*arguments)
+        return state, (len(done_at) - 1, metrics)
+
+    def fetch(result):
+        index, metrics = result
+        time.sleep(0.05)
+        time.sleep(max(done_at[index or -1] - time.perf_counter(), 0))
+        return jax.device_get(metrics), time.perf_counter()
+
+    monkeypatch.setattr(Program, "train_step", queue)
+    monkeypatch.setattr(Program, "steps_ahead", 2)
+    monkeypatch.setattr("nybble.train.dispatch._fetch", fetch)
+    run(tmp_path, "run.steps=3", "log.every=3", "data.valid=null")
+    assert json.loads((tmp_path / "metrics.jsonl").read_text())["tokens_per_s"] <= 4 * 16 / 0.1
 
 
 def test_without_checkpoints_a_run_starts_over_and_keeps_its_earlier_metrics(run, unbroken, finished):
@@ -213,7 +302,7 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
     """It starts in BF16, so until its own recipe begins it is the unbroken run, which took no measurements."""
     (tmp_path / "tiny.yaml").write_text(TINY)
     schedule = "[{start: 1, recipe: bf16}, {start: -3, recipe: mine}]"
-    settings = [f"run.dir={tmp_path}", f"data.cache_dir={tmp_path}", "log.numerics_every=3"]
+    settings = [f"run.dir={tmp_path}", f"data.cache_dir={tmp_path}", "log.numerics_every=5"]
     settings += ["precision.recipes.mine={base: mxfp8, fprop: {x: mxfp4}}", f"precision.schedule={schedule}"]
     compare([str(tmp_path / "tiny.yaml"), *settings], ["bf16", "mine"], tmp_path / "page.html")
 
@@ -222,13 +311,18 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
     )
     assert [plain[step]["loss"] == row["loss"] for step, row in expected.items()] == [True] * 5
     assert [mine[step]["loss"] == row["loss"] for step, row in expected.items()] == [True] * 3 + [False] * 2
-    assert [step for step, row in mine.items() if "numerics" in row] == [6, 7]
+    assert [step for step, row in mine.items() if "numerics" in row] == [5, 7]
+    assert list(plain) == list(mine) == [2, 3, 4, 5, 6, 7]
     figures = mine[7]["numerics"]["blocks/0/mlp/up"]
     assert figures["fprop_x"]["snr_db"] < 21 and figures["fprop_w"]["snr_db"] > 30
     events = b"".join(path.read_bytes() for path in (tmp_path / "compare/mine/tensorboard").iterdir())
     assert b"numerics/blocks/0/mlp/up/wgrad_dy/underflow" in events
     page = (tmp_path / "page.html").read_text()
     assert "linear mine x4, from step 5" in page and "blocks/0/attention/qkv" in page
+
+    with pytest.raises(UserError, match=r"earlier comparison(?s:.*)optimizer\.lr was 0.01 and is now 0.02"):
+        compare([str(tmp_path / "tiny.yaml"), *settings, "optimizer.lr=0.02"], ["fp8", "bf16"], tmp_path / "page.html")
+    assert not (tmp_path / "compare/fp8").exists()
 
 
 def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):

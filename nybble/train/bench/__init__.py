@@ -21,12 +21,14 @@ from nybble.train.bench.sparse import measure_sparse
 from nybble.train.bench.steps import measure_steps
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
+from nybble.train.output import refuse_to_replace
 
 
 def bench(
     out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str] | None, rounds: int
 ) -> None:
     """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
+    refuse_to_replace(out, "a report of `nybble bench`", lambda head: head.startswith(b'{\n  "device": '))
     device = in_new_process(devices.current)
     if not (device.is_hopper or device.is_blackwell):
         raise UserError(f"nybble bench needs a Hopper or Blackwell GPU, but JAX's default device is {device.kind}.")

@@ -47,6 +47,11 @@ def render(runs: list[Run]) -> str:
     )
 
 
+def is_page(head: bytes) -> bool:
+    """Whether a file that begins so is one that `render` made."""
+    return head.startswith(b"<!doctype html>") and " · nybble</title>".encode() in head
+
+
 def _colour(index: int) -> str:
     return _COLOURS[index % len(_COLOURS)]
 

@@ -1,22 +1,41 @@
 """Merge a config's sources and check the result."""
 
+import os
 import re
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pydantic
 from pydantic_core import ErrorDetails
 
 from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, nest
 from nybble.train.config.schema import Config
-from nybble.train.config.sources import Setting, locate, read_file, read_override
+from nybble.train.config.sources import PRESETS, Setting, locate, read_file, read_override
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import read_config
 from nybble.train.hugging_face.settings import settings_of
+from nybble.train.storage import Remote
 
 PLACEHOLDER = "???"
+
+
+class Origin(NamedTuple):
+    """Where a config was read from."""
+
+    file: Path
+    has_default_dir: bool
+    """Whether `run.dir` was left to follow from the file's name."""
+
+    def seen_from(self, run_dir: Path | Remote) -> str:
+        """A name for the config that holds wherever nybble is installed, and when a whole project is moved."""
+        # The file itself may be a link whose target changes, as in a Kubernetes ConfigMap.
+        file = self.file.parent.resolve() / self.file.name
+        if file.parent == PRESETS.resolve():
+            return f"the preset {file.stem}"
+        return os.path.relpath(file, run_dir.resolve()) if isinstance(run_dir, Path) else str(file)
 
 
 def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -25,12 +44,27 @@ def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Co
     Raises:
         UserError: for any fault in them, naming the key and where it was written.
     """
-    path = locate(path_or_preset)
-    written = [Setting("run.dir", f"runs/{path.stem}", str(path)), *read_file(path)]
-    for argument in overrides:
-        written += read_override(argument)
-    settings = _merge(_with_pretrained(written))
+    return load_config_and_origin(path_or_preset, overrides)[0]
 
+
+def load_config_and_origin(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> tuple[Config, Origin]:
+    path = locate(path_or_preset)
+    written = [*read_file(path), *_read_overrides(overrides)]
+    config = _validate([Setting("run.dir", f"runs/{path.stem}", str(path)), *written], str(path))
+    return config, Origin(path, has_default_dir=all(setting.key != "run.dir" for setting in written))
+
+
+def config_from_settings(values: Mapping[str, Any], origin: str, overrides: Sequence[str] = ()) -> Config:
+    """From values by dotted key, as a checkpoint keeps them. Errors name `origin` as the place of those."""
+    return _validate([*(Setting(*entry, origin) for entry in values.items()), *_read_overrides(overrides)], origin)
+
+
+def _read_overrides(overrides: Sequence[str]) -> list[Setting]:
+    return [setting for argument in overrides for setting in read_override(argument)]
+
+
+def _validate(written: list[Setting], path: str) -> Config:
+    settings = _merge(_with_pretrained(written))
     if wanted := [setting for setting in settings.values() if setting.value == PLACEHOLDER]:
         raise UserError("\n".join(f"{setting.origin}: {_describe_missing(setting.key)}" for setting in wanted))
     try:
@@ -69,7 +103,7 @@ def _describe_missing(key: str) -> str:
     return f"{key} needs a value: add {key}=... to the command, or set it in a config file"
 
 
-def _describe(fault: ErrorDetails, settings: dict[str, Setting], path: Path) -> str:
+def _describe(fault: ErrorDetails, settings: dict[str, Setting], path: str) -> str:
     location = ".".join(map(str, fault["loc"]))
     if fault["type"] == "missing" and location in KEYS:
         return f"{path}: {_describe_missing(location)}"

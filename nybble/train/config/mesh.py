@@ -47,3 +47,7 @@ class MeshConfig(Section):
         if self.chunk_layers is not None and len(self.chunk_layers) != chunks:
             raise ValueError(f"chunk_layers has {len(self.chunk_layers)} entries, and the pipeline {chunks} chunks")
         return self
+
+    def batch_shards(self, devices: int) -> int:
+        """How many ways a batch is split, on a machine or a cluster with this many devices."""
+        return self.fsdp * (self.data or max(devices // (self.fsdp * self.tensor * self.context * self.pipeline), 1))
