@@ -6,7 +6,6 @@ from nybble.train import processes
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.config import Config
 from nybble.train.errors import UserError
-from nybble.train.remote_checkpoints import RemoteCheckpoints
 from nybble.train.remote_run_folder import RemoteRunFolder
 from nybble.train.run_folder import CHECKPOINTS, RunFolder
 from nybble.train.storage import Remote
@@ -17,15 +16,11 @@ def open_folder(location: Path | Remote) -> RunFolder:
 
 
 def open_checkpoints(location: Path | Remote, config: Config) -> Checkpoints:
-    if isinstance(location, Remote):
-        return RemoteCheckpoints(location / CHECKPOINTS, config.checkpoint.keep)
-    if not processes.all_share(location):
+    if isinstance(location, Path) and not processes.all_share(location):
         raise UserError(f"not every process sees {location}; put run.dir on a shared filesystem or on object storage")
     return Checkpoints(location / CHECKPOINTS, config.checkpoint.keep)
 
 
 def read_checkpoints(location: Path | Remote) -> Checkpoints:
     """The checkpoints of a run that may be live, or may not exist yet. Nothing is written, moved or deleted."""
-    if isinstance(location, Remote):
-        return RemoteCheckpoints(location / CHECKPOINTS, None, read_only=True)
     return Checkpoints(location / CHECKPOINTS, None, read_only=True)

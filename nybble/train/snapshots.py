@@ -52,7 +52,14 @@ class Snapshots:
         self.checkpoints.finish()
         jax.tree.map(lambda array: array.delete(), spiked.state)
         # A step's loss comes before its update, so the update at fault may be that of the step before.
-        up_to = max([spiked.step - 2, *processes.gather(self.checkpoints.steps())[0][:1]])
+        up_to = spiked.step - 2
+        if processes.is_leader():
+            steps = self.checkpoints.steps()
+            # Going back past the checkpoint at which the run once finished would set that one aside.
+            up_to = max(
+                [up_to, *steps[:1], *(step for step in steps if step > up_to and self.checkpoints.is_final(step))]
+            )
+        up_to = processes.gather(up_to)[0]
         now = self.checkpoints.recover(self._read, up_to) or self._initial()
         now.history, self.newest = spiked.history.rolled_back(now.history, spiked.step - now.step), now.step
         return now

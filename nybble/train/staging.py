@@ -32,6 +32,12 @@ def reserve(devices: list[jax.Device], bytes_each: int) -> None:
         ) from error
 
 
+def copy_to_host(arrays: list[jax.Array]) -> list[jax.Array]:
+    """Copies in pinned host memory, which are complete when this returns."""
+    on_host = [array.sharding.with_memory_kind(_PINNED) for array in arrays]
+    return jax.block_until_ready(jax.device_put(arrays, on_host, may_alias=False))
+
+
 def detached(state: Any) -> Any:
     """With copies of the arrays that are in host memory already. Orbax would write from those that the step donates."""
 

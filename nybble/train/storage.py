@@ -1,8 +1,9 @@
-"""Files and folders on object storage, reached through fsspec."""
+"""Files and folders on object storage, reached through fsspec, or through TensorStore for checkpoints and locks."""
 
 import contextlib
 import dataclasses
 import io
+import re
 from collections.abc import Buffer, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,9 +12,15 @@ from nybble.train.errors import UserError
 
 if TYPE_CHECKING:
     import fsspec
+    import tensorstore as ts
 
 _BACKENDS = {"gs": "gcsfs", "s3": "s3fs"}
 """Each scheme's library. The extra that installs it is named after the scheme."""
+_AWS_ENDPOINT = re.compile(r"https://s3(\.(?!us-gov)[\w-]+)?\.amazonaws\.com")
+_ACCESS_FAILURE = re.compile(
+    r"^(PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE|ABORTED|DEADLINE_EXCEEDED|RESOURCE_EXHAUSTED):"
+    r"|\[curl_code=|\[http_response_code='(?!404|416)"
+)
 
 
 def is_url(text: str) -> bool:
@@ -47,6 +54,29 @@ class Remote:
     @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
+
+    @property
+    def parent(self) -> Self:
+        return dataclasses.replace(self, path=self.path.rpartition("/")[0])
+
+    def kvstore(self) -> "ts.KvStore":
+        """This folder, for TensorStore, which has clients of its own."""
+        import tensorstore as ts
+
+        with reporting_failures(self):
+            return ts.KvStore.open(self.kvstore_spec()).result()
+
+    def kvstore_spec(self) -> dict[str, str]:
+        """Points TensorStore at the server that fsspec uses, in whatever way that was configured."""
+        bucket, _, prefix = f"{self.path}/".partition("/")
+        if self.scheme == "gs":
+            return {"driver": "gcs", "bucket": bucket, "path": prefix}
+        spec = {"driver": "s3", "bucket": bucket, "path": prefix}
+        with self._filesystem() as filesystem:
+            client = filesystem.s3.meta
+        if _AWS_ENDPOINT.fullmatch(client.endpoint_url):
+            return spec  # TensorStore then asks AWS for the bucket's region, which need not be the configured one.
+        return spec | {"endpoint": client.endpoint_url.rstrip("/"), "aws_region": client.region_name}
 
     def is_file(self) -> bool:
         with self._filesystem() as filesystem:
@@ -108,12 +138,6 @@ class Remote:
         with self._filesystem() as filesystem:
             filesystem.pipe_file(self.path, content)
 
-    def upload(self, folder: Path, names: list[str]) -> None:
-        """Copy these files of a local folder into this one, many at a time."""
-        if names:
-            with self._filesystem() as filesystem:
-                filesystem.put([str(folder / name) for name in names], self._paths(names))
-
     def download(self, folder: Path, names: list[str]) -> None:
         """Copy these files of this folder into a local one, many at a time."""
         if names:
@@ -131,6 +155,9 @@ class Remote:
         if names:
             with self._filesystem() as filesystem:
                 filesystem.rm(self._paths(names))
+            # S3 answers a bulk delete with a list of the objects that it has refused, which s3fs drops.
+            if left := sorted(set(names).intersection(self.files())):
+                raise UserError(f"{self}: object storage refused to delete {len(left)} objects, such as {left[0]}")
 
     def _paths(self, names: list[str]) -> list[str]:
         return [(self / name).path for name in names]
@@ -148,7 +175,7 @@ class Remote:
         except ImportError as error:
             library = _BACKENDS[self.scheme]
             raise UserError(f"{self}: needs {library}; install it, or nybble's `{self.scheme}` extra") from error
-        with _blaming(self):
+        with reporting_failures(self):
             yield filesystem_class()
 
 
@@ -168,13 +195,33 @@ class _Reader(io.RawIOBase):
         return self._file.seek(offset, whence)
 
     def readinto(self, buffer: Buffer) -> int:
-        with _blaming(self._remote):
+        with reporting_failures(self._remote):
             return self._file.readinto(buffer)
 
 
 @contextlib.contextmanager
-def _blaming(remote: Remote) -> Iterator[None]:
+def reporting_failures(remote: Remote) -> Iterator[None]:
+    """Turns a client's error into a UserError that names the object."""
     try:
         yield
+    except UserError:
+        raise
     except Exception as error:  # The clients' network and credential errors have no common base.
-        raise UserError(f"{remote}: object storage failed with {type(error).__name__}: {error}") from error
+        raise UserError(f"{remote}: object storage failed with {type(error).__name__}: {_message(error)}") from error
+
+
+def is_access_failure(error: Exception) -> bool:
+    """Whether TensorStore failed to reach a file or was denied it, which says nothing about the file's content."""
+    return bool(_ACCESS_FAILURE.search(str(error)))
+
+
+def first_cause(error: Exception) -> str:
+    """The message of the error that began a chain."""
+    while isinstance(error.__cause__, Exception):
+        error = error.__cause__
+    return _message(error) or type(error).__name__
+
+
+def _message(error: Exception) -> str:
+    """Leaves out the places in its own source, and the specification, that TensorStore appends."""
+    return re.sub(r" \[(source locations|tensorstore_spec)=.*", "", str(error), flags=re.DOTALL)

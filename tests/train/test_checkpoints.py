@@ -19,7 +19,10 @@ from nybble.train.checkpoints import Checkpoints, Damaged
 from nybble.train.errors import UserError
 from nybble.train.files import files_below
 from nybble.train.run_storage import read_checkpoints
+from nybble.train.snapshots import Snapshot, Snapshots
+from nybble.train.spikes import History
 from nybble.train.step import TrainState
+from nybble.train.storage import Remote
 
 WEIGHTS = np.arange(32, dtype=np.float32).reshape(8, 4)
 
@@ -93,7 +96,7 @@ def test_refuses_arrays_of_another_kind(saved, wanted):
 
 
 def test_refuses_a_later_format_and_does_not_take_it_for_damage(saved):
-    with mock.patch("nybble.train.checkpoints.FORMAT", 99), opened(saved) as checkpoints:
+    with mock.patch("nybble.train.checkpoints.record.FORMAT", 99), opened(saved) as checkpoints:
         checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
     with pytest.raises(UserError, match="format 99"):
         recover(saved)
@@ -124,6 +127,7 @@ def test_damage_to_any_file_is_harmless_or_goes_back_to_the_checkpoint_before(sa
                 assert f"{copy}/8 is damaged" in caplog.text
                 assert (copy / "set-aside/8" / name).read_bytes() == damage(content)
     assert answers.count(42) >= 3
+    assert {record.name for record in caplog.records} == {"nybble.train.checkpoints.manager"}
 
 
 def test_an_array_that_orbax_reads_without_complaint_fails_its_checksum(saved, tmp_path_factory):
@@ -153,6 +157,7 @@ def test_a_step_can_be_set_aside_twice_and_saved_again(saved):
     assert names(saved / "set-aside") == ["8", "8-2"]
 
 
+@pytest.mark.slow
 def test_killed_while_saving_resumes_from_the_checkpoint_before(tmp_path, pytestconfig):
     child = subprocess.run([sys.executable, "-c", KILLED_WHILE_SAVING, tmp_path], cwd=pytestconfig.rootpath)
     assert child.returncode == -signal.SIGKILL
@@ -194,11 +199,11 @@ def test_a_checkpoint_is_synced_while_the_one_before_is_still_there(saved, monke
     assert all(synced.get(path.stat().st_ino) == ["7", "8"] for path in (saved, *saved.rglob("*")))
 
 
-def test_an_interrupted_deletion_leaves_no_part_under_a_checkpoints_name(saved):
+def test_an_interrupted_deletion_is_reported_and_leaves_no_part_under_a_checkpoints_name(saved, caplog):
     with mock.patch("shutil.rmtree", side_effect=OSError(errno.EIO, "Broken")), opened(saved, keep=1) as checkpoints:
         checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
-        with pytest.raises(UserError, match="Broken"):
-            checkpoints.finish()
+        checkpoints.finish()
+        assert "Cannot delete an old checkpoint" in caplog.text and "Broken" in caplog.text
         assert checkpoints.steps() == [8]
     with opened(saved):
         assert names(saved) == ["8"]
@@ -218,6 +223,54 @@ def test_what_is_not_a_checkpoint_is_neither_counted_nor_deleted(saved):
     with opened(saved, keep=1) as checkpoints:
         checkpoints.save(8, {"w": jnp.asarray(WEIGHTS)}, {})
     assert names(saved) == ["007", "3.kept", "8", "9", "best"]
+
+
+def train(folder, steps, last, keep):
+    """Saves these steps as one start of a run would, and returns all that are then there."""
+    with opened(folder, keep) as checkpoints:
+        for step in steps:
+            checkpoints.save(
+                step, {"w": jnp.asarray(WEIGHTS)}, {"config": {"run.steps": last, "checkpoint.keep": keep}}
+            )
+        checkpoints.finish()
+        return checkpoints.steps()
+
+
+@pytest.fixture(params=["disk", "bucket"])
+def folder(request, tmp_path):
+    return tmp_path if request.param == "disk" else Remote("gs", "b/run/checkpoints")
+
+
+def test_the_checkpoints_at_which_a_run_finished_are_never_pruned(folder):
+    assert train(folder, [1, 2], last=2, keep=1) == [2]
+    assert train(folder, [3, 4], last=4, keep=1) == [2, 4]
+    assert train(folder, [5, 6], last=9, keep=1) == [2, 4, 6]
+
+
+@pytest.mark.parametrize(("earlier", "expected"), [(None, [1, 2, 4, 5]), (3, [1, 2, 4, 5]), (2, [4, 5]), (1, [4, 5])])
+def test_what_an_earlier_start_kept_by_asking_for_more_is_never_pruned(folder, earlier, expected):
+    train(folder, [1, 2], last=9, keep=earlier)
+    assert train(folder, [3, 4, 5], last=9, keep=2) == expected
+
+
+def test_a_checkpoint_is_not_pruned_while_its_record_cannot_say_whether_it_may_be(folder):
+    train(folder, [1], last=1, keep=1)
+    (folder / "1/record/metadata").write_bytes(b"")
+    assert train(folder, [2, 3], last=9, keep=1) == [1, 3]
+
+
+@pytest.mark.parametrize(("last", "expected"), [(4, 4), (9, 2)], ids=["finished", "unfinished"])
+def test_a_rollback_stops_at_the_checkpoint_where_the_run_finished(tmp_path, last, expected):
+    train(tmp_path, [2, 4], last=last, keep=3)
+    with opened(tmp_path) as checkpoints, mock.patch.object(Snapshots, "_read") as read:
+        read.side_effect = lambda step: Snapshot(step, {}, History())
+        assert Snapshots(checkpoints, None, {}).roll_back(Snapshot(5, {}, History())).step == expected
+        assert checkpoints.steps()[-1] == expected
+
+
+def test_orbax_does_not_time_a_save_out(tmp_path):
+    with mock.patch.object(ocp, "AsyncCheckpointer", autospec=True) as writer, opened(tmp_path):
+        assert writer.call_args.kwargs["timeout_secs"] > 365 * 24 * 3600
 
 
 FILES = {"tokenizer/tokenizer.json": b"\xff{}", "config.json": b""}

@@ -1,7 +1,10 @@
+"""Checkpoints in a bucket, through the real s3fs and TensorStore."""
+
 import contextlib
+import re
+import threading
 from unittest import mock
 
-import buckets
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,15 +13,21 @@ from jax.sharding import NamedSharding
 
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.errors import UserError
-from nybble.train.remote_checkpoints import RemoteCheckpoints, _needed_chunks
+from nybble.train.files import files_below
 from nybble.train.storage import Remote
 
-REMOTE = Remote.parse("s3://b/run")
 WEIGHTS = np.arange(32, dtype=np.float32).reshape(8, 4)
+FILES = {"tokenizer/tokenizer.json": b"{}"}
+DENIED = 403, "<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>"
 
 
-def opened(keep=None):
-    return contextlib.closing(RemoteCheckpoints(REMOTE, keep))
+@pytest.fixture
+def folder(s3):
+    return s3.root / "run/checkpoints"
+
+
+def opened(folder, keep=None):
+    return contextlib.closing(Checkpoints(folder, keep))
 
 
 def sharding(devices, *spec, memory_kind=None):
@@ -30,93 +39,169 @@ def abstract(memory_kind=None):
     return {"w": jax.ShapeDtypeStruct((8, 4), jnp.float32, sharding=sharding(2, None, "x", memory_kind=memory_kind))}
 
 
-def save(*steps, keep=None):
-    with opened(keep) as checkpoints:
+def save(folder, *steps, keep=None):
+    with opened(folder, keep) as checkpoints:
         for step in steps:
-            checkpoints.save(step, {"w": jax.device_put(WEIGHTS + step, sharding(4, "x"))}, {"answer": 42})
+            checkpoints.save(step, {"w": jax.device_put(WEIGHTS + step, sharding(4, "x"))}, {"answer": 42}, FILES)
         checkpoints.finish()
 
 
-@pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
-def test_state_in_host_memory_returns_there_on_another_mesh(tmp_path, remote):
-    def open_checkpoints():
-        return opened() if remote else contextlib.closing(Checkpoints(tmp_path, None))
+def recovered_step(folder):
+    """Checks the newest sound checkpoint's values."""
+    with opened(folder) as checkpoints:
+        step, state = checkpoints.recover(lambda step: (step, checkpoints.restore(step, abstract())))
+        assert (checkpoints.description(step), checkpoints.files(step)) == ({"answer": 42}, FILES)
+    np.testing.assert_array_equal(state["w"], WEIGHTS + step)
+    return step
 
-    with open_checkpoints() as checkpoints:
+
+@pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
+def test_state_in_host_memory_returns_there_on_another_mesh(folder, tmp_path, remote):
+    with opened(folder if remote else tmp_path) as checkpoints:
         state = {"w": jax.device_put(WEIGHTS, sharding(4, "x", memory_kind="pinned_host"))}
-        checkpoints.save(7, state, {"answer": 42})
+        checkpoints.save(7, state, {})
         state["w"].delete()
-    with open_checkpoints() as checkpoints:
-        assert (checkpoints.steps()[-1], checkpoints.description(7)) == (7, {"answer": 42})
+        checkpoints.finish()
         restored = checkpoints.restore(7, abstract("pinned_host"))["w"]
     np.testing.assert_array_equal(restored, WEIGHTS)
     assert restored.sharding == abstract("pinned_host")["w"].sharding
 
 
-def test_a_process_downloads_only_the_chunks_of_its_own_shards(tmp_path):
-    save(1)
-    (REMOTE / "1").download(tmp_path, ["state/w/.zarray"])
-    # Rows 3 and 4 lie in two of the four chunks of two rows.
-    leaf = mock.Mock(shape=(8, 4))
-    leaf.sharding.addressable_devices_indices_map.return_value = {"device": (slice(3, 5), slice(None))}
-    assert list(_needed_chunks(tmp_path, {"w": leaf})) == ["state/w/1.0", "state/w/2.0"]
+def test_every_type_and_placement_returns_though_the_state_is_donated_during_the_upload(s3, folder, monkeypatch):
+    monkeypatch.setattr("nybble.train.checkpoints.arrays._CHUNK_BYTES", 32)
+    values = {dtype: WEIGHTS.astype(dtype) for dtype in ("float32", "bfloat16", "float8_e4m3fn", "int8", "bool")}
+    values |= {"zeros": 0 * WEIGHTS, "scalar": np.int32(7)}
+    state = jax.device_put(values, {name: sharding(4, *["x"] * (name in ("bfloat16", "bool"))) for name in values})
+    like = jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding(2)), state)
+    donated = threading.Event()
+    with opened(folder) as checkpoints:
+        s3.intercept = lambda _: donated.wait(30) and None
+        checkpoints.save(1, state, {})
+        jax.block_until_ready(
+            jax.jit(lambda state: jax.tree.map(jnp.ones_like, state), donate_argnums=0, keep_unused=True)(state)
+        )
+        donated.set()
+        checkpoints.finish()
+        restored = checkpoints.restore(1, like)
+    for name, value in values.items():
+        np.testing.assert_array_equal(np.asarray(restored[name]), value, strict=True)
+    assert (folder / "1/state/float32").files() == [".zarray", "0.0", "1.0", "2.0", "3.0"]
+    uploads = [path for method, path in s3.requests if method == "PUT" and "/state/" in path]
+    assert len(uploads) == len(set(uploads))
 
 
-def test_keeps_the_newest_and_leaves_nothing_on_the_disk(tmp_path, monkeypatch):
+def test_keeps_the_newest_and_writes_nothing_to_the_disk(folder, tmp_path, monkeypatch):
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    save(8, 9, 10, keep=2)
-    assert REMOTE.names() == ["10", "9"]
+    monkeypatch.chdir(tmp_path)
+    save(folder, 8, 9, 10, keep=2)
+    assert folder.names() == ["10", "9"]
     assert not list(tmp_path.iterdir())
 
 
-def test_a_copy_on_a_disk_is_an_ordinary_checkpoint(tmp_path):
-    save(7)
-    REMOTE.download(tmp_path, REMOTE.files())
-    with contextlib.closing(Checkpoints(tmp_path, None)) as checkpoints:
-        np.testing.assert_array_equal(checkpoints.restore(7, abstract())["w"], WEIGHTS + 7)
+def test_a_checkpoint_can_be_copied_from_a_bucket_to_a_disk_and_the_other_way(folder, tmp_path):
+    save(folder, 7)
+    folder.download(tmp_path, folder.files())
+    assert recovered_step(tmp_path) == 7
+    save(tmp_path, 8)
+    for name in files_below(tmp_path / "8"):
+        (folder / "8" / name).write_bytes((tmp_path / "8" / name).read_bytes())
+    assert recovered_step(folder) == 8
 
 
-def test_a_failed_upload_is_reported_and_the_checkpoint_before_stays_the_newest(monkeypatch):
-    save(1)
-    pipe_file = buckets.Bucket.pipe_file
-
-    def failing(self, path, value):
-        if path.endswith("w/2.0"):
-            raise ConnectionResetError
-        pipe_file(self, path, value)
-
-    monkeypatch.setattr(buckets.Bucket, "pipe_file", failing)
-    with pytest.raises(UserError, match="s3://b/run/2: object storage failed"):
-        save(2, keep=1)
-    assert REMOTE.names() == ["1", "2"]
-    with opened() as checkpoints:
-        assert checkpoints.steps()[-1] == 1
-        np.testing.assert_array_equal(checkpoints.restore(1, abstract())["w"], WEIGHTS + 1)
-    assert REMOTE.names() == ["1"]
+def test_a_failed_upload_is_reported_and_the_checkpoint_before_stays_the_newest(s3, folder):
+    save(folder, 1)
+    s3.intercept = lambda request: request.path.endswith("w/2.0") and DENIED
+    with pytest.raises(UserError, match=f"cannot save a checkpoint in {folder}: PERMISSION_DENIED"):
+        save(folder, 2, keep=1)
+    s3.intercept = None
+    assert (folder.names(), Checkpoints(folder, None, read_only=True).steps()) == (["1", "2"], [1])
+    assert recovered_step(folder) == 1
+    assert folder.names() == ["1"]
 
 
-@pytest.mark.parametrize("finished", [0, 1])
-def test_a_checkpoint_needs_every_process(bucket, finished):
-    save(1, 2)
-    with opened() as checkpoints:
-        bucket[f"b/run/2/receipts/{finished}-of-2.done"] = bucket.pop("b/run/2/receipts/0-of-1.done")
-        assert checkpoints.steps()[-1] == 1
+@pytest.mark.parametrize("lost", ["state/w/3.0", "state/w/.zarray", "record/metadata"])
+def test_a_checkpoint_that_lacks_an_object_is_set_aside(folder, caplog, lost):
+    save(folder, 1, 2)
+    (folder / "2").delete([lost])
+    files = (folder / "2").files()
+    assert recovered_step(folder) == 1
+    assert f"{folder}/2 is damaged" in caplog.text
+    assert (folder.names(), (folder / "set-aside/2").files()) == (["1", "set-aside"], files)
 
 
-@pytest.mark.parametrize("lost", ["3.0", ".zarray"])
-def test_a_lost_file_is_not_read_as_zeros(bucket, caplog, lost):
-    save(1, 2)
-    del bucket[f"b/run/2/state/w/{lost}"]
-    files = (REMOTE / "2").files()
-    with opened() as checkpoints:
-        state = checkpoints.recover(lambda step: checkpoints.restore(step, abstract()))
-    np.testing.assert_array_equal(state["w"], WEIGHTS + 1)
-    assert "s3://b/run/2 is damaged" in caplog.text
-    assert (REMOTE.names(), (REMOTE / "set-aside/2").files()) == (["1", "set-aside"], files)
+@pytest.mark.parametrize(
+    "answer", [DENIED, (400, "<Error><Code>ExpiredToken</Code></Error>")], ids=["denied", "expired"]
+)
+@pytest.mark.parametrize("name", ["2/state/w/1.0", "2/record/metadata", "2/status"])
+def test_a_failure_to_reach_a_checkpoint_is_not_taken_for_damage(s3, folder, name, answer):
+    save(folder, 1, 2)
+    s3.intercept = lambda request: request.path.endswith(name) and answer
+    with pytest.raises(UserError, match=r"cannot read|object storage failed"):
+        recovered_step(folder)
+    s3.intercept = None
+    assert recovered_step(folder) == 2
 
 
-def test_a_folder_from_elsewhere_is_left_alone(bucket):
-    bucket["b/run/5/state/manifest.ocdbt"] = b""
-    with pytest.raises(UserError, match="s3://b/run/5 was not uploaded by nybble"):
-        opened()
-    assert REMOTE.names() == ["5"]
+def test_a_refused_delete_is_reported_and_the_run_goes_on(s3, folder, caplog):
+    def refuse(request):
+        """S3 answers a bulk delete with success, and lists the objects that it has refused."""
+        if "delete" in request.args:
+            keys = re.findall(r"<Key>.*?</Key>", request.get_data(as_text=True))
+            errors = "".join(f"<Error>{key}<Code>AccessDenied</Code></Error>" for key in keys)
+            return 200, f"<DeleteResult>{errors}</DeleteResult>"
+
+    s3.intercept = refuse
+    save(folder, 1, 2, keep=1)
+    assert f"{folder}/1: object storage refused to delete 7 objects" in caplog.text
+    assert (recovered_step(folder), folder.names()) == (2, ["1", "2"])
+    s3.intercept = None
+    assert (recovered_step(folder), folder.names()) == (2, ["2"])
+
+
+def test_empty_folders_that_outlast_a_deletion_are_not_checkpoints(folder, caplog):
+    """S3 lists an object whose key ends in a slash as an empty folder, as a hierarchical bucket lists its own."""
+    save(folder, 1, 2, keep=1)
+    for name in ("1", "1/state", "1/state/w", "1/receipts", "2", "3", "3/record"):
+        folder.kvstore()[f"{name}/"] = b""
+    assert (folder.names(), recovered_step(folder)) == (["1", "2", "3"], 2)
+    save(folder, 3, keep=1)
+    assert (recovered_step(folder), (folder / "2").files(), caplog.text) == (3, [], "")
+
+
+def test_a_folder_from_elsewhere_is_never_deleted(folder):
+    (folder / "5/theirs").write_bytes(b"")
+    save(folder, 6, 7, keep=1)
+    assert folder.names() == ["5", "7"]
+
+
+@pytest.mark.parametrize(
+    ("receipts", "is_whole"),
+    [
+        (["0-of-2.started", "0-of-2.done", "1-of-2.started", "1-of-2.done"], True),
+        (["0-of-2.started", "0-of-2.done", "1-of-2.started"], False),
+        (["1-of-2.started", "1-of-2.done"], False),
+    ],
+)
+def test_an_upload_in_format_1_needs_the_receipt_of_every_process(bucket, receipts, is_whole):
+    bucket |= {f"b/5/{name}": b"" for name in ("record/metadata", *(f"receipts/{name}" for name in receipts))}
+    assert Checkpoints(Remote("gs", "b"), None, read_only=True).steps() == [5] * is_whole
+
+
+@pytest.mark.parametrize(
+    ("url", "endpoint", "expected"),
+    [
+        ("gs://b/a/run", None, {"driver": "gcs", "path": "a/run/"}),
+        ("s3://b", "https://s3.amazonaws.com", {"driver": "s3", "path": ""}),
+        ("s3://b/run", "https://s3.eu-west-1.amazonaws.com", {"driver": "s3", "path": "run/"}),
+        (
+            "s3://b/run",
+            "https://store.example/",
+            {"driver": "s3", "path": "run/", "endpoint": "https://store.example", "aws_region": "eu-west-1"},
+        ),
+    ],
+)
+def test_tensorstore_is_sent_to_the_server_that_fsspec_uses(url, endpoint, expected):
+    """Only the specification is made. Nothing opens it."""
+    client = mock.Mock(meta=mock.Mock(endpoint_url=endpoint, region_name="eu-west-1"))
+    with mock.patch("buckets.Bucket.s3", client, create=True):
+        assert Remote.parse(url).kvstore_spec() == expected | {"bucket": "b"}

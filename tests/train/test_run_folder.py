@@ -1,10 +1,15 @@
+import contextlib
 import json
 
+import jax.numpy as jnp
 import pytest
 
+from nybble.train.checkpoints import Checkpoints
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.run_folder import RunFolder
+from nybble.train.run_storage import open_folder
+from nybble.train.storage import Remote
 
 
 def test_the_saved_config_loads_as_the_same_config(tmp_path):
@@ -42,9 +47,36 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
 )
 def test_a_foreign_folder_is_left_alone(tmp_path, name, content, expected):
     (tmp_path / name).write_text(content)
+    (tmp_path / "checkpoints/100/record").mkdir(parents=True)
+    (tmp_path / "checkpoints/100/record/metadata").write_text('{"format": 1}')
     with pytest.raises(UserError, match=expected), RunFolder(tmp_path):
         pass
     assert (tmp_path / name).read_text() == content
+    assert {path.name for path in tmp_path.iterdir()} == {name, "checkpoints"}
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
+@pytest.mark.parametrize("content", [None, b"", b'{"format": 1, "sta', b"\xff\0", b'{"format": 1, "starts": [{}]}'])
+@pytest.mark.parametrize("name", ["run.json", "config.yaml", ".lock"])
+def test_no_lost_side_file_stops_a_start_beside_a_checkpoint(tmp_path, name, content, remote):
+    run, config = Remote("gs", "b/run") if remote else tmp_path, load_config("quickstart")
+    with open_folder(run) as folder, contextlib.closing(Checkpoints(run / "checkpoints", None)) as checkpoints:
+        folder.record_start(config, 0, {})
+        folder.metrics.write_text("rows")
+        checkpoints.save(5, {"w": jnp.zeros(2)}, {})
+    saved_config = (run / "config.yaml").read_bytes()
+    if content is None:
+        run.delete([name]) if remote else (run / name).unlink()
+    else:
+        (run / name).write_bytes(content)
+
+    with open_folder(run) as folder:
+        folder.record_start(config, 5, {})
+    steps = [start["step"] for start in json.loads((run / "run.json").read_bytes())["starts"]]
+    assert steps == ([5] if name == "run.json" else [0, 5])
+    assert ((run / "config.yaml").read_bytes(), (run / "metrics.jsonl").read_bytes()) == (saved_config, b"rows")
+    if name == "run.json":
+        assert (run / "backup-1/config.yaml").read_bytes() == saved_config
 
 
 def test_a_file_is_no_folder(tmp_path):

@@ -1,0 +1,287 @@
+"""Saves checkpoints in the background, checks them when they are read, and decides which ones stay."""
+
+import contextlib
+import itertools
+import logging
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax.traverse_util import unflatten_dict
+
+from nybble.train import processes, staging
+from nybble.train.checkpoints.arrays import read_arrays
+from nybble.train.checkpoints.bucket import BucketStore
+from nybble.train.checkpoints.disk import DiskStore
+from nybble.train.checkpoints.record import (
+    RECORD_FILE,
+    Arrays,
+    LaterFormat,
+    Record,
+    array_checksums,
+    by_name,
+    file_checksums,
+    signatures,
+)
+from nybble.train.checkpoints.store import Store
+from nybble.train.checksums import checksums
+from nybble.train.errors import UserError
+from nybble.train.storage import Remote, first_cause, is_access_failure
+
+SET_ASIDE = "set-aside"
+_ROUTER_BIAS = re.compile(r"buffers/.*mlp/bias")
+_NOT_THE_FILES_FAULT = jax.errors.JaxRuntimeError, MemoryError, UserError
+
+_log = logging.getLogger(__name__)
+
+
+class Damaged(UserError):
+    """A checkpoint cannot be read, or is not as it was written."""
+
+
+class Checkpoints:
+    """The checkpoints in one folder, each named by its step. Every process of a job must see it, and make each call.
+
+    One thread of ours completes each save, and only then prunes older checkpoints. Orbax's CheckpointManager will not
+    do: it keeps quiet about a failure until the next save, and if asked sooner, may take the save for sound and delete
+    the one before.
+    """
+
+    def __init__(self, location: Path | Remote, keep: int | None, read_only: bool = False) -> None:
+        self._location, self._keep = location, keep
+        self._store: Store = BucketStore(location) if isinstance(location, Remote) else DiskStore(location)
+        self._background = ThreadPoolExecutor(1, thread_name_prefix="checkpoints")
+        self._pending: Future[None] | None = None
+        self._protected: set[int] = set()
+        """Steps that pruning has found it must keep, whose records it need not read again."""
+        if not read_only:  # Cleaning up would delete what a live run is saving.
+            with processes.leader_first(), self._saving():
+                self._store.claim()
+                self._delete_unfinished()
+
+    def steps(self) -> list[int]:
+        """The steps of the whole checkpoints, oldest first."""
+        return self._store.steps()
+
+    def has_any(self) -> bool:
+        """Whether nybble wrote any of the checkpoints here. One process may call this alone."""
+        return any(self._settings(step) is not None for step in reversed(self.steps()))
+
+    def is_final(self, step: int) -> bool:
+        """Whether a run finished at this checkpoint. One process may call this alone."""
+        return step >= (self._settings(step) or {}).get("run.steps", math.inf)
+
+    def prepare(self, state: Any) -> None:
+        """Do now what a first save would wait for, since that one may be a preempted job's, with seconds to live."""
+        arrays = jax.tree.leaves(state)
+        mesh = arrays[0].sharding.mesh
+        if mesh.local_devices[0].platform != "cpu":
+            staging.reserve(mesh.local_devices, sum(array.nbytes for array in arrays) // mesh.size)
+            checksums(arrays)  # This compiles them.
+
+    def save(self, step: int, state: Any, description: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
+        """Copy the state off the devices, after which it may be donated, and write it in the background."""
+        self._wait()
+        record = Record.of(by_name(state), description, files)
+        with self._saving():
+            finish_saving = self._store.start_saving(step, state, record, files)
+        self._pending = self._background.submit(self._complete, finish_saving)
+
+    def recover[T](self, read: Callable[[int], T], up_to: float = math.inf) -> T | None:
+        """What `read` gives for the newest step in which it meets no damage. None if there is no checkpoint.
+
+        The checkpoints after that one are moved out of the run's way. If all are damaged, they stay.
+        """
+        steps = processes.gather(self.steps() if processes.is_leader() else None)[0]
+        candidates = [step for step in reversed(steps) if step <= up_to]
+        for step in candidates:
+            try:
+                result = read(step)
+            except Damaged as error:
+                _log.warning("%s", error)
+            else:
+                self._set_aside([later for later in steps if later > step])
+                return result
+        if candidates:
+            raise UserError(f"no checkpoint in {self._location} is sound; move them away to start the run over")
+        return None
+
+    def description(self, step: int) -> dict[str, Any]:
+        """What was saved beside the state."""
+        return self._record(step).description
+
+    def files(self, step: int) -> dict[str, bytes]:
+        """The files that were saved with the state, by name."""
+        expected = self._record(step).files
+        with self._reading(step):
+            files = {name: self._read_file(step, f"files/{name}") for name in expected}
+            if wrong := [name for name, actual in file_checksums(files).items() if actual != expected[name]]:
+                raise ValueError(f"its {wrong[0]} fails its checksum")
+        return files
+
+    def restore(self, step: int, abstract_state: Any) -> Any:
+        """The state, sharded as `abstract_state` says, whatever mesh saved it.
+
+        The MoE routers' biases start at zero if the checkpoint has none, so that a run can turn them on.
+        """
+        record, leaves = self._record(step), by_name(abstract_state)
+        stored = {
+            name: like for name, like in leaves.items() if name in record.arrays or not _ROUTER_BIAS.fullmatch(name)
+        }
+        saved, wanted = record.arrays, signatures(stored)
+        if differing := [name for name in saved | wanted if saved.get(name) != wanted.get(name)]:
+            name = differing[0]
+            raise UserError(
+                f"{self._location / str(step)} does not fit this model in {len(differing)} of its arrays, such as "
+                f"{name}: {saved.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
+            )
+        arrays = self._arrays(step, record, stored)
+        arrays |= {
+            name: jnp.zeros_like(like, device=like.sharding) for name, like in leaves.items() if name not in stored
+        }
+        return jax.tree.unflatten(jax.tree.structure(abstract_state), [arrays[name] for name in leaves])
+
+    def weights(self, step: int) -> tuple[dict[Any, Any], dict[Any, Any]]:
+        """The parameters and the buffers as NumPy arrays, without the optimizer's state."""
+        record = self._record(step)
+        names = [name for name in record.arrays if name.startswith(("parameters/", "buffers/"))]
+        arrays = self._arrays(step, record, dict.fromkeys(names))
+        paths = (tuple(int(key) if key.isdigit() else key for key in name.split("/")) for name in arrays)
+        state = unflatten_dict(dict(zip(paths, arrays.values(), strict=True)))
+        return state["parameters"], state.get("buffers", {})
+
+    def check(self) -> None:
+        """Raise if a save has failed in the background, without waiting for one that is still going."""
+        if self._pending is not None and self._pending.done():
+            self._wait()
+
+    def finish(self) -> None:
+        """Wait until the last save is whole."""
+        self._wait()
+        processes.wait_for_all()
+
+    def close(self) -> None:
+        """Wait until this process's part of the last save is in place."""
+        with self._background:
+            self._wait()
+        with self._saving():
+            self._store.close()
+
+    def _wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def _complete(self, finish_saving: Callable[[], None]) -> None:
+        with self._saving():
+            finish_saving()
+        if self._keep is not None and processes.is_leader():
+            with self._deleting():
+                self._prune(self._keep)
+
+    def _prune(self, keep: int) -> None:
+        """Delete all but the newest, except where a run finished or an earlier start asked to keep more."""
+        for step in itertools.filterfalse(self._protected.__contains__, self.steps()[:-keep]):
+            settings = self._settings(step)
+            # A checkpoint whose record cannot be read may be of either kind.
+            if settings is None or self.is_final(step) or (settings.get("checkpoint.keep", keep) or math.inf) > keep:
+                self._protected.add(step)
+            else:
+                with self._deleting():
+                    self._store.delete(step)
+
+    def _delete_unfinished(self) -> None:
+        if processes.is_leader():
+            with self._deleting():
+                self._store.delete_unfinished()
+
+    def _set_aside(self, steps: list[int]) -> None:
+        if not steps:
+            return
+        self._protected.difference_update(steps)
+        with processes.leader_first():
+            for step in steps if processes.is_leader() else ():
+                names = (f"{SET_ASIDE}/{step}" + f"-{count}" * (count > 1) for count in itertools.count(1))
+                self._store.move(step, name := next(itertools.filterfalse(self._store.exists, names)))
+                _log.warning("Checkpoint %d is kept as %s", step, self._location / name)
+            self._delete_unfinished()
+
+    def _settings(self, step: int) -> dict[str, Any] | None:
+        """The flattened config that saved a checkpoint, or None if its record is damaged or of a later format."""
+        try:
+            with self._reading_alone(step):
+                return self._read_record(step).description.get("config", {})
+        except (Damaged, LaterFormat):
+            return None
+
+    def _record(self, step: int) -> Record:
+        with self._reading(step):
+            record = self._read_record(step)
+        return record
+
+    def _read_record(self, step: int) -> Record:
+        return Record.parse(self._read_file(step, RECORD_FILE), self._location / str(step))
+
+    def _read_file(self, step: int, name: str) -> bytes:
+        if (found := self._store.open(step).read(name).result()).state != "value":
+            raise FileNotFoundError(f"it has no {name}")
+        return found.value
+
+    def _arrays(self, step: int, record: Record, wanted: Arrays) -> dict[str, Any]:
+        with self._reading(step):
+            arrays = read_arrays(self._store.open(step) / "state/", wanted)
+        if wrong := [name for name, actual in array_checksums(arrays).items() if actual != record.checksums[name]]:
+            raise self._damaged(step, f"{len(wrong)} of its arrays fail their checksums, such as {wrong[0]}")
+        return arrays
+
+    @contextlib.contextmanager
+    def _reading(self, step: int) -> Iterator[None]:
+        """If the block meets damage in any process, all of them raise Damaged."""
+        message = None
+        try:
+            with self._reading_alone(step):
+                yield
+        except Damaged as error:
+            message = str(error)
+        if message := next(filter(None, processes.gather(message)), None):
+            raise Damaged(message)
+
+    @contextlib.contextmanager
+    def _reading_alone(self, step: int) -> Iterator[None]:
+        """Tells damage from a failure to reach the files, for which no checkpoint may be set aside."""
+        try:
+            yield
+        except _NOT_THE_FILES_FAULT:
+            raise
+        except Exception as error:  # TensorStore and the parsers of what it reads fail with many types.
+            if is_access_failure(error):
+                raise UserError(f"cannot read {self._location / str(step)}: {first_cause(error)}") from error
+            raise self._damaged(step, first_cause(error)) from error
+
+    def _damaged(self, step: int, fault: str) -> Damaged:
+        return Damaged(f"{self._location / str(step)} is damaged: {fault}")
+
+    @contextlib.contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except _NOT_THE_FILES_FAULT:
+            raise
+        except Exception as error:  # Orbax and TensorStore fail with many types, plain Exception among them.
+            raise UserError(
+                f"cannot save a checkpoint in {self._location}: {first_cause(error)}\n"
+                "The earlier ones are intact, and the same command resumes from the newest."
+            ) from error
+
+    @contextlib.contextmanager
+    def _deleting(self) -> Iterator[None]:
+        """A failure to delete loses nothing, so it is reported and the run goes on."""
+        try:
+            yield
+        except (OSError, UserError) as error:
+            _log.warning("Cannot delete an old checkpoint in %s, so it still takes up room: %s", self._location, error)

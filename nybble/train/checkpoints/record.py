@@ -1,0 +1,80 @@
+"""The record in each checkpoint, by which its contents and a resumed run are checked."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+
+from nybble.train.checksums import checksums
+from nybble.train.errors import UserError
+from nybble.train.migrations import upgrade_description
+
+FORMAT = 2
+RECORD_FILE = "record/metadata"
+
+type Arrays = Mapping[str, Any]
+"""Arrays, or their shapes and types, by their paths in the state."""
+
+
+class LaterFormat(UserError):
+    """A later version of nybble wrote this checkpoint."""
+
+
+@dataclasses.dataclass
+class Record:
+    description: dict[str, Any]
+    arrays: dict[str, str]
+    """The type and shape of each array."""
+    checksums: dict[str, str]
+    files: dict[str, str]
+    """The SHA-256 of each file."""
+
+    @classmethod
+    def of(cls, arrays: Arrays, description: dict[str, Any], files: Mapping[str, bytes]) -> Self:
+        """Every process must call this, since each adds the checksums of its own shards."""
+        return cls(description, signatures(arrays), array_checksums(arrays), file_checksums(files))
+
+    @classmethod
+    def parse(cls, content: bytes, origin: object) -> Self:
+        """Brings an earlier format up to date. Raises ValueError if the content is damaged."""
+        fields = json.loads(content)
+        # Every format seals its record in this way, so that damage cannot pass for a later format.
+        if not isinstance(fields, dict) or fields.pop("sha256", None) != _digest(fields):
+            raise ValueError("its record fails its checksum")
+        if (format := fields.pop("format")) > FORMAT:
+            raise LaterFormat(
+                f"{origin} has checkpoint format {format}, and this version of nybble reads formats up to {FORMAT}"
+            )
+        if format < FORMAT:
+            fields = {"files": {}} | fields | {"description": upgrade_description(fields["description"], format)}
+        return cls(**fields)
+
+    def sealed(self) -> dict[str, Any]:
+        """The JSON value that `parse` reads."""
+        fields = {"format": FORMAT, **vars(self)}
+        return fields | {"sha256": _digest(fields)}
+
+
+def by_name(state: Any) -> dict[str, Any]:
+    """The leaves of a tree, by their paths."""
+    leaves = jax.tree.leaves_with_path(state)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): array for path, array in leaves}
+
+
+def signatures(arrays: Arrays) -> dict[str, str]:
+    return {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
+
+
+def array_checksums(arrays: Arrays) -> dict[str, str]:
+    return dict(zip(arrays, checksums(list(arrays.values())), strict=True))
+
+
+def file_checksums(files: Mapping[str, bytes]) -> dict[str, str]:
+    return {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+
+
+def _digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
