@@ -28,8 +28,8 @@ class RunConfig(Section):
     """Where the run lives and how long it lasts."""
 
     dir: Location
-    """The run's folder, on a disk or at a `gs://` or `s3://` URL; a second start in it resumes. Unless given, `runs/`
-    and the name of the config."""
+    """The run's folder, on a disk or at a `gs://` or `s3://` URL; a second start in it resumes. Unless given, it is
+    `runs/` and the name of the config, and no other config of that name may use it."""
     steps: PositiveInt = 1000
     """Optimizer steps in the whole run."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -97,7 +97,8 @@ class CheckpointConfig(Section):
     every: PositiveInt = 1000
     """Steps between checkpoints; the last step is always saved."""
     keep: PositiveInt | None = 3
-    """How many of the newest checkpoints stay; null keeps all."""
+    """How many of the newest checkpoints stay; null keeps all. One at which a run finished, or that an earlier start
+    kept under a larger value, is never deleted."""
 
 
 def _in_order(steps: tuple[int, int]) -> tuple[int, int]:
