@@ -1,8 +1,11 @@
 """What transformers makes of small models. It runs as a program, in an environment that has PyTorch.
 
-`make FOLDER` writes a random model of each family, with its logits and, as a second model, its gradients.
+`make FOLDER` writes a random model of each family, with its logits and, as a second model, its gradients. It
+also writes the family's default config.
 `read FOLDER...` writes each model's logits beside it, and what its tokenizer makes of a text.
-`unpack FOLDER...` loads quantised models, and writes the weights that compressed-tensors unpacks from each.
+`chat FOLDER` writes the tokens with which the model answers a long message.
+`unpack FOLDER...` writes the weights that compressed-tensors unpacks from each quantised model, and its global scales.
+It checks that transformers computes with those weights, whether or not it is asked to dequantise them.
 """
 
 import collections
@@ -15,7 +18,7 @@ import numpy as np
 IDS = np.random.default_rng(0).integers(0, 256, (2, 24))
 TEXT = "Grüße, world"
 _SIZES = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
-_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64}
+_SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64, "eos_token_id": 255}
 _SCALED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 16}
 _NARROW = {"moe_intermediate_size": 12, "num_experts_per_tok": 2}
 MODELS = {
@@ -31,12 +34,14 @@ MODELS = {
     "deepseek_v3": _NARROW
     | {"num_key_value_heads": 4, "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
     | {"q_lora_rank": 20, "kv_lora_rank": 12, "qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 10}
+    | {"rms_norm_eps": 1e-3}  # As in Moonlight, this is not the epsilon of the latent norms.
     | {"rope_parameters": _SCALED | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 0.7}},
 }
 
 
 def make(folder):
     for family, settings in MODELS.items():
+        AutoConfig.for_model(family).to_json_file(folder / f"{family}-defaults.json", use_diff=False)
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_SIZES | settings), dtype=torch.float32)
         biases = [buffer for name, buffer in model.named_buffers() if name.endswith("correction_bias")]
@@ -62,27 +67,50 @@ def read(*folders):
             (folder / "tokens.json").write_text(json.dumps([ids, tokenizer.decode(ids), tokenizer.eos_token_id]))
 
 
+def chat(folder):
+    model, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
+    messages = [{"role": "user", "content": "x" * 400}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    answer = model.generate(**prompt, max_new_tokens=20)[0, prompt["input_ids"].shape[1] :]
+    (folder / "answer.json").write_text(json.dumps(answer.tolist()))
+
+
 def unpack(*folders):
     from compressed_tensors import BaseCompressor, QuantizationConfig
 
     for folder in folders:
-        config = QuantizationConfig(**json.loads((folder / "config.json").read_text())["quantization_config"])
-        (scheme,), compressor = config.config_groups.values(), BaseCompressor.get_value_from_registry(config.format)
+        settings = json.loads((folder / "config.json").read_text())
+        groups = QuantizationConfig(**settings.pop("quantization_config")).config_groups.values()
+        schemes = {scheme.weights.num_bits: scheme for scheme in groups}
         modules = collections.defaultdict(dict)
         for name, tensor in load_file(folder / "model.safetensors").items():
             module, _, part = name.rpartition(".")
             modules[module][part] = tensor
-        weights = {
-            f"{name}.weight": (compressor.decompress(parts, scheme) if len(parts) > 1 else parts)["weight"].float()
-            for name, parts in modules.items()
-        }
-        save_file(weights, folder / "unpacked.safetensors")
-        how = CompressedTensorsConfig(dequantize=True)
-        model, report = AutoModelForCausalLM.from_pretrained(folder, quantization_config=how, output_loading_info=True)
-        assert not any(report.values()), report
-        for name, weight in model.state_dict().items():
-            if name in weights:  # Not so experts, which transformers fuses.
-                torch.testing.assert_close(weight.float(), weights[name], atol=0, rtol=1e-2)
+        weights, scales = {}, {}
+        for module, parts in modules.items():
+            if "weight_global_scale" in parts:
+                scales[module] = parts["weight_global_scale"]
+            if "weight_scale" in parts:
+                scheme = schemes[4 if "weight_packed" in parts else 8]
+                parts = {
+                    "weight": BaseCompressor.get_value_from_registry(scheme.format).decompress(parts, scheme)["weight"]
+                }
+            weights |= {f"{module}.{part}": tensor.float() for part, tensor in parts.items()}
+        (plain := folder / "unpacked").mkdir()
+        (plain / "config.json").write_text(json.dumps(settings))
+        save_file(weights, plain / "model.safetensors")
+        save_file(scales, folder / "global_scales.safetensors")
+
+        expected = AutoModelForCausalLM.from_pretrained(plain)
+        for how in {}, {"quantization_config": CompressedTensorsConfig(dequantize=True)}:
+            model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **how)
+            assert not any(report.values()), (folder, report)
+            assert model(torch.tensor(IDS)).logits.isfinite().all()  # The first call unpacks the weights.
+            actual = model.state_dict()
+            for name, weight in expected.state_dict().items():
+                torch.testing.assert_close(
+                    actual[name].float(), weight.float(), atol=0, rtol=1e-2, msg=f"{folder}: {name}"
+                )
 
 
 if __name__ == "__main__":
@@ -90,4 +118,4 @@ if __name__ == "__main__":
     from safetensors.torch import load_file, save_file
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
-    {"make": make, "read": read, "unpack": unpack}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    {"make": make, "read": read, "chat": chat, "unpack": unpack}[sys.argv[1]](*map(Path, sys.argv[2:]))

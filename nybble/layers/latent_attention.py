@@ -21,6 +21,7 @@ class LatentAttention(SelfAttention):
 
     Queries pass through `q_rank` numbers likewise, unless that is None. A head of q or k is `head_dim` numbers with no
     position and then `rope_dim` rotary ones; the heads of k share their rotary part. The defaults are DeepSeek-V3's.
+    `epsilon`, if given, replaces `norm_epsilon`, so that a block's latent norms can differ from its other norms.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class LatentAttention(SelfAttention):
         rope_base: float = 10_000.0,
         rope_scaling: Mapping[str, Any] | None = None,
         norm_epsilon: float = 1e-6,
+        epsilon: float | None = None,
         scale: float | None = None,
         deterministic: bool = False,
         recipe: str | Recipe = "bf16",
@@ -52,10 +54,10 @@ class LatentAttention(SelfAttention):
         super().__init__((heads, heads), (head_dim + rope_dim, value_dim), options, attention_backend, sinks=False)
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
         self.q_down = linear(width, q_rank) if q_rank else None
-        self.q_norm = RMSNorm(q_rank, epsilon=norm_epsilon) if q_rank else None
+        self.q_norm = RMSNorm(q_rank, epsilon=epsilon or norm_epsilon) if q_rank else None
         self.q_up = linear(q_rank or width, heads * (head_dim + rope_dim))
         self.kv_down = linear(width, kv_rank + rope_dim)
-        self.kv_norm = RMSNorm(kv_rank, epsilon=norm_epsilon)
+        self.kv_norm = RMSNorm(kv_rank, epsilon=epsilon or norm_epsilon)
         self.kv_up = linear(kv_rank, heads * (head_dim + value_dim))
         self.kv_down.fused, self.kv_up.fused = (kv_rank, rope_dim), (head_dim, value_dim)
         self.out = linear(heads * value_dim, width)

@@ -36,7 +36,7 @@ class Rope:
 
     def rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Turns x[batch, seq, heads, size] by positions[batch or 1, seq], pairing element i with i + size / 2."""
-        angles = positions[..., None, None] * self._frequencies(x.shape[-1] // 2).astype(np.float32)
+        angles = positions[..., None, None] * self.frequencies(x.shape[-1] // 2).astype(np.float32)
         # The barrier makes these a small table; XLA would otherwise compute them again for every head.
         cos, sin = jax.lax.optimization_barrier((jnp.cos(angles) * self.magnitude, jnp.sin(angles) * self.magnitude))
         # Slices and a flip, rather than a concatenation, let XLA write the projection's gradient in one fast pass.
@@ -44,7 +44,7 @@ class Rope:
         turned = jnp.flip(halves, -2) * sin[..., None, :] * np.array([[-1], [1]], np.float32)
         return (halves * cos[..., None, :] + turned).astype(x.dtype).reshape(x.shape)
 
-    def _frequencies(self, pairs: int) -> np.ndarray:
+    def frequencies(self, pairs: int) -> np.ndarray:
         """Pairs that turn seldom within the original length are slowed by `factor`, and fast ones are left alone."""
         frequencies, slowed = self.base ** -(np.arange(pairs) / pairs), np.ones(pairs)
         turns = frequencies * self.original_length / (2 * math.pi)

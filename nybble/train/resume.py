@@ -35,8 +35,9 @@ def continuing(config: Config, saved: SavedRun) -> Config:
         "max_lost_answers": max(before.data.max_lost_answers, config.data.max_lost_answers),
     }
     # A router's bias is part of the trained model, so it stays when its rate goes to zero.
-    if before.model.moe.bias_rate and not model.moe.bias_rate:
-        model = model.model_copy(update={"moe": model.moe.model_copy(update={"bias": True})})
+    if before.model.moe.has_bias:
+        bias = before.model.moe.bias or not model.moe.bias_rate
+        model = model.model_copy(update={"moe": model.moe.model_copy(update={"bias": bias})})
     return config.model_copy(update={"model": model, "data": config.data.model_copy(update=kept)})
 
 

@@ -81,10 +81,13 @@ def _config_for_reading(saved: SavedRun, overrides: Sequence[str]) -> Config:
     phase = phases[max(first for first in phases if first <= saved.step)]
     keys = "recipe", "overrides", "attention", "schedule"
     precision = [f"precision.{key}={json.dumps(getattr(phase, key))}" for key in keys]
-    config = saved.config([*_FOR_READING, *precision, *overrides])
+    bias = f"model.moe.bias={json.dumps(trained.model.moe.has_bias)}"
+    config = saved.config([*_FOR_READING, *precision, bias, *overrides])
     before, after = flatten(trained), flatten(config)
     fixed = *ARCHITECTURE_DEFAULTS, *(key for key in KEYS if key.startswith("sparsity."))
     changed = [key for key in fixed if before[key] != after[key]]
+    if trained.model.moe.has_bias != config.model.moe.has_bias:
+        changed.append("model.moe.bias")
     if changed:
         raise UserError(f"the weights of {saved.location} were trained with another {' and '.join(changed)}")
     return config
@@ -99,12 +102,3 @@ def _tokenizer(saved: SavedRun, config: Config) -> Tokenizer:
     if saved.description["data"].get("tokenizer", tokenizer.identity) != tokenizer.identity:
         raise UserError(f"{config.data.tokenizer} is not the tokenizer that {saved.location} was trained with")
     return tokenizer
-
-
-def read_config(run: Path) -> Config:
-    return open_run(run).config
-
-
-def read_weights(run: Path) -> tuple[int, dict[Any, Any], dict[Any, Any]]:
-    trained = open_run(run)
-    return trained.step, trained.weights[0], trained.weights[1]

@@ -30,7 +30,12 @@ FREE_MODEL_KEYS = (
     "model.loss_chunk",
     "model.remat",
     "model.scan",
-    *(f"model.moe.{key}" for key in ("balance_loss", "z_loss", "bias_rate", "capacity_factor", "token_rounding")),
+    "model.moe.balance_loss",
+    "model.moe.z_loss",
+    "model.moe.bias",
+    "model.moe.bias_rate",
+    "model.moe.capacity_factor",
+    "model.moe.token_rounding",
 )
 """These say how a model is trained, and may change during a run."""
 ARCHITECTURE_DEFAULTS = {

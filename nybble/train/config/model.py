@@ -44,8 +44,14 @@ class MoEConfig(Section):
     """Coefficient of each mixture's per-sequence balance loss."""
     z_loss: NonNegativeFloat = 0.0
     """Coefficient of the squared log-sum-exp of each router's logits."""
+    bias: bool = False
+    """Give each router a bias on the choice of each expert, even at a `bias_rate` of 0, which then freezes it."""
     bias_rate: NonNegativeFloat = 0.0
-    """Each step moves a bias on the choice of each expert this far, towards an even load; 0 has no bias."""
+    """Each step moves the routers' biases this far, towards an even load. A positive rate implies `bias`."""
+
+    @property
+    def has_bias(self) -> bool:
+        return self.bias or self.bias_rate > 0
 
     @model_validator(mode="after")
     def _fits_together(self) -> Self:
@@ -67,6 +73,8 @@ class LatentConfig(Section):
     """Size of a value."""
     scale: PositiveFloat | None = None
     """Multiplies attention's logits; null takes one over the root of a query's size."""
+    epsilon: PositiveFloat | None = None
+    """Added to the mean square in the norms of the two latent vectors; null takes `model.norm_epsilon`."""
 
 
 class RopeScalingConfig(Section):

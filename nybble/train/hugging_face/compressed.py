@@ -1,25 +1,31 @@
 """Quantised weights in the layout of the compressed-tensors library, which vLLM and transformers read."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Callable, Iterator, Mapping
+from typing import Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from nybble.framework.elements import E2M1
+from nybble.framework.elements import E2M1, E4M3
+from nybble.framework.encoding import Encoded, decode, encode
 from nybble.framework.formats import FORMATS, Format
-from nybble.framework.qtensor import quantize
+from nybble.framework.overrides import match_overrides
+from nybble.framework.qtensor import pack, quantize
 from nybble.framework.recipes import Recipe
 from nybble.layers import Transformer
-from nybble.layers.linear import Projection, linear_layers
+from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
-from nybble.train.hugging_face.links import Link, Path
+from nybble.train.hugging_face.links import Link, Path, links, placeholders
+from nybble.train.hugging_face.settings import Json
 
 type Scheme = Literal["nvfp4", "fp8"]
 
+_NVFP4, _FP8 = FORMATS["nvfp4"], FORMATS["fp8_per_token"]
 _NVFP4_BLOCK = 16
-_FLOATS = {"type": "float", "symmetric": True}
-_SCHEMES: dict[Scheme, dict[str, Any]] = {
+_FLOATS: Json = {"type": "float", "symmetric": True}
+_SCHEMES: dict[Scheme, Json] = {
     "nvfp4": {
         "format": "nvfp4-pack-quantized",
         "weights": _FLOATS | {"num_bits": 4, "strategy": "tensor_group", "group_size": _NVFP4_BLOCK},
@@ -30,6 +36,8 @@ _SCHEMES: dict[Scheme, dict[str, Any]] = {
         "input_activations": _FLOATS | {"num_bits": 8, "strategy": "token", "dynamic": True},
     },
 }
+_MOST_ERROR = 0.15
+"""The relative error allowed to a matrix that cannot have its own global scale. NVFP4's usual error is 0.1."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,57 +45,148 @@ class Compression:
     """Which of a model's kernels are packed, and how."""
 
     scheme: Scheme
+    experts_scheme: Scheme
     formats: dict[Path, Format]
+    """The format of each packed kernel."""
+    groups: dict[Path, list[Path]]
+    """For each kernel of the blocks, those that vLLM makes one layer of, itself included."""
+    trained_in_nvfp4: set[Path]
+    """The model has adapted to these kernels' rounded values, so those are what to keep, and not the master weights."""
 
     @classmethod
-    def of(cls, model: Transformer, scheme: Scheme) -> "Compression":
-        """The blocks' projections, less those that training kept in 16 bits while it quantised others."""
-        layers = {_kernel_path(name): layer for name, layer in linear_layers(model).items() if name != "head"}
-        layers = {path: layer for path, layer in layers.items() if layer.recipe.fprop} or layers
-        if scheme == "fp8":
-            return cls(scheme, dict.fromkeys(layers, FORMATS["fp8_per_token"]))
-        for path, layer in layers.items():
-            if (inputs := _inputs(layer)) % _NVFP4_BLOCK:
-                name = "/".join(map(str, path[:-1]))
-                raise UserError(f"{name} has {inputs} inputs, and packed NVFP4 needs a multiple of {_NVFP4_BLOCK}")
-        return cls(scheme, {path: _nvfp4_format(layer.recipe) for path, layer in layers.items()})
+    def of(cls, model: Transformer, scheme: Scheme, overrides: Mapping[str, str]) -> "Compression":
+        """Packs the blocks' projections, less those that training kept wider. `overrides` is `precision.overrides`."""
+        named = linear_layers(model)
+        overridden = {_kernel_path(name) for name in match_overrides(list(named), dict.fromkeys(overrides, "bf16"))}
+        layers = {_kernel_path(name): layer for name, layer in named.items() if name != "head"}
+        experts = [path for path, layer in layers.items() if layer.is_stacked]
+        groups = {path: _fused_with(path, path in experts, layers) for path in layers}
 
-    def config(self, links: dict[Path, Link]) -> dict[str, Any]:
-        """The `quantization_config` of config.json."""
-        kept = [link for path, link in links.items() if path[-1] in ("kernel", "router") and path not in self.formats]
-        modules = dict.fromkeys(["lm_head", *(name.removesuffix(".weight") for link in kept for name in link.names)])
-        scheme = _SCHEMES[self.scheme]
+        # Best are the layers that trained in as few bits as the scheme has, and next those that no override protects.
+        bits = {path: _weight_bits(layer.recipe) for path, layer in layers.items()}
+        narrow = _SCHEMES[scheme]["weights"]["num_bits"]
+        ranks = {path: (0, 0) if bits[path] <= narrow else (1 + (path in overridden), bits[path]) for path in layers}
+        best = min(ranks.values())
+        packed = [path for path in layers if all(ranks[member] == best for member in groups[path])]
+        if not packed:
+            raise UserError("nothing can be packed: vLLM fuses each quantised layer with one that was kept wider")
+
+        # transformers unpacks all experts by one scheme, and under NVFP4 it drops those that are not packed.
+        experts_scheme = scheme if set(experts) <= set(packed) else "fp8"
+        formats = {}
+        for path in packed:
+            if (experts_scheme if path in experts else scheme) == "fp8":
+                formats[path] = _FP8
+                continue
+            if (inputs := layers[path].kernel.shape[int(path in experts)]) % _NVFP4_BLOCK:
+                raise UserError(f"{_layer_name(path)} has {inputs} inputs, and packed NVFP4 needs a multiple of 16")
+            formats[path] = _nvfp4_format(layers[path].recipe) or _NVFP4
+        trained_in_nvfp4 = {path for path, layer in layers.items() if _nvfp4_format(layer.recipe)}
+        return cls(scheme, experts_scheme, formats, groups, trained_in_nvfp4)
+
+    @property
+    def unpacked(self) -> list[str]:
+        """The layers of the blocks that stay wider."""
+        return [_layer_name(path) for path in self.groups if path not in self.formats]
+
+    def config(self, model: Transformer, theirs: Json) -> Json:
+        """The `quantization_config` for `theirs`, the model's config.json."""
+        matrices = {path: link for path, link in links(model, theirs).items() if path[-1] in ("kernel", "router")}
+        kept = [name for path, link in matrices.items() if path not in self.formats for name in link.names]
+        kept += [name for name in placeholders(model, theirs) if name.endswith(".weight")]
+        modules = dict.fromkeys(["lm_head", *(name.removesuffix(".weight") for name in kept)])
+        groups = {"group_0": {"targets": ["Linear"], **_SCHEMES[self.scheme]}}
+        if self.experts_scheme != self.scheme:
+            groups["group_1"] = {"targets": [r"re:.*\.experts\.\d+\."], **_SCHEMES[self.experts_scheme]}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
-            "format": scheme["format"],
-            "config_groups": {"group_0": {"targets": ["Linear"], **scheme}},
+            "format": _SCHEMES[self.scheme]["format"] if len(groups) == 1 else "mixed-precision",
+            "config_groups": groups,
             "ignore": ["re:" + name.format(r"\d+") + "$" if "{}" in name else name for name in modules],
         }
 
-    def tensors(self, path: Path, link: Link, kernel: np.ndarray, expert: int) -> Iterator[tuple[str, np.ndarray]]:
-        """A fused kernel is quantised whole, so its parts share a global scale, as vLLM needs in order to fuse them."""
-        packed = quantize(kernel.reshape(len(kernel), -1), self.formats[path], axis=0)
-        codes, tensor_scale = np.asarray(packed.codes), np.asarray(packed.tensor_scale)
-        if self.scheme == "fp8":
-            by_rows = {"": codes, "_scale": tensor_scale[:, None]}
-        else:
-            by_rows = {"_packed": codes, "_scale": np.asarray(packed.scales)}
-            yield from ((f"{name.format(expert)}_global_scale", 1 / tensor_scale[None]) for name in link.names)
-        for suffix, rows in by_rows.items():
-            yield from ((name + suffix, part) for name, part in link.split(rows.T, expert))
+    def tensors(self, path: Path, link: Link, read: Callable[[Path], np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+        """The tensors of one packed kernel. `read` gives any kernel by its path."""
+        for expert, kernel in enumerate(read(path) if link.is_stacked else [read(path)]):
+            if self.formats[path] == _FP8:
+                packed = quantize(_rows(kernel), _FP8)
+                by_rows = {"": packed.codes, "_scale": np.asarray(packed.tensor_scale)[:, None]}
+            else:
+                if link.is_stacked:  # transformers ignores the global scales of experts.
+                    scale = np.float32(1)
+                else:  # vLLM keeps one global scale for a fused layer, and does not requantise its parts.
+                    scales = (_encode(_rows(read(each)), self.formats[each]).tensor_scale for each in self.groups[path])
+                    scale = np.float32(max(scales) or 1)
+                by_rows = dict(zip(("_packed", "_scale"), self._nvfp4(path, _rows(kernel), scale), strict=True))
+                yield from ((f"{name.format(expert)}_global_scale", 1 / scale[None]) for name in link.names)
+            for suffix, array in by_rows.items():
+                yield from ((name + suffix, part) for name, part in link.split(np.asarray(array).T, expert))
+
+    def _nvfp4(self, path: Path, rows: np.ndarray, scale: np.float32) -> tuple[jax.Array, jax.Array]:
+        """The packed codes and the block scales of one matrix, relative to this tensor scale."""
+        encoded = _encode(rows, self.formats[path])
+        if encoded.tensor_scale != scale:
+            wanted = decode(encoded, _NVFP4_BLOCK) if path in self.trained_in_nvfp4 else rows
+            encoded, error = _rescale(encoded, wanted, scale)
+            if error > _MOST_ERROR:
+                raise UserError(
+                    f"{_layer_name(path)} has weights too small for NVFP4 under the global scale that transformers and "
+                    f"vLLM need it to have: the relative error would be {error:.2f}. Use --quantize fp8."
+                )
+        return _pack(encoded, _NVFP4)
+
+
+_encode = jax.jit(encode, static_argnames="format")
+_pack = jax.jit(pack, static_argnames="format")
+
+
+@jax.jit
+def _rescale(encoded: Encoded, wanted: jax.Array, scale: jax.Array) -> tuple[Encoded, jax.Array]:
+    """Moves a matrix in NVFP4 to a larger tensor scale, and gives its relative error against the `wanted` values.
+
+    The block scales may then lie among E4M3's subnormals, which are far apart. So each block tries the scale on either
+    side of its exact one, and takes that which leaves the smaller error.
+    """
+    assert encoded.block_scales is not None and encoded.tensor_scale is not None
+    blocks = wanted.reshape(len(wanted), -1, _NVFP4_BLOCK) / scale
+    exact = encoded.block_scales * (encoded.tensor_scale / scale)
+    sides = jnp.stack([E4M3.round(exact, jnp.float32(shift)) for shift in (-0.499, 0.499)])
+    sides = jnp.maximum(sides, float(jnp.finfo(E4M3.dtype).smallest_subnormal))[..., None]
+    codes = E2M1.round(blocks / sides)
+    errors = jnp.sum((codes * sides - blocks) ** 2, -1, keepdims=True)
+    codes, sides = (jnp.where(errors[0] <= errors[1], pair[0], pair[1]) for pair in (codes, sides))
+    error = jnp.sqrt(jnp.sum(jnp.min(errors, 0)) / jnp.maximum(jnp.sum(blocks**2), 1e-30))
+    return Encoded(codes.reshape(wanted.shape), sides[..., 0], scale), error
+
+
+def _rows(kernel: np.ndarray) -> np.ndarray:
+    """The kernel as [outputs, inputs]."""
+    return kernel.reshape(len(kernel), -1).T
 
 
 def _kernel_path(layer: str) -> Path:
     return *(int(part) if part.isdigit() else part for part in layer.split("/")), "kernel"
 
 
-def _inputs(layer: Projection) -> int:
-    return layer.kernel.shape[int(layer.is_stacked)]
+def _layer_name(path: Path) -> str:
+    return "/".join(map(str, path[:-1]))
 
 
-def _nvfp4_format(recipe: Recipe) -> Format:
-    """A model that was trained in NVFP4 has adapted to its own rule of rounding."""
-    own = recipe.fprop[1].format if recipe.fprop else FORMATS["nvfp4"]
-    fits = own.element == E2M1 and own.block == _NVFP4_BLOCK and own.is_two_level and not own.per_row
-    return own if fits else FORMATS["nvfp4"]
+def _fused_with(path: Path, is_experts: bool, kernels: Mapping[Path, object]) -> list[Path]:
+    """We hold q, k and v in one kernel already, as we do gate and up. These are the groups that span kernels."""
+    siblings = ("up", "down") if is_experts else ("q_down", "kv_down")
+    group = [(*path[:-2], name, "kernel") for name in siblings]
+    return [member for member in group if member in kernels] if path in group else [path]
+
+
+def _weight_bits(recipe: Recipe) -> int:
+    return recipe.fprop[1].format.element.bits if recipe.fprop else 16
+
+
+def _nvfp4_format(recipe: Recipe) -> Format | None:
+    """The recipe's own rule for rounding weights, if NVFP4's layout can hold the result."""
+    if not recipe.fprop:
+        return None
+    own = recipe.fprop[1].format
+    return own if own.element == E2M1 and own.block == _NVFP4_BLOCK and own.is_two_level and not own.per_row else None

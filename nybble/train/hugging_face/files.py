@@ -12,23 +12,42 @@ import safetensors
 import safetensors.numpy
 
 from nybble.train.errors import UserError
+from nybble.train.hugging_face.generation_config import token_ids
+from nybble.train.hugging_face.settings import Json, prediction_layers
 
-CONFIG, GENERATION = "config.json", "generation_config.json"
+CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
+FACTS = "facts.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD_BYTES = 5 * 10**9
 
 
-def read_config(model: str) -> dict[str, Any]:
-    return _read_json(_fetch(model, CONFIG) or _missing(model, CONFIG))
+def read_config(model: str) -> Json:
+    return read_json(_fetch(model, CONFIG) or _missing(model, CONFIG))
 
 
 def source_files(model: str) -> dict[str, bytes]:
-    """The model's `config.json` and, if it has one, its `generation_config.json`, by name."""
+    """What an export needs of the model that a run starts from, by file name.
+
+    That is its `config.json`, its `generation_config.json` if it has one, and a file of our own. The last says how its
+    tokenizer spells the tokens that those two name, and whether it has layers for multi-token prediction.
+    """
     paths = {CONFIG: _fetch(model, CONFIG) or _missing(model, CONFIG), GENERATION: _fetch(model, GENERATION)}
-    try:
-        return {name: path.read_bytes() for name, path in paths.items() if path}
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
+    configs = {name: read_json(path) for name, path in paths.items() if path}
+    named = {token for config in configs.values() for token in token_ids(config)}
+    tokenizer, extra = _fetch(model, TOKENIZER), prediction_layers(configs[CONFIG])
+    ids = vocabulary(read_json(tokenizer)) if tokenizer else {}
+    facts = {
+        "spellings": {token: spelling for spelling, token in ids.items() if token in named},
+        "has_prediction_layers": bool(extra) and any(name.startswith(extra) for name in Tensors(model).shards),
+    }
+    return {name: path.read_bytes() for name, path in paths.items() if path} | {FACTS: json.dumps(facts).encode()}
+
+
+def vocabulary(tokenizer: Json) -> dict[str, int]:
+    """The id of each token in a `tokenizer.json`. A Unigram model lists its tokens in order, each with a score."""
+    tokens = tokenizer.get("model", {}).get("vocab", {})
+    ids = tokens if isinstance(tokens, dict) else {entry[0]: index for index, entry in enumerate(tokens)}
+    return ids | {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
 
 
 class Tensors:
@@ -37,7 +56,7 @@ class Tensors:
     def __init__(self, model: str) -> None:
         self.model, self._fetch = model, functools.cache(functools.partial(_fetch, model))
         if index := _fetch(model, _INDEX):
-            self.shards: dict[str, str] = _read_json(index).get("weight_map", {})
+            self.shards: dict[str, str] = read_json(index).get("weight_map", {})
             if not isinstance(self.shards, dict) or not all(map(_is_plain_name, self.shards.values())):
                 raise UserError(f"{index} must map each tensor to a .safetensors file in its own folder")
         else:
@@ -65,17 +84,22 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
     """Holds one shard in memory at a time."""
     shards: dict[str, str] = {}
     held: dict[str, np.ndarray] = {}
-    total = 0
+    total = flushed = 0
 
     def flush() -> None:
-        name = f"model-{len(set(shards.values())) + 1:05}.safetensors"
-        safetensors.numpy.save_file(held, folder / name, {"format": "pt"})
-        shards.update(dict.fromkeys(held, name))
+        path = folder / f"model-{len(set(shards.values())) + 1:05}.safetensors"
+        path.touch()
+        mode = path.stat().st_mode  # This follows the umask, whereas the library makes a file that is private.
+        safetensors.numpy.save_file(held, path, {"format": "pt"})
+        if path.stat().st_mode != mode:  # A file system that has no modes may refuse to set one.
+            path.chmod(mode)
+        shards.update(dict.fromkeys(held, path.name))
         held.clear()
 
     for name, tensor in tensors:
-        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > _SHARD_BYTES:
+        if held and total - flushed + tensor.nbytes > _SHARD_BYTES:
             flush()
+            flushed = total
         held[name], total = np.ascontiguousarray(tensor), total + tensor.nbytes
     flush()
     if len(names := set(shards.values())) == 1:
@@ -84,7 +108,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> No
         write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": shards})
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
+def write_json(path: Path, content: Json) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
@@ -102,7 +126,7 @@ def _fetch(model: str, name: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(model, name))
     except Exception as error:  # The client's network errors have no common base.
         is_absent = isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError)
-        if is_absent or (name in (_INDEX, GENERATION) and isinstance(error, LocalEntryNotFoundError)):
+        if is_absent or (name in (_INDEX, GENERATION, TOKENIZER) and isinstance(error, LocalEntryNotFoundError)):
             return None  # Offline, a file that was never fetched cannot be told from one that does not exist.
         raise UserError(
             f"{model!r} is no folder, and the Hugging Face Hub did not supply its {name}: {error}"
@@ -117,7 +141,7 @@ def _is_plain_name(shard: Any) -> bool:
     return isinstance(shard, str) and shard.endswith(".safetensors") and not {"/", "\\", "\0"} & set(shard)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

@@ -64,6 +64,24 @@ def links(model: Transformer, config: dict[str, Any]) -> dict[Path, Link]:
     return found
 
 
+def is_router_bias(path: Path) -> bool:
+    return path[-2:] == ("mlp", "bias")
+
+
+def placeholders(model: Transformer, config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """The shapes of the tensors that DeepSeek always has and this model does not. As zeros, they change nothing."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for index, block in enumerate(model.blocks):
+        if config["model_type"] == "deepseek_v3" and isinstance(block.mlp, MoE):
+            prefix, (width, experts) = f"model.layers.{index}.mlp", block.mlp.router.shape
+            if block.mlp.bias is None:
+                shapes[f"{prefix}.gate.e_score_correction_bias"] = (experts,)
+            if block.mlp.shared is None:
+                empty = {"gate_proj": (0, width), "up_proj": (0, width), "down_proj": (width, 0)}
+                shapes |= {f"{prefix}.shared_experts.{name}.weight": shape for name, shape in empty.items()}
+    return shapes
+
+
 def _weights(prefix: str, *modules: str, **link: Any) -> Link:
     return Link(tuple(f"{prefix}.{module}.weight" for module in modules), **link)
 

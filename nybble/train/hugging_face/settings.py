@@ -1,209 +1,268 @@
-"""Between a model's `config.json` and our dotted config keys. What either side cannot express is refused by name."""
+"""Reads a model's `config.json` as transformers does, into our dotted config keys. What we lack is refused by name."""
 
+import dataclasses
 import math
 from typing import Any
 
 from nybble.train.errors import UserError
 
+type Json = dict[str, Any]
 type Settings = dict[str, Any]
 
-_CLASSES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "mixtral": "Mixtral",
-    "qwen3_moe": "Qwen3Moe",
-    "deepseek_v3": "DeepseekV3",
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    """One `model_type` of transformers."""
+
+    architecture: str
+    names: dict[str, str]
+    """The name in `config.json` of each of our keys in the `model` section."""
+    defaults: Json
+    """What the family's configuration class takes for a name that the file leaves out, unless that is null."""
+    implied: Settings = dataclasses.field(default_factory=dict)
+    """Our settings that hold for every model of the family."""
+    aliases: dict[str, str] = dataclasses.field(default_factory=dict)
+    """Other spellings that transformers takes, and the name that each stands for."""
+
+
+_NAMES = {
+    "vocab_size": "vocab_size",
+    "width": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "ffn": "intermediate_size",
+    "norm_epsilon": "rms_norm_eps",
+    "tie_embeddings": "tie_word_embeddings",
 }
-_ONLY = {
+_GROUPED_HEADS = _NAMES | {"kv_heads": "num_key_value_heads", "head_dim": "head_dim"}
+_WINDOWED = _GROUPED_HEADS | {"window": "sliding_window"}
+_NARROW_EXPERTS = {
+    "moe.top_k": "num_experts_per_tok",
+    "moe.ffn": "moe_intermediate_size",
+    "moe.normalize": "norm_topk_prob",
+}
+_LLAMA = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "max_position_embeddings": 2048,
+    "rope_theta": 1e4,
+}
+_MISTRAL = _LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+_QWEN = _LLAMA | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+}
+FAMILIES = {
+    "llama": Family("LlamaForCausalLM", _GROUPED_HEADS, _LLAMA),
+    "mistral": Family("MistralForCausalLM", _WINDOWED, _MISTRAL | {"sliding_window": 4096}),
+    "qwen2": Family("Qwen2ForCausalLM", _GROUPED_HEADS, _QWEN, {"qkv_bias": True}),
+    "qwen3": Family("Qwen3ForCausalLM", _GROUPED_HEADS, _QWEN | {"head_dim": 128}, {"qk_norm": True}),
+    "mixtral": Family(
+        "MixtralForCausalLM",
+        _WINDOWED | {"moe.top_k": "num_experts_per_tok", "moe.experts": "num_local_experts"},
+        _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_experts_per_tok": 2, "num_local_experts": 8},
+        aliases={"num_experts": "num_local_experts"},
+    ),
+    "qwen3_moe": Family(
+        "Qwen3MoeForCausalLM",
+        _GROUPED_HEADS | _NARROW_EXPERTS | {"moe.experts": "num_experts", "moe.every": "decoder_sparse_step"},
+        _QWEN
+        | {
+            "hidden_size": 2048,
+            "num_hidden_layers": 24,
+            "intermediate_size": 6144,
+            "num_key_value_heads": 4,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "norm_topk_prob": False,
+            "num_experts": 128,
+            "decoder_sparse_step": 1,
+        },
+        {"qk_norm": True},
+        {"num_local_experts": "num_experts"},
+    ),
+    "deepseek_v3": Family(
+        "DeepseekV3ForCausalLM",
+        _NAMES
+        | _NARROW_EXPERTS
+        | {
+            "head_dim": "qk_nope_head_dim",
+            "latent.kv_rank": "kv_lora_rank",
+            "latent.q_rank": "q_lora_rank",
+            "latent.rope_dim": "qk_rope_head_dim",
+            "latent.value_dim": "v_head_dim",
+            "moe.experts": "n_routed_experts",
+            "moe.shared_experts": "n_shared_experts",
+            "moe.dense_layers": "first_k_dense_replace",
+            "moe.scale": "routed_scaling_factor",
+            "moe.groups": "n_group",
+            "moe.top_groups": "topk_group",
+        },
+        _LLAMA
+        | {
+            "vocab_size": 129280,
+            "hidden_size": 7168,
+            "num_hidden_layers": 61,
+            "num_attention_heads": 128,
+            "intermediate_size": 18432,
+            "max_position_embeddings": 4096,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 2048,
+            "norm_topk_prob": True,
+            "qk_nope_head_dim": 128,
+            "kv_lora_rank": 512,
+            "q_lora_rank": 1536,
+            "qk_rope_head_dim": 64,
+            "v_head_dim": 128,
+            "n_routed_experts": 256,
+            "n_shared_experts": 1,
+            "first_k_dense_replace": 3,
+            "routed_scaling_factor": 2.5,
+            "n_group": 8,
+            "topk_group": 4,
+            "num_nextn_predict_layers": 1,
+        },
+        {"moe.score": "sigmoid", "moe.group_best": 2, "moe.bias": True, "moe.bias_rate": 1e-3},
+        {"num_local_experts": "n_routed_experts", "num_mtp_layers": "num_nextn_predict_layers"},
+    ),
+}
+DEEPSEEK_ROUTING = {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
+"""transformers routes this way whatever the file says. vLLM does so only if the file has these keys."""
+_ONLY = DEEPSEEK_ROUTING | {
     "hidden_act": "silu",
+    "is_causal": True,
     "attention_bias": False,
     "attention_dropout": 0,
+    "attention_chunk_size": None,
     "mlp_bias": False,
     "router_jitter_noise": 0,
     "use_sliding_window": False,
     "partial_rotary_factor": 1,
+    "truncate": True,
+    "logit_scale": 1,
+    "llama_4_scaling": None,
     "quantization_config": None,
     "per_layer_config": None,
     "rope_interleaved": False,
     "moe_layer_freq": 1,
-    "scoring_func": "sigmoid",
-    "topk_method": "noaux_tc",
 }
-"""Settings that we have one value of."""
-
-# Our key, theirs, and their default, or ... where it must be given.
-_COMMON = [
-    ("vocab_size", "vocab_size", ...),
-    ("width", "hidden_size", ...),
-    ("layers", "num_hidden_layers", ...),
-    ("heads", "num_attention_heads", ...),
-    ("ffn", "intermediate_size", ...),
-    ("norm_epsilon", "rms_norm_eps", ...),
-    ("tie_embeddings", "tie_word_embeddings", False),
-]
-_HEADS = [("kv_heads", "num_key_value_heads", None), ("head_dim", "head_dim", None)]
-_TOP_K = "moe.top_k", "num_experts_per_tok", ...
-_NARROW = [_TOP_K, ("moe.ffn", "moe_intermediate_size", ...), ("moe.normalize", "norm_topk_prob", ...)]
-_RENAMED: dict[str, list[Any]] = {
-    "llama": _HEADS,
-    "mistral": [*_HEADS, ("window", "sliding_window", 4096)],
-    "qwen2": _HEADS,
-    "qwen3": _HEADS,
-    "mixtral": [*_HEADS, _TOP_K, ("window", "sliding_window", None), ("moe.experts", "num_local_experts", ...)],
-    "qwen3_moe": [*_HEADS, *_NARROW, ("moe.experts", "num_experts", ...), ("moe.every", "decoder_sparse_step", 1)],
-    "deepseek_v3": [
-        *_NARROW,
-        ("head_dim", "qk_nope_head_dim", ...),
-        ("latent.kv_rank", "kv_lora_rank", ...),
-        ("latent.q_rank", "q_lora_rank", ...),
-        ("latent.rope_dim", "qk_rope_head_dim", ...),
-        ("latent.value_dim", "v_head_dim", ...),
-        ("moe.experts", "n_routed_experts", ...),
-        ("moe.shared_experts", "n_shared_experts", ...),
-        ("moe.dense_layers", "first_k_dense_replace", ...),
-        ("moe.scale", "routed_scaling_factor", ...),
-        ("moe.groups", "n_group", ...),
-        ("moe.top_groups", "topk_group", ...),
-    ],
-}
-_IMPLIED: dict[str, Settings] = {
-    "qwen2": {"qkv_bias": True},
-    "qwen3": {"qk_norm": True},
-    "qwen3_moe": {"qk_norm": True},
-    "deepseek_v3": {"moe.score": "sigmoid", "moe.group_best": 2, "moe.bias_rate": 1e-3},
-}
-_TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+"""Settings that change the result in transformers or vLLM, and the one value of each that we implement."""
+TURNS = {"llama3": ("low_freq_factor", "high_freq_factor"), "yarn": ("beta_slow", "beta_fast")}
+"""Their names for `slow_turns` and `fast_turns`, in the kinds of RoPE scaling that have them."""
+_LATENT_EPSILON = 1e-6
+"""transformers gives the latent norms this, whatever `rms_norm_eps` is."""
 
 
-def settings_of(config: dict[str, Any]) -> Settings:
+def with_defaults(config: Json) -> Json:
+    """`config` with the family's default for each name that it lacks, and with aliases resolved."""
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in FAMILIES:
+        raise UserError(f"model_type {kind!r} is not implemented; nybble reads {', '.join(FAMILIES)}")
+    family = FAMILIES[kind]
+    return family.defaults | config | {name: config[alias] for alias, name in family.aliases.items() if alias in config}
+
+
+def settings_of(config: Json) -> Settings:
     """The `model` keys that `config.json` sets."""
-    family = config.get("model_type")
-    if not isinstance(family, str) or family not in _CLASSES:
-        raise UserError(f"model_type {family!r} is not implemented; nybble reads {', '.join(_CLASSES)}")
-    config = {"num_experts": config.get("num_local_experts")} | config
+    full = with_defaults(config)
+    family = FAMILIES[kind := full["model_type"]]
     try:
-        rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-        _refuse(config | rope, _ONLY | {"truncate": True} | ({"rms_norm_eps": 1e-6} if family == "deepseek_v3" else {}))
-        _refuse(config, {"architectures": [f"{_CLASSES[family]}ForCausalLM"]})
-        if "sliding_attention" in (config.get("layer_types") or []):
-            raise UserError("layer_types with sliding_attention is not implemented")
-        renamed = _COMMON + _RENAMED[family]
-        ours = {key: config[name] if default is ... else config.get(name, default) for key, name, default in renamed}
-        ours |= _IMPLIED.get(family, {}) | _rope_of(config, rope)
-        if family == "qwen3_moe" and (dense := sorted(config.get("mlp_only_layers") or [])):
-            _refuse(config, {"mlp_only_layers": list(range(len(dense))), "decoder_sparse_step": 1})
+        _refuse(full, _ONLY | {"architectures": [family.architecture]})
+        ours = {key: full.get(name) for key, name in family.names.items()} | family.implied
+        ours |= _window_of(full) | _rope_of(full)
+        if kind == "qwen3_moe" and (dense := sorted(full.get("mlp_only_layers") or [])):
+            _refuse(full, {"mlp_only_layers": list(range(len(dense))), "decoder_sparse_step": 1})
             ours["moe.dense_layers"] = len(dense)
-        if family == "deepseek_v3" and rope.get("mscale_all_dim") and "rope_scaling.factor" in ours:
-            ours["latent.scale"] = (
-                _plain_scale(ours) * _growth(ours["rope_scaling.factor"], rope["mscale_all_dim"]) ** 2
-            )
+        if kind == "deepseek_v3":
+            ours |= _deepseek_of(full, ours)
     except KeyError as error:
         raise UserError(f"config.json does not give {error}") from error
-    except (TypeError, AttributeError, ValueError) as error:
+    except (TypeError, AttributeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"config.json has a value of the wrong type: {error}") from error
     return {f"model.{key}": value for key, value in ours.items()}
 
 
-def config_of(settings: Settings, defaults: Settings) -> dict[str, Any]:
-    """`config.json` for a model with these keys, whose architecture's keys are those of `defaults`."""
-    ours = _spelt_out(settings)
-    family = _family_of(ours)
-    config: dict[str, Any] = {"model_type": family, "architectures": [f"{_CLASSES[family]}ForCausalLM"]}
-    config |= {name: ours[key] for key, name, _ in _COMMON + _RENAMED[family]} | _rope_config(ours)
-    if family == "mixtral":
-        config["intermediate_size"] = ours["ffn"] = ours["moe.ffn"]  # It has no dense MLP.
-    if family == "qwen3_moe":
-        config["mlp_only_layers"] = list(range(ours["moe.dense_layers"]))
-    if family == "deepseek_v3":
-        config |= {"num_key_value_heads": ours["heads"], "rope_interleave": True}
-    back = _spelt_out(defaults | settings_of(config))
-    relevant = (key for key in back if f"model.{key}" in defaults and _matters(key, ours))
-    if lost := [f"model.{key} = {ours[key]}" for key in relevant if not _is_same(ours[key], back[key])]:
-        raise UserError(f"transformers' {_CLASSES[family]}, the nearest model that it has, lacks {' and '.join(lost)}")
-    return config
+def rope_parameters(config: Json) -> Json:
+    """The mapping that describes RoPE, under either of its names. Of the two, transformers prefers the older."""
+    return config.get("rope_scaling") or config.get("rope_parameters") or {}
 
 
-def _refuse(config: dict[str, Any], only: dict[str, Any]) -> None:
+def prediction_layers(config: Json) -> tuple[str, ...]:
+    """The prefixes of the tensors for multi-token prediction, which follow the last block."""
+    full = with_defaults(config)
+    first, count = full["num_hidden_layers"], full.get("num_nextn_predict_layers") or 0
+    return tuple(f"model.layers.{first + index}." for index in range(count))
+
+
+def yarn_growth(factor: float, weight: float) -> float:
+    """YaRN's correction to the size of queries and keys."""
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+
+def plain_scale(ours: Settings) -> float:
+    """What multiplies the logits of latent attention when RoPE is not scaled."""
+    return (ours["head_dim"] + ours["latent.rope_dim"]) ** -0.5
+
+
+def _refuse(config: Json, only: Json) -> None:
     for name, value in only.items():
         if config.get(name) not in (None, value):
             raise UserError(f"{name} = {config[name]!r} is not implemented" + f", only {value!r}" * (value is not None))
 
 
-def _rope_of(config: dict[str, Any], rope: dict[str, Any]) -> Settings:
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    usual_base = 1e6 if config["model_type"] == "mixtral" else 1e4
-    base = {"rope_base": rope.get("rope_theta") or config.get("rope_theta") or usual_base}
+def _window_of(config: Json) -> Settings:
+    kind, layer_types = config["model_type"], set(config.get("layer_types") or [])
+    if kind == "mistral" and layer_types == {"full_attention"}:
+        return {"window": None}
+    if layer_types - {"sliding_attention" if kind == "mistral" else "full_attention"}:
+        raise UserError(f"layer_types with {' and '.join(sorted(layer_types))} is not implemented for {kind}")
+    # These families' masks ignore a window, but transformers' cache and vLLM obey it, so it has no one meaning.
+    if kind in ("llama", "deepseek_v3") and 0 < (config.get("sliding_window") or 0) < config["max_position_embeddings"]:
+        _refuse(config, {"sliding_window": None})
+    return {}
+
+
+def _rope_of(config: Json) -> Settings:
+    rope = rope_parameters(config)
+    _refuse(rope, _ONLY | {name: None for name, value in rope.items() if isinstance(value, dict)})
+    kind, base = rope.get("rope_type") or rope.get("type") or "default", rope.get("rope_theta") or config["rope_theta"]
+    if (unread := (config.get("rope_parameters") or {}).get("rope_theta", base)) != base:
+        raise UserError(
+            f"rope_parameters has rope_theta = {unread}, but beside rope_scaling transformers takes {base}; "
+            "give config.json only one of the two"
+        )
     if kind == "default":
-        return base
-    if kind not in ("linear", *_TURNS):
+        return {"rope_base": base}
+    if kind not in ("linear", *TURNS):
         raise UserError(f"rope_type = {kind!r} is not implemented, only linear, llama3 and yarn")
-    scaling = {"kind": kind, "factor": (factor := rope["factor"])}
-    if kind in _TURNS:
-        slow, fast = (({"beta_slow": 1, "beta_fast": 32} | rope)[name] for name in _TURNS[kind])
-        length = rope.get("original_max_position_embeddings") or config["max_position_embeddings"]
+    scaling = {"kind": kind, "factor": rope["factor"]}
+    if kind in TURNS:
+        name, positions = "original_max_position_embeddings", config["max_position_embeddings"]
+        length = config.get(name) or rope.get(name) or positions
+        slow, fast = (rope.get(name) or {"beta_slow": 1, "beta_fast": 32}[name] for name in TURNS[kind])
         scaling |= {"original_length": length, "slow_turns": slow, "fast_turns": fast}
     if kind == "yarn":
-        weights = rope.get("mscale"), rope.get("mscale_all_dim")
-        usual = _growth(factor, weights[0]) / _growth(factor, weights[1]) if all(weights) else _growth(factor, 1)
+        factor = scaling["factor"] = rope["factor"] or positions / length
+        rotary, whole = rope.get("mscale"), rope.get("mscale_all_dim")
+        usual = yarn_growth(factor, rotary) / yarn_growth(factor, whole) if rotary and whole else yarn_growth(factor, 1)
         scaling["magnitude"] = rope.get("attention_factor") or usual
-    return base | {f"rope_scaling.{key}": value for key, value in scaling.items()}
+    return {"rope_base": base} | {f"rope_scaling.{key}": value for key, value in scaling.items()}
 
 
-def _rope_config(ours: Settings) -> dict[str, Any]:
-    """Under the names that transformers 4 and 5 both read."""
-    kind, factor, length = (ours[f"rope_scaling.{key}"] for key in ("kind", "factor", "original_length"))
-    rope = {"rope_type": kind, "factor": factor}
-    if kind in _TURNS:
-        turns = ours["rope_scaling.slow_turns"], ours["rope_scaling.fast_turns"]
-        rope |= dict(zip(_TURNS[kind], turns, strict=True), original_max_position_embeddings=length)
-    if kind == "yarn":
-        rope["attention_factor"] = ours["rope_scaling.magnitude"]
-        if ours["latent.kv_rank"] and factor > 1:
-            rope["mscale_all_dim"] = 10 * ((ours["latent.scale"] / _plain_scale(ours)) ** 0.5 - 1) / math.log(factor)
-    return {"rope_theta": ours["rope_base"], "rope_scaling": None if kind == "none" else rope}
-
-
-def _growth(factor: float, weight: Any) -> float:
-    """YaRN's correction to the size of attention's logits."""
-    return 1 + 0.1 * weight * math.log(max(factor, 1))
-
-
-def _plain_scale(ours: Settings) -> float:
-    return (ours["head_dim"] + ours["latent.rope_dim"]) ** -0.5
-
-
-def _family_of(ours: Settings) -> str:
-    if ours["latent.kv_rank"]:
-        return "deepseek_v3"
-    if ours["moe.experts"]:
-        return "qwen3_moe" if ours["qk_norm"] else "mixtral"
-    marks = {"qwen3": ours["qk_norm"], "qwen2": ours["qkv_bias"], "mistral": ours["window"], "llama": True}
-    return next(family for family, is_marked in marks.items() if is_marked)
-
-
-def _spelt_out(settings: Settings) -> Settings:
-    """Without the section's name, and with what each null stands for."""
-    ours = {key.removeprefix("model."): value for key, value in settings.items() if key.startswith("model.")}
-    ours["head_dim"] = ours["head_dim"] or (128 if ours["latent.kv_rank"] else ours["width"] // ours["heads"])
-    ours["moe.top_groups"] = ours["moe.top_groups"] or 1
-    nulls = {
-        "kv_heads": ours["heads"],
-        "moe.ffn": ours["ffn"],
-        "moe.group_best": math.ceil(ours["moe.top_k"] / ours["moe.top_groups"]),
-        "latent.scale": _plain_scale(ours),
-    }
-    return ours | {key: value for key, value in nulls.items() if ours[key] is None}
-
-
-def _matters(key: str, ours: Settings) -> bool:
-    if key == "moe.group_best":
-        return ours["moe.top_groups"] < ours["moe.groups"]
-    if key.endswith(("_turns", "original_length")):
-        return ours["rope_scaling.kind"] in _TURNS
-    return bool({"moe": ours["moe.experts"], "latent": ours["latent.kv_rank"]}.get(key.partition(".")[0], True))
-
-
-def _is_same(a: Any, b: Any) -> bool:
-    return math.isclose(a, b) if isinstance(a, float) and isinstance(b, float) else a == b
+def _deepseek_of(config: Json, ours: Settings) -> Settings:
+    _refuse(config, {"num_key_value_heads": ours["heads"]})
+    more: Settings = {"moe.shared_experts": ours["moe.shared_experts"] or 0}
+    if ours["moe.dense_layers"] >= ours["layers"]:
+        more["moe.experts"] = 0
+    if ours["norm_epsilon"] != _LATENT_EPSILON:
+        more["latent.epsilon"] = _LATENT_EPSILON
+    if (weight := rope_parameters(config).get("mscale_all_dim")) and "rope_scaling.factor" in ours:
+        more["latent.scale"] = plain_scale(ours) * yarn_growth(ours["rope_scaling.factor"], weight) ** 2
+    return more
