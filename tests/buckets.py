@@ -92,7 +92,7 @@ def install():
 def _kvstore(remote):
     if fsspec.get_filesystem_class(remote.scheme) is Bucket:
         return Bucket.objects.kvstore / f"{remote.path}/"
-    assert remote.kvstore_spec()["endpoint"].startswith("http://127.0.0.1:")
+    assert remote.bucket_spec()["endpoint"].startswith("http://127.0.0.1:")
     return _real_kvstore(remote)
 
 

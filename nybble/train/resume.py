@@ -123,7 +123,3 @@ def _differences(name: str, before: Any, after: Any) -> list[str]:
 
 def _change(name: str, before: Any, after: Any) -> str:
     return f"{name} was {json.dumps(before, ensure_ascii=False)} and is now {json.dumps(after, ensure_ascii=False)}"
-
-
-def check_changes(*_: object) -> list[str]:
-    return []

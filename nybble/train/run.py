@@ -64,8 +64,8 @@ def _train(config: Config, origin: Origin | None) -> None:
     with contextlib.ExitStack() as stack:
         watchdog = stack.enter_context(Watchdog(config.run))
         folder = stack.enter_context(run_storage.open_folder(location)) if processes.is_leader() else None
-        if folder and folder._starts and not saved:
-            resume.check_owner(folder._starts[-1].get("config"), origin, location)
+        if folder and folder.starts and not saved:
+            resume.check_owner(folder.starts[-1].get("config"), origin, location)
         checkpoints = stack.enter_context(contextlib.closing(run_storage.open_checkpoints(location, config)))
         for first in programs:
             if first > (saved.step if saved else 0) + 1:
@@ -76,7 +76,7 @@ def _train(config: Config, origin: Origin | None) -> None:
         else:
             watchdog.wait_for("downloading the model")
         snapshots = Snapshots(checkpoints, program, describe(config, data, owner, source), files_to_keep(data, source))
-        now = snapshots.resume(location)[0]
+        now = snapshots.resume()
         if now.step > (saved.step if saved else 0):
             raise UserError(f"another run has saved a checkpoint in {location} since this one began; start it again")
         if now.step >= config.run.steps:

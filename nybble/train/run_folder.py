@@ -69,10 +69,6 @@ class RunFolder:
         self._exit_stack.close()
 
     @property
-    def _starts(self) -> list[dict[str, Any]]:
-        return self.starts
-
-    @property
     def run_id(self) -> str:
         """Tells this run from all others. A start keeps it if it resumes, and not if it starts over."""
         return self.starts[-1]["id"]

@@ -2,16 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from nybble.train import processes, resume
+from nybble.train import processes
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.spikes import History
 from nybble.train.step import Program, TrainState
-from nybble.train.storage import Remote
 
 
 @dataclasses.dataclass
@@ -36,16 +34,11 @@ class Snapshots:
         self.checkpoints.save(now.step, now.state, description, self.files)
         self.newest = now.step
 
-    def resume(self, location: Path | Remote) -> tuple[Snapshot, list[str]]:
-        """From the newest sound checkpoint if there is one, and the settings that have changed since then."""
-
-        def read(step: int) -> tuple[Snapshot, list[str]]:
-            changes = resume.check_changes(self.checkpoints.description(step), self.description, location)
-            return self._read(step), changes
-
-        now, changes = self.checkpoints.recover(read) or (self._initial(), [])
+    def resume(self) -> Snapshot:
+        """The newest sound checkpoint, or the run's beginning if there is none."""
+        now = self.checkpoints.recover(self._read) or self._initial()
         self.newest = now.step
-        return now, changes
+        return now
 
     def roll_back(self, spiked: Snapshot) -> Snapshot:
         """Consumes the state, since the devices may not have room for two."""

@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
+import json
+import os
 import re
 from collections.abc import Buffer, Iterator
 from pathlib import Path
@@ -61,22 +64,24 @@ class Remote:
 
     def kvstore(self) -> "ts.KvStore":
         """This folder, for TensorStore, which has clients of its own."""
-        import tensorstore as ts
-
+        prefix = f"{self.path}/".partition("/")[2]
         with reporting_failures(self):
-            return ts.KvStore.open(self.kvstore_spec()).result()
+            return _open_bucket(json.dumps(self.bucket_spec())) / prefix
 
-    def kvstore_spec(self) -> dict[str, str]:
-        """Points TensorStore at the server that fsspec uses, in whatever way that was configured."""
-        bucket, _, prefix = f"{self.path}/".partition("/")
+    def bucket_spec(self) -> dict[str, object]:
+        """Points TensorStore at this bucket on the server that fsspec uses, in whatever way that was configured."""
+        bucket = self.path.partition("/")[0]
         if self.scheme == "gs":
-            return {"driver": "gcs", "bucket": bucket, "path": prefix}
-        spec = {"driver": "s3", "bucket": bucket, "path": prefix}
+            return {"driver": "gcs", "bucket": bucket}
+        spec: dict[str, object] = {"driver": "s3", "bucket": bucket}
         with self._filesystem() as filesystem:
             client = filesystem.s3.meta
-        if _AWS_ENDPOINT.fullmatch(client.endpoint_url):
-            return spec  # TensorStore then asks AWS for the bucket's region, which need not be the configured one.
-        return spec | {"endpoint": client.endpoint_url.rstrip("/"), "aws_region": client.region_name}
+        # For AWS itself, TensorStore asks for the bucket's region, which need not be the configured one.
+        if not _AWS_ENDPOINT.fullmatch(client.endpoint_url):
+            spec |= {"endpoint": client.endpoint_url.rstrip("/"), "aws_region": client.region_name}
+        if "AWS_ACCESS_KEY_ID" in os.environ:  # Its default search finds these too, but logs errors on the way.
+            spec["aws_credentials"] = {"type": "environment"}
+        return spec
 
     def is_file(self) -> bool:
         with self._filesystem() as filesystem:
@@ -177,6 +182,16 @@ class Remote:
             raise UserError(f"{self}: needs {library}; install it, or nybble's `{self.scheme}` extra") from error
         with reporting_failures(self):
             yield filesystem_class()
+
+
+@functools.cache
+def _open_bucket(spec: str) -> "ts.KvStore":
+    """A process opens each bucket once, since every client looks for credentials anew."""
+    import tensorstore as ts
+
+    # The limits are well above what a save has in flight, so that the renewal of a lock never queues behind it.
+    context = ts.Context({f"{driver}_request_concurrency": {"limit": 256} for driver in ("gcs", "s3")})
+    return ts.KvStore.open(json.loads(spec), context=context).result()
 
 
 class _Reader(io.RawIOBase):

@@ -1,9 +1,7 @@
 """Jobs of real processes on 127.0.0.1, which share four simulated devices."""
 
 import json
-import sys
 
-import buckets
 import pytest
 from jobs import NYBBLE, finish, finish_two, machine
 
@@ -27,16 +25,10 @@ def launch(folder, processes, *overrides):
 
 
 @pytest.fixture
-def on_two_machines(tmp_path, tmp_path_factory):
-    """Trains in two processes that share only the bucket, and gives the status and output of each."""
-    address = tmp_path_factory.mktemp("bucket") / "socket"
-
-    def train(*overrides):
-        return finish_two([sys.executable, buckets.__file__, address, "train", "tiny.yaml", *overrides], folders)
-
+def on_two_machines(tmp_path):
+    """Trains in two processes that share no folder, and gives the status and output of each."""
     folders = machine(tmp_path / "first"), machine(tmp_path / "second")
-    with buckets.serve(address):
-        yield train
+    return lambda *overrides: finish_two([*NYBBLE, "train", "tiny.yaml", *overrides], folders)
 
 
 @pytest.fixture(scope="module")
@@ -70,16 +62,17 @@ def test_restarts_in_other_processes_and_meshes_train_as_one_device_does(one_dev
     assert len(cached) == sum(processes == 1 for processes, _ in LEGS)
 
 
-def test_machines_that_share_only_a_bucket_train_and_resume(on_two_machines, one_device, bucket, tmp_path):
-    bucket["b/data/train.jsonl"] = (tmp_path / "first" / "train.jsonl").read_bytes()
+def test_machines_that_share_only_a_bucket_train_and_resume(on_two_machines, one_device, s3, tmp_path):
+    run, corpus = s3.root / "run", s3.root / "data"
+    (corpus / "train.jsonl").write_bytes((tmp_path / "first" / "train.jsonl").read_bytes())
     for steps, mesh in ((3, "mesh.fsdp=2"), (6, "mesh.fsdp=4")):
-        statuses, outputs = on_two_machines("run.dir=gs://b/run", "data.train=s3://b/data", f"run.steps={steps}", mesh)
+        statuses, outputs = on_two_machines(f"run.dir={run}", f"data.train={corpus}", f"run.steps={steps}", mesh)
         assert statuses == [0, 0], outputs
-    assert "Resuming gs://b/run from step 3" in outputs[0]
+    assert f"Resuming {run} from step 3" in outputs[0]
     assert "The compile cache is off, since not every process sees" in outputs[0]
     assert "step" not in outputs[1]
-    assert_same_metrics(bucket["b/run/metrics.jsonl"].decode(), one_device, 6)
-    assert {key.split("/")[3] for key in bucket if "/checkpoints/" in key} == {"4", "6"}
+    assert_same_metrics((run / "metrics.jsonl").read_bytes().decode(), one_device, 6)
+    assert (run / "checkpoints").names() == ["3", "4", "6"]
 
 
 def test_a_mistake_on_one_machine_ends_both_with_its_message(on_two_machines, tmp_path):

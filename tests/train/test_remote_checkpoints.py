@@ -190,18 +190,19 @@ def test_an_upload_in_format_1_needs_the_receipt_of_every_process(bucket, receip
 @pytest.mark.parametrize(
     ("url", "endpoint", "expected"),
     [
-        ("gs://b/a/run", None, {"driver": "gcs", "path": "a/run/"}),
-        ("s3://b", "https://s3.amazonaws.com", {"driver": "s3", "path": ""}),
-        ("s3://b/run", "https://s3.eu-west-1.amazonaws.com", {"driver": "s3", "path": "run/"}),
+        ("gs://b/a/run", None, {"driver": "gcs"}),
+        ("s3://b", "https://s3.amazonaws.com", {"driver": "s3"}),
+        ("s3://b/run", "https://s3.eu-west-1.amazonaws.com", {"driver": "s3"}),
         (
             "s3://b/run",
             "https://store.example/",
-            {"driver": "s3", "path": "run/", "endpoint": "https://store.example", "aws_region": "eu-west-1"},
+            {"driver": "s3", "endpoint": "https://store.example", "aws_region": "eu-west-1"},
         ),
     ],
 )
-def test_tensorstore_is_sent_to_the_server_that_fsspec_uses(url, endpoint, expected):
+def test_tensorstore_is_sent_to_the_server_that_fsspec_uses(url, endpoint, expected, monkeypatch):
     """Only the specification is made. Nothing opens it."""
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID", raising=False)
     client = mock.Mock(meta=mock.Mock(endpoint_url=endpoint, region_name="eu-west-1"))
     with mock.patch("buckets.Bucket.s3", client, create=True):
-        assert Remote.parse(url).kvstore_spec() == expected | {"bucket": "b"}
+        assert Remote.parse(url).bucket_spec() == expected | {"bucket": "b"}

@@ -10,6 +10,7 @@ from meshes import on_mesh
 
 from nybble.train import staging
 from nybble.train.checkpoints import Checkpoints
+from nybble.train.storage import Remote
 from nybble.train.xla_flags import HOST_LIMIT
 
 RESERVE_2_GIB = """
@@ -34,11 +35,12 @@ def test_only_arrays_in_host_memory_are_copied():
 
 
 @pytest.mark.gpu
-def test_offloaded_moments_train_on_while_they_are_written(tmp_path):
+@pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
+def test_offloaded_moments_train_on_while_they_are_written(tmp_path, remote):
     program, state, batch = on_mesh("model.layers=1", "mesh.offload_optimizer=true")
     state, _ = program.train_step(state, batch)
     expected = jax.tree.map(np.array, staging.detached(state))
-    with contextlib.closing(Checkpoints(tmp_path, keep=1)) as checkpoints:
+    with contextlib.closing(Checkpoints(Remote("gs", "b/run") if remote else tmp_path, keep=1)) as checkpoints:
         checkpoints.prepare(state)
         checkpoints.save(1, state, {})
         for _ in range(3):
