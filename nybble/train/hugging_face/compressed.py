@@ -94,6 +94,9 @@ class Compression:
         matrices = {path: link for path, link in links(model, theirs).items() if path[-1] in ("kernel", "router")}
         kept = [name for path, link in matrices.items() if path not in self.formats for name in link.names]
         kept += [name for name in placeholders(model, theirs) if name.endswith(".weight")]
+        if theirs["model_type"] == "qwen3_moe" and not theirs.get("mlp_only_layers"):
+            # Here vLLM does not look up a dense MLP's fused layer by the names of its parts.
+            kept += [name.replace("gate_proj", "gate_up_proj") for name in kept if ".mlp.gate_proj" in name]
         modules = dict.fromkeys(["lm_head", *(name.removesuffix(".weight") for name in kept)])
         groups = {"group_0": {"targets": ["Linear"], **_SCHEMES[self.scheme]}}
         if self.experts_scheme != self.scheme:

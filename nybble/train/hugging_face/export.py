@@ -67,10 +67,15 @@ def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | Non
 
     tokenizer = trained.tokenizer
     tokenizer.save(folder)
-    ids = vocabulary(read_json(folder / TOKENIZER))
+    ids = vocabulary(folder / TOKENIZER)
     moved = {int(token): ids.get(spelling) for token, spelling in facts.get("spellings", {}).items()}
     theirs, generation = with_tokens(
-        theirs, source.get(GENERATION), tokenizer.start_token, tokenizer.stop_tokens, moved
+        theirs,
+        source.get(GENERATION),
+        start=tokenizer.start_token,
+        stops=tokenizer.stop_tokens,
+        pad=ids.get(tokenizer.special_tokens.get("pad_token", ""), tokenizer.end_token),
+        moved=moved,
     )
     _raise_tokenizer_limit(folder, with_defaults(theirs)["max_position_embeddings"], source.get(CONFIG))
     write_json(folder / CONFIG, theirs)

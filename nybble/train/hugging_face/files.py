@@ -35,7 +35,7 @@ def source_files(model: str) -> dict[str, bytes]:
     configs = {name: read_json(path) for name, path in paths.items() if path}
     named = {token for config in configs.values() for token in token_ids(config)}
     tokenizer, extra = _fetch(model, TOKENIZER), prediction_layers(configs[CONFIG])
-    ids = vocabulary(read_json(tokenizer)) if tokenizer else {}
+    ids = vocabulary(tokenizer) if tokenizer else {}
     facts = {
         "spellings": {token: spelling for spelling, token in ids.items() if token in named},
         "has_prediction_layers": bool(extra) and any(name.startswith(extra) for name in Tensors(model).shards),
@@ -43,11 +43,15 @@ def source_files(model: str) -> dict[str, bytes]:
     return {name: path.read_bytes() for name, path in paths.items() if path} | {FACTS: json.dumps(facts).encode()}
 
 
-def vocabulary(tokenizer: Json) -> dict[str, int]:
+def vocabulary(path: Path) -> dict[str, int]:
     """The id of each token in a `tokenizer.json`. A Unigram model lists its tokens in order, each with a score."""
-    tokens = tokenizer.get("model", {}).get("vocab", {})
-    ids = tokens if isinstance(tokens, dict) else {entry[0]: index for index, entry in enumerate(tokens)}
-    return ids | {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
+    tokenizer = read_json(path)
+    try:
+        tokens = tokenizer["model"]["vocab"]
+        ids = tokens if isinstance(tokens, dict) else {entry[0]: index for index, entry in enumerate(tokens)}
+        return ids | {token["content"]: token["id"] for token in tokenizer.get("added_tokens") or []}
+    except (LookupError, TypeError) as error:
+        raise UserError(f"{path} is not a Hugging Face tokenizer.json: {error!r}") from error
 
 
 class Tensors:

@@ -25,7 +25,13 @@ def token_ids(config: Json) -> list[int]:
 
 
 def with_tokens(
-    config: Json, generation: Json | None, start: int | None, stops: Sequence[int], moved: Mapping[int, int | None]
+    config: Json,
+    generation: Json | None,
+    *,
+    start: int | None,
+    stops: Sequence[int],
+    pad: int,
+    moved: Mapping[int, int | None],
 ) -> tuple[Json, Json]:
     """Both files, with the tokens that the model was trained with added to those that they name already.
 
@@ -34,13 +40,14 @@ def with_tokens(
         generation: The source model's `generation_config.json`, if it had one.
         start: The token that began each sequence in training.
         stops: The tokens that ended documents and answers.
+        pad: The token to pad with, if the source named none.
         moved: Where training used another tokenizer, the new id of each of the source's tokens, or None if it has none.
     """
     config = _renumbered(config, lambda token: moved.get(token, token))
     if generation is None:
         generation = {key: value for key, value in config.items() if key.endswith("_token_id") or key in _SAMPLING}
         generation = {key: value for key, value in generation.items() if value is not None}
-        generation.setdefault("pad_token_id", stops[0])
+        generation.setdefault("pad_token_id", pad)
     else:
         generation = _renumbered(generation, lambda token: moved.get(token, token))
 

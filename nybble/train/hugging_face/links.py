@@ -76,7 +76,7 @@ def placeholders(model: Transformer, config: dict[str, Any]) -> dict[str, tuple[
             prefix, (width, experts) = f"model.layers.{index}.mlp", block.mlp.router.shape
             if block.mlp.bias is None:
                 shapes[f"{prefix}.gate.e_score_correction_bias"] = (experts,)
-            if block.mlp.shared is None:
+            if config.get("n_shared_experts") == 0:
                 empty = {"gate_proj": (0, width), "up_proj": (0, width), "down_proj": (width, 0)}
                 shapes |= {f"{prefix}.shared_experts.{name}.weight": shape for name, shape in empty.items()}
     return shapes

@@ -13,6 +13,7 @@ import nybble
 from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.compressed import Compression
+from nybble.train.hugging_face.model_config import config_of
 from nybble.train.model import abstract_model
 
 WIDE = [*SMALL, "model.width=32", "model.ffn=48", "model.layers=2", "model.heads=4"]
@@ -46,6 +47,12 @@ def protect(layer, recipe):
 def test_a_protected_layer_stays_wider_with_all_that_vllm_fuses_it_with(scheme, settings, unpacked):
     config = configure(*WIDE, *settings)
     assert sorted(Compression.of(abstract_model(config, 256), scheme, config.precision.overrides).unpacked) == unpacked
+
+
+def test_vllm_finds_a_wide_mlp_between_qwens_moe_layers_by_its_fused_name():
+    config = configure(*WIDE, MIXTRAL, "model.qk_norm=true", "model.moe.every=2", protect("blocks/0", "bf16"))
+    compression = Compression.of(model := abstract_model(config, 256), "nvfp4", config.precision.overrides)
+    assert "model.layers.0.mlp.gate_up_proj" in compression.config(model, config_of(config, 256))["ignore"]
 
 
 def test_packing_refuses_what_it_cannot_hold(tmp_path):
