@@ -2,7 +2,8 @@
 
 from nybble.train.data.batch import Batch
 from nybble.train.data.config import DataConfig
-from nybble.train.data.pipeline import Data, load, show
+from nybble.train.data.inspection import show
+from nybble.train.data.pipeline import Data, load
 from nybble.train.data.preparation import Prepared, prepare
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.data.tokenizer_sources import tokenizer_files

@@ -14,7 +14,7 @@ class Batch(NamedTuple):
         inputs: Token ids.
         targets: The next token, or -1 where there is nothing to predict: in padding, in prompts and, when
             documents are masked, at a document's last token.
-        segment_ids: Numbers each row's documents from 1, in order; padding is 0. None when documents are not masked.
+        segment_ids: Numbers each row's documents from 1; padding is -1. None when documents are not masked.
         positions: Counts from 0 in each segment; padding is 0. None when documents are not masked.
     """
 

@@ -25,15 +25,26 @@ def shuffled_batches(
     return _prefetch(grain.MapDataset.mix(endless, proportions), packer, share, start)
 
 
-def ordered_batches(sources: Sequence[Rows], packer: Packer, share: Share) -> Generator[Batch]:
-    """Passes once over each source in turn."""
+def ordered_batches(
+    sources: Sequence[Rows], indices: Sequence[Sequence[int]], packer: Packer, share: Share
+) -> Generator[Batch]:
+    """Passes once over the rows of each source that `indices` lists for it."""
     if sources:
-        rows = grain.MapDataset.concatenate([grain.MapDataset.source(rows) for rows in sources])
-        yield from _prefetch(rows, packer, share, start=0)
+        chosen = [
+            grain.MapDataset.source(each).map(rows.__getitem__) for rows, each in zip(sources, indices, strict=True)
+        ]
+        yield from _prefetch(grain.MapDataset.concatenate(chosen), packer, share, start=0)
 
 
 def _epochs(rows: Rows, key: str) -> grain.MapDataset[np.ndarray | Marked]:
-    return grain.MapDataset.range(sys.maxsize).map(lambda position: rows[shuffled_index(position, len(rows), key)])
+    def row_at(position: int) -> np.ndarray | Marked:
+        index = shuffled_index(position, len(rows), key)
+        # A row of nothing but documents' ends is rare, and finding them all beforehand would read the whole corpus.
+        while not rows.has_target(index):
+            index = (index + 1) % len(rows)
+        return rows[index]
+
+    return grain.MapDataset.range(sys.maxsize).map(row_at)
 
 
 def _prefetch(

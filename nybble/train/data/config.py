@@ -10,6 +10,7 @@ from nybble.train.section import Section
 
 RANDOM = "builtin:random"
 BYTES = "bytes"
+HUB = "hf:"
 
 
 def _path_as_text(value: Any) -> Any:
@@ -78,7 +79,7 @@ class DataConfig(Section):
 
     train: Sources
     """The training text: a file, folder or glob, a list of them, or a list of {path, weight} to mix. A path may be
-    a `gs://` or `s3://` URL."""
+    a `gs://` or `s3://` URL, or `hf:NAME` for a data set on the Hugging Face Hub."""
     valid: Sources = ()
     """The validation text, in the same forms. Each source is read once, whatever its weight."""
     tokenizer: PathText = BYTES

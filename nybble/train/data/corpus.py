@@ -11,6 +11,7 @@ import rich.console
 import rich.markup
 import rich.progress
 
+from nybble.train.data.config import DataConfig
 from nybble.train.data.decoding import File
 from nybble.train.data.readers import read_records
 from nybble.train.data.records import BadRecord, Record
@@ -23,7 +24,9 @@ _STAMPED_BYTES = 1 << 16
 _log = logging.getLogger(__name__)
 
 
-def read_files(files: list[File], text_field: str, name: str, reject: Callable[[BadRecord], None]) -> Generator[Record]:
+def read_files(
+    files: list[File], config: DataConfig, name: str, reject: Callable[[BadRecord], None]
+) -> Generator[Record]:
     """Reads the files of the source `name` in turn, with a progress bar if that may take a while."""
     sizes = [path.size() if isinstance(path, Remote) else path.stat().st_size for path in files]
     console = rich.console.Console(stderr=True)
@@ -32,8 +35,8 @@ def read_files(files: list[File], text_field: str, name: str, reject: Callable[[
     with rich.progress.Progress(console=console, transient=True, disable=quiet) as progress:
         task = progress.add_task(f"Tokenising {rich.markup.escape(name)}", total=sum(sizes))
         for path, size in zip(files, sizes, strict=True):
-            with _open(path) as file:
-                for record in read_records(file, path, text_field, reject):
+            with open_file(path) as file:
+                for record in read_records(file, path, config, reject):
                     yield record
                     blank.pop(path, None)
                     if not quiet and not file.closed:
@@ -51,13 +54,13 @@ def stamp(path: File) -> list[Any]:
     """
     if isinstance(path, Remote):
         return [str(path), *path.version()]
-    with _open(path) as file:
+    with open_file(path) as file:
         status, head = path.stat(), zlib.crc32(file.read(_STAMPED_BYTES))
         return [str(path.parent.resolve() / path.name), status.st_size, status.st_mtime_ns, status.st_ctime_ns, head]
 
 
 @contextmanager
-def _open(path: File) -> Iterator[io.BufferedReader]:
+def open_file(path: File) -> Iterator[io.BufferedReader]:
     try:
         with path.open() if isinstance(path, Remote) else path.open("rb") as file:
             yield file

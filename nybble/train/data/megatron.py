@@ -47,6 +47,10 @@ def read_chunks(index: Path, vocab_size: int) -> Iterator[Chunk]:
                 f"{path}, token {start + place + 1:,}: the id {tokens[place]:,} is not among the tokenizer's "
                 f"{vocab_size:,}; data.tokenizer must be the one that made this file"
             )
+        if not tokens.any() and (start == 0 or len(tokens) == _CHUNK_TOKENS):
+            raise UserError(
+                f"{path}: holds only zeros from token {start + 1:,} to {start + len(tokens):,}; it is damaged"
+            )
         first, last = np.searchsorted(ends, [start, start + len(tokens)], side="right")
         yield Chunk(tokens, int(last - first), ends[first:last] - start)
 

@@ -23,7 +23,7 @@ class BadValue(ValueError):
 
 
 def describe(value: object) -> str:
-    return "null" if value is None else f"a value of type {type(value).__name__}"
+    return "null" if value is None else getattr(value, "description", f"a value of type {type(value).__name__}")
 
 
 def as_text(value: object, field: str) -> str:

@@ -1,23 +1,21 @@
 """From a `DataConfig` to the batches of a run."""
 
 import dataclasses
-import logging
-from collections.abc import Callable, Generator, Iterable
+import functools
+from collections.abc import Generator, Iterable
 from typing import Any
 
-import numpy as np
-
-from nybble.train.data import cache
+from nybble.train.data import format_1
 from nybble.train.data.batch import Batch
 from nybble.train.data.config import RANDOM, DataConfig
-from nybble.train.data.preparation import prepare_with
-from nybble.train.data.rows import MarkedRows, Packer, RandomRows, Rows, Share, StreamRows
+from nybble.train.data.preparation import Prepared, prepare_with
+from nybble.train.data.rows import Packer, RandomRows, Rows, Share
+from nybble.train.data.template import CHATML
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
+from nybble.train.data.tokenizer_sources import TEMPLATE
 from nybble.train.errors import UserError
 
 _RANDOM_BATCHES = {"train": 1 << 32, "valid": 4}
-
-_log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,18 +24,35 @@ class Data:
 
     Attributes:
         vocab_size: The model's vocabulary: the size given to `load`, or else the tokenizer's.
-        fingerprint: All that the training batches depend on, as JSON values. It describes the tokens and not their
-            files, so it stays the same when a corpus is moved or recompressed.
-        valid_fingerprint: The same for the validation sources.
+        tokenizer: What the text was encoded with. It has ChatML as its template if training chats fell back on that.
     """
 
     vocab_size: int
-    fingerprint: dict[str, Any]
-    valid_fingerprint: list[str]
     tokenizer: Tokenizer
-    _batch_size: int
-    _train: Callable[[Share, int], Generator[Batch]]
-    _valid: Callable[[Share], Generator[Batch]]
+    _config: DataConfig
+    _seed: int
+    _train: list[Prepared]
+    _valid: list[Prepared]
+
+    @property
+    def fingerprint(self) -> dict[str, Any]:
+        """All that the training batches depend on, as JSON values.
+
+        It describes the tokens and not their files, so it stays the same when a corpus is moved or recompressed.
+        """
+        shape = {"seed": self._seed, **self._config.model_dump(include={"seq_len", "batch_size", "mask_documents"})}
+        if not self._train:
+            return shape | {"train": RANDOM, "vocab_size": self.vocab_size}
+        contents = [
+            {"weight": source.weight, **prepared.fingerprint}
+            for source, prepared in zip(self._config.train, self._train, strict=True)
+        ]
+        return shape | {"train": contents, "tokenizer": self.tokenizer.identity, "end_token": self.tokenizer.end_token}
+
+    @property
+    def valid_fingerprint(self) -> list[str]:
+        """The same for the validation sources."""
+        return [prepared.entry.manifest.sha256 for prepared in self._valid]
 
     def train_batches(self, start: int = 0, rows: Iterable[int] | None = None) -> Generator[Batch]:
         """Yields batches `start`, `start + 1` and so on without end. Closing it stops the background threads.
@@ -46,24 +61,79 @@ class Data:
         """
         if start < 0:
             raise ValueError(f"start must not be negative, but is {start}")
-        return self._train(self._share(rows), start)
+        # Grain takes seconds to import, which checking a config or preparing a corpus should not pay.
+        from nybble.train.data.batching import shuffled_batches
+
+        share, weights = self._share(rows), [source.weight for source in self._config.train]
+        return shuffled_batches(self._rows("train"), weights, self._packer("train", share), share, self._seed, start)
 
     def valid_batches(self, rows: Iterable[int] | None = None) -> Generator[Batch]:
         """Yields the validation data once, in order, with the last batch padded; or those `rows` of each batch."""
-        return self._valid(self._share(rows))
+        from nybble.train.data.batching import ordered_batches
+
+        share = self._share(rows)
+        return ordered_batches(self._rows("valid"), self._valid_indices, self._packer("valid", share), share)
 
     def summary(self, steps: int) -> list[str]:
-        return []
+        """Describes each source: its size, what does not fit in a sequence, and the epochs that `steps` steps take."""
+        lines, total_weight = [], sum(source.weight for source in self._config.train)
+        for source, prepared in zip(self._config.train, self._train, strict=False):
+            epochs = steps * self._config.batch_size * source.weight / total_weight / len(prepared.rows)
+            spelt = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
+            lines.append(f"{prepared.summary()}; {steps:,} steps take {spelt} epochs")
+        return lines + [prepared.summary() for prepared in self._valid]
 
     def corrected(self, saved_fingerprint: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        return saved_fingerprint, []
+        """Updates the fingerprint in a checkpoint of format 1 for the sources that version 0.1 read wrongly.
+
+        Returns it with a line for each such source. A source whose files have changed keeps its entry, and so differs.
+        """
+        saved = saved_fingerprint.get("train")
+        if not isinstance(saved, list) or len(saved) != len(self._train) or self.tokenizer.start_token is not None:
+            return saved_fingerprint, []
+        entries, lines = [], []
+        for then, source, prepared in zip(saved, self._config.train, self._train, strict=True):
+            now = {"weight": then["weight"], **prepared.fingerprint}
+            if then["sha256"] == now["sha256"]:
+                fault = "learnt answers without their prompts where an example was longer than data.seq_len"
+            elif then["sha256"] == format_1.digest(source, self._config, self.tokenizer):
+                fault = f"made other tokens of these files ({then['tokens']:,}, where there are {now['tokens']:,} now)"
+            else:
+                now = then
+            if now != then:
+                lines.append(f"{source.name}: nybble 0.1 {fault}; the run goes on with corrected batches.")
+            entries.append(now)
+        return saved_fingerprint | {"train": entries}, lines
+
+    @functools.cached_property
+    def _valid_indices(self) -> list[list[int]]:
+        return [[index for index in range(len(rows)) if rows.has_target(index)] for rows in self._rows("valid")]
+
+    def _is_random(self, split: str) -> bool:
+        return any(source.is_random for source in getattr(self._config, split))
+
+    def _rows(self, split: str) -> list[Rows]:
+        if self._is_random(split):
+            count = _RANDOM_BATCHES[split] * self._config.batch_size
+            return [RandomRows(count, self._config.seq_len, self.vocab_size, stream=split)]
+        return [prepared.rows for prepared in (self._train if split == "train" else self._valid)]
+
+    def _packer(self, split: str, share: Share) -> Packer:
+        # End tokens drawn by chance would shorten attention, and so flatter a benchmark.
+        end_token = None if self._is_random(split) else self.tokenizer.end_token
+        config = self._config
+        return Packer(len(share.rows), config.seq_len, end_token, config.mask_documents, self.tokenizer.start_token)
 
     def _share(self, rows: Iterable[int] | None) -> Share:
-        return Share(tuple(range(self._batch_size) if rows is None else map(int, rows)), self._batch_size)
+        batch_size = self._config.batch_size
+        return Share(tuple(range(batch_size) if rows is None else map(int, rows)), batch_size)
 
 
 def load(config: DataConfig, *, seed: int, vocab_size: int | None = None, tokenizer: Tokenizer | None = None) -> Data:
-    """Opens the data, and first tokenises whatever the cache lacks. `vocab_size` is the model's, if the user set it."""
+    """Opens the data, and first tokenises whatever the cache lacks.
+
+    `vocab_size` is the model's, if the user set it. `tokenizer` takes the place of the one that `config` names.
+    """
     tokenizer = tokenizer or open_tokenizer(config)
     if vocab_size is None:
         vocab_size = tokenizer.vocab_size
@@ -73,64 +143,10 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None, tokeni
             f"data.tokenizer ({config.tokenizer})"
         )
     prepared = prepare_with(config, tokenizer)
-    entries = {
-        split: [cache.open_entry(source.folder) for source in prepared if source.split == split]
-        for split in ("train", "valid")
-    }
-    rows_of = {
-        split: [_cut(entry, source.name, config) for entry, source in zip(each, getattr(config, split), strict=False)]
-        for split, each in entries.items()
-    }
-
-    def open_split(split: str, share: Share) -> tuple[list[Rows], Packer]:
-        packer = Packer(len(share.rows), config.seq_len, tokenizer.end_token, config.mask_documents)
-        if not any(source.is_random for source in getattr(config, split)):
-            return rows_of[split], packer
-        rows = RandomRows(_RANDOM_BATCHES[split] * config.batch_size, config.seq_len, vocab_size, stream=split)
-        # End tokens drawn by chance would shorten attention, and so flatter a benchmark.
-        return [rows], dataclasses.replace(packer, end_token=None)
-
-    weights = [source.weight for source in config.train]
-
-    fingerprint = {"seed": seed, **config.model_dump(include={"seq_len", "batch_size", "mask_documents"})}
-    if config.train[0].is_random:
-        fingerprint |= {"train": RANDOM, "vocab_size": vocab_size}
-    else:
-        contents = [
-            {"weight": weight, "tokens": entry.manifest.tokens, "sha256": entry.manifest.sha256}
-            for weight, entry in zip(weights, entries["train"], strict=True)
-        ]
-        fingerprint |= {"train": contents, "tokenizer": tokenizer.identity, "end_token": tokenizer.end_token}
-
-    # Grain takes seconds to import, which checking a config or preparing a corpus should not pay.
-    from nybble.train.data.batching import ordered_batches, shuffled_batches
-
-    def train(share: Share, start: int) -> Generator[Batch]:
-        sources, packer = open_split("train", share)
-        return shuffled_batches(sources, weights, packer, share, seed, start)
-
-    def valid(share: Share) -> Generator[Batch]:
-        return ordered_batches(*open_split("valid", share), share)
-
-    valid_fingerprint = [entry.manifest.sha256 for entry in entries["valid"]]
-    return Data(vocab_size, fingerprint, valid_fingerprint, tokenizer, config.batch_size, train, valid)
-
-
-def _cut(entry: cache.Entry, name: str, config: DataConfig) -> Rows:
-    if entry.ends is None:
-        return StreamRows(entry.tokens, config.seq_len)
-    if entry.answers is not None:
-        if not config.mask_documents:
-            raise UserError(f"{name}: examples with answers need data.mask_documents=true")
-        if long := np.count_nonzero(np.diff(entry.ends, prepend=0) > config.seq_len + 1):
-            _log.warning(
-                "%s: %d of %d examples are longer than data.seq_len; each goes on in a row that does not see its start",
-                *(name, long, len(entry.ends)),
-            )
-    if not len(rows := MarkedRows(entry, config.seq_len)):
-        raise UserError(f"{name}: holds a single token, so there is nothing to predict")
-    return rows
-
-
-def show(config: DataConfig, count: int) -> Generator[str]:
-    yield from ()
+    for source in prepared:
+        if reason := source.unfit_reason(config):
+            raise UserError(reason)
+    train, valid = ([source for source in prepared if source.split == split] for split in ("train", "valid"))
+    if not tokenizer.templates and any(source.entry.manifest.has_chats for source in train):
+        tokenizer = open_tokenizer(config, tokenizer.files | {TEMPLATE: CHATML.encode()})
+    return Data(vocab_size, tokenizer, config, seed, train, valid)

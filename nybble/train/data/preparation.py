@@ -8,24 +8,26 @@ from pathlib import Path
 
 import numpy as np
 
-from nybble.train.data import cache, megatron
+from nybble.train.data import cache, format_1, megatron
 from nybble.train.data.config import DataConfig, Source
 from nybble.train.data.corpus import read_files, stamp
 from nybble.train.data.decoding import File
 from nybble.train.data.encoding import encode
 from nybble.train.data.files import find_files, identity
 from nybble.train.data.records import BadRecord
+from nybble.train.data.rows import ExampleRows, IndexedRows, Rows, StreamRows
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.errors import UserError
 
 _FAULTS_SHOWN = 5
+_SEQ_LEN_MULTIPLE = 128  # What the attention kernels work best with.
 
 _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Prepared:
-    """A source in the cache. `tokens` counts the end tokens too."""
+    """A source in the cache, cut into rows. `tokens` counts the start and end tokens too."""
 
     split: str
     source: str
@@ -35,25 +37,73 @@ class Prepared:
     folder: Path
     reused: bool
     skipped: int
+    entry: cache.Entry = dataclasses.field(repr=False, compare=False)
+    rows: Rows = dataclasses.field(repr=False, compare=False)
 
     def __str__(self) -> str:
+        files = f"{self.files:,} {'file' if self.files == 1 else 'files'}"
+        return f"{self._size} from {files}, {'already in' if self.reused else 'written to'} {self.folder}{self._losses}"
+
+    def summary(self) -> str:
+        return f"{self._size} in {len(self.rows):,} sequences{self._losses}"
+
+    @property
+    def fingerprint(self) -> dict[str, int | str]:
+        """What the rows depend on, besides their shape."""
+        lost = {"lost_answers": len(self.rows.lost)} if isinstance(self.rows, ExampleRows) and self.rows.lost else {}
+        return {"tokens": self.tokens, "sha256": self.entry.manifest.sha256, **lost}
+
+    def unfit_reason(self, config: DataConfig) -> str | None:
+        """Says why a run must not use these rows, if it must not."""
+        rows = self.rows
+        if not isinstance(rows, ExampleRows):
+            has_target = any(map(rows.has_target, range(len(rows))))
+            return None if has_target else f"{self.source}: no document has two tokens, so there is nothing to predict"
+        if not config.mask_documents:
+            return f"{self.source}: examples with answers need data.mask_documents=true"
+        if not rows.lost:
+            return None
+        allowed = int(config.max_lost_answers * rows.answers)
+        if len(rows) and len(rows.lost) <= allowed:
+            return None
+        needed = rows.lost[min(allowed, len(rows.lost) - 1)]
+        enough, ample = (-(-length // _SEQ_LEN_MULTIPLE) * _SEQ_LEN_MULTIPLE for length in (needed, rows.lost[0]))
         return (
-            f"{self.split}: {self.source}: {self.documents:,} documents and {self.tokens:,} tokens from "
-            f"{self.files:,} {'file' if self.files == 1 else 'files'}, "
-            f"{'already in' if self.reused else 'written to'} {self.folder}"
+            f"{self.source}: sequences of {config.seq_len:,} tokens would cut or drop {len(rows.lost):,} of "
+            f"{rows.answers:,} answers, where data.max_lost_answers allows {config.max_lost_answers:.0%}; "
+            f"data.seq_len={enough} would do" + f", and {ample} would lose none" * (ample > enough)
+        )
+
+    @property
+    def _size(self) -> str:
+        kind = "examples" if isinstance(self.rows, ExampleRows) else "documents"
+        return f"{self.split}: {self.source}: {self.documents:,} {kind} and {self.tokens:,} tokens"
+
+    @property
+    def _losses(self) -> str:
+        if not isinstance(rows := self.rows, ExampleRows) or not rows.lost:
+            return ""
+        return (
+            f"; of the examples longer than data.seq_len, {rows.cut:,} are cut and {rows.dropped:,} dropped, which "
+            f"loses {len(rows.lost):,} of {rows.answers:,} answers"
         )
 
 
 def prepare(config: DataConfig) -> list[Prepared]:
     """Brings the cache up to date. Lists the training sources, then the validation ones; random tokens need none."""
-    return prepare_with(config, open_tokenizer(config))
+    prepared = prepare_with(config, open_tokenizer(config))
+    for source in prepared:
+        # The cache serves any `seq_len`, so what would stop a run is no fault of the preparation.
+        if reason := source.unfit_reason(config):
+            _log.warning("a run would be refused: %s", reason)
+    return prepared
 
 
 def prepare_with(config: DataConfig, tokenizer: Tokenizer) -> list[Prepared]:
     """`prepare`, for a caller that has loaded the tokenizer."""
     # Every path is looked up first, so that a slip in the last does not surface after hours of tokenising.
     found = [
-        (split, source, find_files(source))
+        (split, source, find_files(source, split))
         for split, sources in (("train", config.train), ("valid", config.valid))
         for source in sources
         if not source.is_random
@@ -89,16 +139,34 @@ def _prepare_source(
             if stamp(path) != before:
                 raise UserError(f"{path}: changed while it was being read; start again once it is complete")
 
-    template = [[each.source, each.special_tokens] for each in tokenizer.templates.values()] or None
-    key = [tokenizer.identity, tokenizer.end_token, template, config.text_field, config.skip_bad_records, stamps]
+    # Without a template the key names ChatML's, and so stays the same once a run has recorded that as its own.
+    templates = tokenizer.templates or {"default": tokenizer.template()}
+    key = [
+        [tokenizer.identity, tokenizer.start_token, tokenizer.end_token],
+        {name: [template.source, template.special_tokens] for name, template in templates.items()},
+        [config.text_field, config.encoding, config.skip_bad_records],
+        stamps,
+    ]
     folder = cache.entry_folder(config.cache_dir, key)
+    if not folder.exists():
+        folder = format_1.sound_entry(files, stamps, config, tokenizer) or folder
     reused = cache.ensure_entry(folder, tokenizer.vocab_size, chunks, [megatron.token_file(index) for index in indices])
-    manifest = cache.open_entry(folder).manifest
-    if manifest.skipped:
+    entry = cache.open_entry(folder)
+    if (manifest := entry.manifest).skipped:
         _log.warning("%s: bad records skipped: %s", source.name, f"{manifest.skipped:,}")
-    return Prepared(
-        split, source.name, len(files), manifest.documents, manifest.tokens, folder, reused, manifest.skipped
-    )
+    if manifest.has_chats and not tokenizer.templates:
+        _log.warning("%s: the tokenizer has no chat template, so these chats take ChatML's", source.name)
+    sizes = len(files), manifest.documents, manifest.tokens
+    return Prepared(split, source.name, *sizes, folder, reused, manifest.skipped, entry, _cut(entry, config, tokenizer))
+
+
+def _cut(entry: cache.Entry, config: DataConfig, tokenizer: Tokenizer) -> Rows:
+    if entry.answers is not None:
+        return ExampleRows(entry, config.seq_len)
+    if entry.ends is not None:
+        return IndexedRows(StreamRows(entry.tokens, config.seq_len), entry.ends, config.mask_documents)
+    end_token = tokenizer.end_token if config.mask_documents else None
+    return StreamRows(entry.tokens, config.seq_len, end_token, tokenizer.start_token)
 
 
 def _tokenise(files: list[File], config: DataConfig, tokenizer: Tokenizer, name: str) -> Iterator[cache.Chunk]:
@@ -111,9 +179,9 @@ def _tokenise(files: list[File], config: DataConfig, tokenizer: Tokenizer, name:
         if (skipped := skipped + 1) <= _FAULTS_SHOWN:
             _log.warning("skipping %s", fault)
 
-    with closing(read_files(files, config.text_field, name, reject)) as records:
+    with closing(read_files(files, config, name, reject)) as records:
         for chunk in encode(records, tokenizer, name, reject):
-            empty = empty and len(chunk.tokens) == chunk.documents
+            empty = empty and len(chunk.tokens) <= chunk.documents
             yield chunk
     if empty:
         raise UserError(f"{name}: holds no text" + f" but for {skipped:,} bad records" * bool(skipped))

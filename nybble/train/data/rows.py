@@ -5,23 +5,36 @@ A row is `seq_len + 1` tokens, since its last input needs a target. Nothing is d
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from nybble.framework.masks import PADDING
 from nybble.train.data.batch import NO_TARGET, Batch
 from nybble.train.data.cache import Entry, Joined
 
-_PADDING = -1
+_NO_TOKEN = -1
+_SCANNED_TOKENS = 1 << 24
+
+
+def _is_last(row: np.ndarray, end_token: int, start_token: int | None) -> np.ndarray:
+    """Says of each input whether it ends its document. A token that both starts and ends them comes in pairs."""
+    return (row[:-1] == end_token) & (start_token != end_token or row[1:] == start_token)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StreamRows:
-    """A token stream cut so that every token but the first is a target once. The last row may be short."""
+    """A token stream cut so that every token but the first is a target once. The last row may be short.
+
+    `end_token` is given when documents are masked, which leaves it without a target.
+    """
 
     tokens: np.ndarray | Joined
     seq_len: int
+    end_token: int | None = None
+    start_token: int | None = None
 
     def __len__(self) -> int:
         return -(-(len(self.tokens) - 1) // self.seq_len)
@@ -29,6 +42,12 @@ class StreamRows:
     def __getitem__(self, index: int) -> np.ndarray:
         start = index * self.seq_len
         return self.tokens[start : start + self.seq_len + 1]
+
+    def has_target(self, index: int) -> bool:
+        start = index * self.seq_len
+        if self.end_token is None or self.tokens[start : start + 1][0] != self.end_token:
+            return True
+        return not _is_last(self[index], self.end_token, self.start_token).all()
 
 
 class Marked(NamedTuple):
@@ -41,34 +60,82 @@ class Marked(NamedTuple):
     """Which tokens are targets, if not all."""
 
 
-class MarkedRows:
-    """The rows of an entry that lists its documents' ends.
+@dataclasses.dataclass(frozen=True, eq=False)
+class IndexedRows:
+    """Like `StreamRows`, for tokens whose documents' ends are listed apart, as Megatron's are."""
 
-    Examples with answers are kept whole: a row takes as many as fit, and only one that fills a row goes on in the next.
+    stream: StreamRows
+    ends: np.ndarray
+    mask_documents: bool
+
+    def __len__(self) -> int:
+        return len(self.stream)
+
+    def __getitem__(self, index: int) -> Marked:
+        start = index * self.stream.seq_len
+        return Marked(self.stream[index], _ends_within(self.ends, start, self.stream.seq_len + 1) - start - 1, None)
+
+    def has_target(self, index: int) -> bool:
+        start = index * self.stream.seq_len
+        inputs = min(self.stream.seq_len, len(self.stream.tokens) - 1 - start)
+        return not self.mask_documents or len(_ends_within(self.ends, start, inputs)) < inputs
+
+
+class ExampleRows:
+    """Rows of as many whole examples as fit.
+
+    An example that is longer than a row has a row to itself and loses its end. If no answer is left, it is dropped.
+
+    Attributes:
+        cut: How many examples have lost their ends.
+        dropped: How many are left out.
+        lost: For each answer that is not whole in a row, the `seq_len` that it needs, in descending order.
     """
 
     def __init__(self, entry: Entry, seq_len: int) -> None:
-        assert entry.ends is not None
-        self._entry, self._ends, self._size = entry, entry.ends, seq_len + 1
-        self._starts: Sequence[int] = range(0, len(entry.tokens) - 1, seq_len)
-        if entry.answers is not None:
-            self._starts, start = [], 0
-            while start < len(entry.tokens):
-                self._starts.append(start)
-                ends = self._ends_within(start)
-                start = int(ends[-1]) if len(ends) else start + seq_len
+        assert entry.ends is not None and entry.answers is not None
+        self._tokens, self._ends, self._answers = entry.tokens, entry.ends, entry.answers
+        self._spans: list[tuple[int, int]] = []
+        self.cut = self.dropped = start = 0
+        lost: list[int] = []
+        while start < len(self._tokens):
+            if len(ends := _ends_within(self._ends, start, seq_len + 1)):
+                self._spans.append((start, start := int(ends[-1])))
+                continue
+            end = int(self._ends[np.searchsorted(self._ends, start, side="right")])
+            answers = self._answers[start:end]
+            lasts = np.flatnonzero(answers & ~np.append(answers[1:], False))
+            lost += lasts[lasts > seq_len].tolist()
+            if len(targets := np.flatnonzero(answers[1 : seq_len + 1])):
+                self._spans.append((start, start + int(targets[-1]) + 2))
+                self.cut += 1
+            else:
+                self.dropped += 1
+            start = end
+        self.lost = sorted(lost, reverse=True)
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self._spans)
 
     def __getitem__(self, index: int) -> Marked:
-        start, answers = self._starts[index], self._entry.answers
-        ends = self._ends_within(start)
-        span = slice(start, ends[-1] if answers is not None and len(ends) else start + self._size)
-        return Marked(self._entry.tokens[span], ends - start - 1, None if answers is None else answers[span])
+        start, end = self._spans[index]
+        lasts = _ends_within(self._ends, start, end - start) - start - 1
+        return Marked(self._tokens[start:end], lasts, self._answers[start:end])
 
-    def _ends_within(self, start: int) -> np.ndarray:
-        return self._ends[slice(*np.searchsorted(self._ends, [start, start + self._size], side="right"))]
+    def has_target(self, index: int) -> bool:
+        return True
+
+    @functools.cached_property
+    def answers(self) -> int:
+        """How many answers the source has, lost or not."""
+        parts = (self._answers[at : at + _SCANNED_TOKENS + 1] for at in range(0, len(self._answers), _SCANNED_TOKENS))
+        followed_by_prompt = sum(int(np.count_nonzero(part[:-1] & ~part[1:])) for part in parts)
+        # An example with no prompt begins with its answer, right after the last answer of the one before.
+        return followed_by_prompt + int(np.count_nonzero(self._answers[self._ends[:-1]])) + 1
+
+
+def _ends_within(ends: np.ndarray, start: int, length: int) -> np.ndarray:
+    return ends[slice(*np.searchsorted(ends, [start, start + length], side="right"))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,8 +154,11 @@ class RandomRows:
         random = np.random.default_rng([index, *self.stream.encode()])
         return random.integers(self.vocab_size, size=self.seq_len + 1, dtype=np.int32)
 
+    def has_target(self, index: int) -> bool:
+        return True
 
-type Rows = StreamRows | MarkedRows | RandomRows
+
+type Rows = StreamRows | IndexedRows | ExampleRows | RandomRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,10 +181,11 @@ class Packer:
     seq_len: int
     end_token: int | None
     mask_documents: bool
+    start_token: int | None = None
 
     def pack(self, rows: Sequence[np.ndarray | Marked]) -> Batch:
         """Pads short and missing rows, and marks the documents."""
-        tokens = np.full((self.batch_size, self.seq_len + 1), _PADDING, np.int32)
+        tokens = np.full((self.batch_size, self.seq_len + 1), _NO_TOKEN, np.int32)
         is_last, is_target = np.zeros(tokens.shape, bool), np.ones(tokens.shape, bool)
         for index, row in enumerate(rows):
             if isinstance(row, Marked):
@@ -123,8 +194,9 @@ class Packer:
                     is_target[index, : len(row.tokens)] = row.answers
             else:
                 tokens[index, : len(row)] = row
-                is_last[index, : len(row)] = self.end_token is not None and row == self.end_token
-        real = tokens[:, 1:] != _PADDING
+                if self.end_token is not None:
+                    is_last[index, : len(row) - 1] = _is_last(row, self.end_token, self.start_token)
+        real = tokens[:, 1:] != _NO_TOKEN
         inputs = tokens[:, :-1] * real
         targets = np.where(real & is_target[:, 1:], tokens[:, 1:], NO_TARGET)
         if not self.mask_documents:
@@ -137,4 +209,4 @@ class Packer:
         columns = np.arange(self.seq_len, dtype=np.int32)
         segment_ids = np.cumsum(starts, axis=1, dtype=np.int32)
         positions = columns - np.maximum.accumulate(columns * starts, axis=1)
-        return Batch(inputs, targets, segment_ids * real, positions * real)
+        return Batch(inputs, targets, np.where(real, segment_ids, PADDING), positions * real)

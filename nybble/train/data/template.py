@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +20,8 @@ CHATML = (
 TODAY = datetime.datetime(2024, 7, 26)
 MARK = "QzMarkzQ"
 """Text that is put into a message to find where, and whether, a template shows it."""
+# Renderings are compared tag by tag and word by word, so that they never part in the middle of one.
+_UNIT = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)
 
 type Message = dict[str, Any]
 
@@ -33,6 +36,16 @@ CALL: Message = {
 
 class TemplateFault(ValueError):
     """The template cannot lay out this conversation."""
+
+
+class Ending(NamedTuple):
+    """What a template writes after the text of a chat's last answer."""
+
+    closing: str
+    trailer: str
+    """What follows the closing marker only when no turn does, such as an end token."""
+    is_header: bool
+    """Whether the trailer is the next answer's header, which some templates write whether they are asked to or not."""
 
 
 class _Dialect(NamedTuple):
@@ -88,6 +101,15 @@ class ChatTemplate:
             return ""
 
     @functools.cached_property
+    def ending(self) -> Ending:
+        chats = [QUESTION, ANSWER], [QUESTION, ANSWER, QUESTION]
+        last, earlier = (self.probe(chat).partition(MARK)[2].rstrip() for chat in chats)
+        is_header = self.probe([QUESTION]) == self.probe([QUESTION], to_answer=True)
+        # The marker ends at white space. Where a header follows at once, it is only the first tag.
+        closing = re.match(r"\s*(<[^<>\s]*>|\S+)" if is_header else r"\s*\S+", last[: shared_length(last, earlier)])
+        return Ending(closing[0], last[closing.end() :], is_header) if closing else Ending(last, "", False)
+
+    @functools.cached_property
     def _dialect(self) -> _Dialect:
         def shows(dialect: _Dialect, answer: Message) -> bool:
             try:
@@ -108,6 +130,12 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals |= {"raise_exception": _refuse, "strftime_now": TODAY.strftime}
         return environment.from_string(self.source)
+
+
+def shared_length(a: str, b: str) -> int:
+    """Returns how many characters two renderings have in common at their start."""
+    pairs = zip(_UNIT.findall(a), _UNIT.findall(b), strict=False)
+    return sum(len(unit) for unit, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 class _GenerationTag(jinja2.ext.Extension):

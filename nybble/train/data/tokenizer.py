@@ -11,7 +11,7 @@ import numpy as np
 
 from nybble.train.data.config import BYTES, DataConfig
 from nybble.train.data.messages import BadValue, read_messages
-from nybble.train.data.template import ANSWER, CALL, CHATML, MARK, QUESTION, ChatTemplate, Message, TemplateFault
+from nybble.train.data.template import CALL, CHATML, MARK, QUESTION, ChatTemplate, Message, TemplateFault
 from nybble.train.data.tokenizer_sources import (
     SETTINGS,
     SPECIFICATION,
@@ -124,13 +124,14 @@ class Tokenizer:
     @functools.cached_property
     def stop_tokens(self) -> tuple[int, ...]:
         """The end token, and then the added tokens with which a template closes an answer or a tool call."""
-        if self._encoder is None:
-            return (self.end_token,)
-        stops, added = [self.end_token], self._encoder.get_added_tokens_decoder()
+        stops = [self.end_token]
+        added = {token["id"] for token in parse_json(self.files, SPECIFICATION).get("added_tokens") or ()}
         for template in self.templates.values():
-            tails = [template.probe([QUESTION, answer]).partition(MARK)[2].strip() for answer in (ANSWER, CALL)]
-            after_answer, after_call = (ids.tolist() for ids in self.encode_continuations(tails))
-            if closing := [token for token in after_answer if token in added][:1]:
+            call = template.probe([QUESTION, CALL]).partition(MARK)[2].rstrip()
+            after_answer, after_call = (
+                ids.tolist() for ids in self.encode_continuations([template.ending.closing, call])
+            )
+            if closing := [token for token in after_answer[-1:] if token in added]:
                 stops += closing
                 if closing[0] not in after_call:
                     stops += [token for token in after_call[-1:] if token in added]

@@ -71,6 +71,7 @@ def test_remains_of_a_killed_writer_are_replaced(folder):
     [
         ("tokens.bin", lambda data: data[:-2], "holds 3 tokens of 4"),
         ("tokens.bin", lambda data: b"", "empty"),
+        ("tokens.bin", lambda data: bytes(len(data)), "does not match the SHA-256"),
         ("manifest.json", lambda data: data[:-2], "manifest.json is damaged"),
         ("manifest.json", lambda data: data.replace(b"<u2", b"O"), "manifest.json is damaged"),
         ("manifest.json", lambda data: data.replace(b'"format": 1', b'"format": 2'), "it has format 2"),
@@ -80,6 +81,22 @@ def test_damaged_entry_is_named(folder, name, damage, message):
     cache.ensure_entry(folder, 300, lambda: CHUNKS)
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
     with pytest.raises(UserError, match=f"{folder.name}: .*{message}.*delete this folder"):
+        cache.open_entry(folder)
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "ends.bin", "answers.bin"])
+def test_a_large_entry_is_read_again_only_once_a_file_is_touched(folder, monkeypatch, caplog, name):
+    monkeypatch.setattr(cache, "ALWAYS_VERIFIED_TOKENS", 1)
+    cache.ensure_entry(folder, 300, lambda: [cache.Chunk(np.array([1, 2]), 1, np.array([2]), np.array([False, True]))])
+    cache.open_entry(folder)
+    assert "verifying" not in caplog.text
+    time.sleep(0.02)  # A file system's clock ticks every few milliseconds.
+    (folder / name).write_bytes(content := (folder / name).read_bytes())
+    cache.open_entry(folder), cache.open_entry(folder)
+    assert caplog.text.count("verifying") == 1
+    time.sleep(0.02)
+    (folder / name).write_bytes(bytes(len(content)))
+    with pytest.raises(UserError, match="does not match the SHA-256"):
         cache.open_entry(folder)
 
 

@@ -29,6 +29,14 @@ def test_files_are_found_once_and_in_order(path, expected):
     assert [str(file) for file in find_files(Source(path=path))] == expected
 
 
+def test_a_folder_takes_shards_by_any_usual_name_and_names_what_it_skips(tmp_path, caplog):
+    names = ["a.jl", "a.jsonl-00000-of-00010", "a.jsonl.gz-00001-of-00010", "a.jsonl.txt", "a.jsonlines.zst"]
+    for name in [*names, "a.jsonl.bak", "sizes.csv"]:
+        (tmp_path / "notes" / name).touch()
+    assert [file.name for file in find_files(Source(path="notes"))] == names
+    assert "skipping notes/a.jsonl.bak, notes/f.md, notes/sizes.csv" in caplog.text
+
+
 def test_home_is_expanded(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert find_files(Source(path="~/notes/*")) == [tmp_path / "notes/f.md"]

@@ -51,6 +51,7 @@ def test_an_id_beyond_the_vocabulary(tmp_path, make_config, token):
     ("name", "damage", "message"),
     [
         ("a.bin", lambda data: data[:-2], "holds 16 bytes, where a.idx describes 18"),
+        ("a.bin", lambda data: bytes(len(data)), "holds only zeros"),
         ("a.idx", lambda data: data[:-1], "truncated"),
         ("a.idx", lambda data: data[:12], "truncated"),
         ("a.idx", lambda data: b"TNTIDX" + data[6:], "not an index"),
@@ -69,3 +70,9 @@ def test_tokens_without_their_index(tmp_path, make_config):
     (tmp_path / "a.bin").write_bytes(b"ab")
     with pytest.raises(UserError, match=r"needs both its \.bin and its \.idx"):
         prepare(make_config(train=tmp_path / "a.bin"))
+
+
+def test_a_row_of_documents_with_one_token_is_passed_over(tmp_path, make_config):
+    write(tmp_path / "a", [[[1, 2]], [[3]], [[4]], [[5]], [[6, 7]]])
+    data = load(make_config(train=tmp_path / "a", valid=tmp_path / "a", seq_len=2, batch_size=1), seed=0)
+    assert [batch.targets.tolist() for batch in data.valid_batches()] == [[[2, -1]], [[-1, 7]]]

@@ -54,6 +54,25 @@ def test_corpus_shorter_than_a_row(write_corpus, make_config):
     assert batch.targets.tolist() == [[98, 255, *[-1] * 6]] * 4
 
 
+def test_no_row_is_without_a_target(write_corpus, make_config):
+    path = write_corpus("a.jsonl", ["abc" + "\n" * 20 + "def", "g\n\n"])
+    data = load(make_config(train=path, valid=path, end_token="\n", seq_len=4, batch_size=1), seed=0)
+    assert all((batch.targets >= 0).any() for batch in take(data, 30))
+    assert [bytes(batch.targets[batch.targets >= 0].tolist()) for batch in data.valid_batches()] == [
+        b"bc\n",
+        b"e",
+        b"f\n\n",
+    ]
+
+
+def test_the_summary_gives_each_source_its_epochs(numbered, make_config):
+    train = [{"path": numbered("a", 30), "weight": 3}, {"path": numbered("b", 5)}]
+    a, b, c = load(make_config(train=train, valid=numbered("c", 2)), seed=0).summary(steps=20)
+    assert a.endswith("a.jsonl: 30 documents and 240 tokens in 30 sequences; 20 steps take 2.00 epochs")
+    assert b.endswith("4.00 epochs")
+    assert c.startswith("valid: ") and c.endswith("2 sequences")
+
+
 def test_validation_is_one_ordered_padded_pass(numbered, make_config):
     valid = [{"path": numbered("b", 3), "weight": 9}, {"path": numbered("c", 2)}]
     data = load(make_config(train=numbered("a", 1), valid=valid), seed=0)

@@ -11,8 +11,9 @@ def test_worked_example():
     batch = Packer(batch_size=3, seq_len=5, end_token=END, mask_documents=True).pack(rows)
     assert batch.inputs.tolist() == [[1, 2, END, 3, 4], [END, 0, 0, 0, 0], [0] * 5]
     assert batch.targets.tolist() == [[2, END, -1, 4, 5], [-1, END, -1, -1, -1], [-1] * 5]
-    assert batch.segment_ids.tolist() == [[1, 1, 1, 2, 2], [1, 2, 0, 0, 0], [0] * 5]
+    assert batch.segment_ids.tolist() == [[1, 1, 1, 2, 2], [1, 2, -1, -1, -1], [-1] * 5]
     assert batch.positions.tolist() == [[0, 1, 2, 0, 1], [0] * 5, [0] * 5]
+    assert np.array_equal(batch.segment_ids < 0, ~batch.is_token)
     assert {array.dtype for array in batch} == {np.dtype(np.int32)}
 
 
@@ -33,7 +34,7 @@ def test_packing_agrees_with_a_walk_over_the_stream(seed):
         segment, position = (segment + 1, 0) if token == end else (segment, position + 1)
     padding = masked.inputs.size - len(expected)
     assert seq_len <= padding < 2 * seq_len
-    assert list(zip(*(array.flat for array in masked), strict=True)) == expected + [(0, -1, 0, 0)] * padding
+    assert list(zip(*(array.flat for array in masked), strict=True)) == expected + [(0, -1, -1, 0)] * padding
     assert np.array_equal(plain.inputs, masked.inputs)
     assert list(plain.targets.flat) == [*stream[1:], *[-1] * padding]
     assert plain.segment_ids is plain.positions is None
