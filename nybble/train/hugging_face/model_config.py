@@ -68,7 +68,7 @@ def _updated(source: Json, kind: str, ours: Settings, seq_len: int) -> Json:
     is_same_family = kind == source["model_type"]  # Another family has other defaults, so it is told every size.
     changes = {name: value for name, value in new.items() if not is_same_family or old.get(name) != value}
     aliases = {alias: changes[name] for alias, name in FAMILIES[kind].aliases.items() if name in changes}
-    theirs = {"architectures": new["architectures"]} | source | changes
+    theirs = source | changes | {"architectures": new["architectures"]}
     theirs |= {alias: value for alias, value in aliases.items() if alias in source}
     if before["window"] != ours["window"]:
         theirs.pop("layer_types", None)
