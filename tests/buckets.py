@@ -76,9 +76,6 @@ class Bucket(fsspec.AbstractFileSystem):
     def cp_file(self, path1, path2, **_):
         self.pipe_file(path2, self.cat_file(path1))
 
-    def rm_file(self, path):
-        del self.objects[path]
-
 
 def install():
     """Puts an empty stand-in behind gs:// and s3://, for fsspec and for TensorStore, and returns its objects."""

@@ -40,8 +40,10 @@ class Lease:
     def held(self) -> Iterator[None]:
         """Take the lock for the length of a block. Raises, having written nothing, if a live run has it."""
         self._token = secrets.token_hex(8)
-        while not self._write(self._await_lapse(), renewals=0):
-            pass  # Another start came between the read and the write.
+        # If another start comes between the read and the write, the second attempt waits for it in turn.
+        if not any(self._write(self._await_lapse(), renewals=0) for _ in range(2)):
+            # TensorStore takes a bucket that is not found for a condition that is not met.
+            raise UserError(f"cannot write {self._folder / LOCK}; check that the bucket exists")
         released = threading.Event()
         renewer = threading.Thread(target=self._renew, args=[released], name="lease", daemon=True)
         renewer.start()

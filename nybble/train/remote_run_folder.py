@@ -35,8 +35,11 @@ class RemoteRunFolder(RunFolder):
         self.location.delete([name for name in self._published if name not in stamps])
         self._published = stamps
 
-    def _names(self) -> list[str]:
-        return self.location.names()
+    def _holds(self, name: str) -> bool:
+        # A bucket with real folders keeps them, empty, when a run's objects are deleted.
+        return name in self.location.names() and (
+            (self.location / name).is_file() or bool((self.location / name).files())
+        )
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -49,7 +52,7 @@ class RemoteRunFolder(RunFolder):
                 self.publish()
 
     def _fetch(self) -> None:
-        present = self._names()
+        present = self.location.names()
         names = [name for name in (CONFIG, RECORD, METRICS) if name in present]
         for folder in filter(_RECORD_FOLDERS.fullmatch, present):
             names += [f"{folder}/{name}" for name in (self.location / folder).files()]

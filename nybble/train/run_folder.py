@@ -20,7 +20,7 @@ from ruamel.yaml import YAML
 from nybble.train.checkpoints import Checkpoints
 from nybble.train.config import Config
 from nybble.train.errors import UserError
-from nybble.train.files import replace_text
+from nybble.train.files import files_below, replace_text
 from nybble.train.lease import LOCK
 from nybble.train.storage import Remote
 
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 
 class _NoRecord(UserError):
-    """A folder's `run.json` is missing or damaged, or is not nybble's."""
+    """A folder's `run.json` is missing, damaged, or not of a kind that this version reads."""
 
 
 class RunFolder:
@@ -99,9 +99,9 @@ class RunFolder:
                 path.rename(attempt / path.name)
         return self.location / attempt.name
 
-    def _names(self) -> list[str]:
-        """What lies directly in `location`."""
-        return [path.name for path in self.path.iterdir()] if self.path.exists() else []
+    def _holds(self, name: str) -> bool:
+        """Whether `location` has a file of this name, or a folder with a file somewhere in it."""
+        return (self.path / name).is_file() or bool(files_below(self.path / name))
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -115,11 +115,10 @@ class RunFolder:
 
     def _read_record(self) -> None:
         """Read the earlier starts. Without a sound record, only a checkpoint shows that a folder in use is a run's."""
-        present = self._names()
         try:
-            if RECORD in present:
+            if self._holds(RECORD):
                 self.starts = read_starts((self.location / RECORD).read_bytes(), self.location)
-            elif taken := [name for name in (CONFIG, METRICS, CHECKPOINTS, self.tensorboard.name) if name in present]:
+            elif taken := list(filter(self._holds, (CONFIG, METRICS, CHECKPOINTS, self.tensorboard.name))):
                 raise _NoRecord(
                     f"{self.location} is not a run's folder, and a run would write over its {', '.join(taken)}; "
                     "choose another run.dir"
@@ -158,10 +157,7 @@ def read_starts(content: bytes, location: Path | Remote) -> list[dict[str, Any]]
     with contextlib.suppress(ValueError):
         match json.loads(content):
             case {"format": int(format)} if format > FORMAT:
-                raise UserError(
-                    f"{location} has run format {format}, and this version of nybble reads format {FORMAT}. "
-                    f"If no later version has run there, {RECORD} is damaged and can be deleted."
-                )
+                raise _NoRecord(f"{location} has run format {format}, and this version of nybble reads format {FORMAT}")
             case {"format": int(), "starts": list(starts)} if all(map(_is_start, starts)):
                 return starts
     raise _NoRecord(f"{location / RECORD} is not the record of a nybble run; choose another run.dir")

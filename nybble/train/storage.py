@@ -1,4 +1,4 @@
-"""Files and folders on object storage, reached through fsspec, or through TensorStore for checkpoints and locks."""
+"""Files and folders on object storage, reached through fsspec, or through TensorStore where that serves better."""
 
 import contextlib
 import dataclasses
@@ -157,12 +157,11 @@ class Remote:
 
     def delete(self, names: list[str]) -> None:
         """Delete these files of this folder."""
-        if names:
-            with self._filesystem() as filesystem:
-                filesystem.rm(self._paths(names))
-            # S3 answers a bulk delete with a list of the objects that it has refused, which s3fs drops.
-            if left := sorted(set(names).intersection(self.files())):
-                raise UserError(f"{self}: object storage refused to delete {len(left)} objects, such as {left[0]}")
+        # fsspec's `rm` would read the names as globs, and s3fs drops the errors of a bulk delete.
+        folder = self.kvstore()
+        with reporting_failures(self):
+            for deletion in [folder.write(name, None) for name in names]:
+                deletion.result()
 
     def _paths(self, names: list[str]) -> list[str]:
         return [(self / name).path for name in names]

@@ -83,9 +83,8 @@ class Run:
 
 
 def watch_request(request, fault, pid):
-    if "delete" in request.args:
-        for _ in range(OPERATIONS["prune"] // 4):  # One request deletes many objects.
-            fault.observe("prune", pid)
+    if request.method == "DELETE":
+        fault.observe("prune", pid)
     elif request.method == "PUT":
         step = re.search(r"/checkpoints/(\d+)/state/", request.path)
         fault.observe("save" if step else "records", pid, step and step[1])
@@ -133,7 +132,7 @@ def test_no_step_and_no_finished_checkpoint_is_lost(seed, unbroken, cache, tmp_p
             assert run.steps()[-1] == run.rows()[-1]["step"] == int(taken[-1])
 
         steps = run.steps()
-        if set(steps[:-1]) - damaged_steps and rng.random() < 0.4:
+        if set(steps[:-1]) - damaged_steps and steps[-1] not in finished and rng.random() < 0.4:
             damaged_steps.add(steps[-1])
             names = [f"checkpoints/{steps[-1]}/{name}" for name in run.files(f"checkpoints/{steps[-1]}")]
             sizes = [len((run.location / name).read_bytes()) for name in names]

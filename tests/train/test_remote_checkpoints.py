@@ -1,7 +1,6 @@
 """Checkpoints in a bucket, through the real s3fs and TensorStore."""
 
 import contextlib
-import re
 import threading
 from unittest import mock
 
@@ -143,16 +142,9 @@ def test_a_failure_to_reach_a_checkpoint_is_not_taken_for_damage(s3, folder, nam
 
 
 def test_a_refused_delete_is_reported_and_the_run_goes_on(s3, folder, caplog):
-    def refuse(request):
-        """S3 answers a bulk delete with success, and lists the objects that it has refused."""
-        if "delete" in request.args:
-            keys = re.findall(r"<Key>.*?</Key>", request.get_data(as_text=True))
-            errors = "".join(f"<Error>{key}<Code>AccessDenied</Code></Error>" for key in keys)
-            return 200, f"<DeleteResult>{errors}</DeleteResult>"
-
-    s3.intercept = refuse
+    s3.intercept = lambda request: request.method == "DELETE" and DENIED
     save(folder, 1, 2, keep=1)
-    assert f"{folder}/1: object storage refused to delete 7 objects" in caplog.text
+    assert f"Cannot delete an old checkpoint in {folder}" in caplog.text and "PERMISSION_DENIED" in caplog.text
     assert (recovered_step(folder), folder.names()) == (2, ["1", "2"])
     s3.intercept = None
     assert (recovered_step(folder), folder.names()) == (2, ["2"])
@@ -166,6 +158,15 @@ def test_empty_folders_that_outlast_a_deletion_are_not_checkpoints(folder, caplo
     assert (folder.names(), recovered_step(folder)) == (["1", "2", "3"], 2)
     save(folder, 3, keep=1)
     assert (recovered_step(folder), (folder / "2").files(), caplog.text) == (3, [], "")
+
+
+@pytest.mark.parametrize("name", ["run[12]", "run*", "ru?1", "my run é+%41#"])
+def test_a_folders_name_is_never_read_as_a_pattern(s3, name):
+    neighbour, folder = s3.root / "run1", s3.root / name
+    save(neighbour, 1)
+    save(folder, 1, 2, 3, keep=2)
+    (folder / "3").delete(["state/w/0.0"])
+    assert (recovered_step(folder), folder.names(), recovered_step(neighbour)) == (2, ["2", "set-aside"], 1)
 
 
 def test_a_folder_from_elsewhere_is_never_deleted(folder):

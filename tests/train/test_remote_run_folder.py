@@ -70,6 +70,19 @@ def test_a_run_that_was_suspended_gives_way_to_the_start_that_took_its_place(buc
     assert dict(bucket) == before and before["b/run/metrics.jsonl"] == b"later"
 
 
+def test_the_empty_folders_of_a_deleted_run_do_not_stop_a_new_one(s3):
+    for name in ("checkpoints/", "checkpoints/5/", "tensorboard/"):
+        s3.root.kvstore()[name] = b""
+    with RemoteRunFolder(s3.root) as folder:
+        folder.record_start(CONFIG, 0, {})
+    assert s3.root.files() == [".lock", "config.yaml", "run.json"]
+
+
+def test_a_bucket_that_does_not_exist_is_reported(s3):
+    with pytest.raises(UserError, match="check that the bucket exists"), RemoteRunFolder(Remote("s3", "absent/run")):
+        pass
+
+
 def test_a_foreign_folder_is_left_alone(bucket):
     bucket["b/run/checkpoints/theirs"] = b""
     with pytest.raises(UserError, match="gs://b/run is not a run's folder"), RemoteRunFolder(REMOTE):

@@ -56,7 +56,9 @@ def test_a_foreign_folder_is_left_alone(tmp_path, name, content, expected):
 
 
 @pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
-@pytest.mark.parametrize("content", [None, b"", b'{"format": 1, "sta', b"\xff\0", b'{"format": 1, "starts": [{}]}'])
+@pytest.mark.parametrize(
+    "content", [None, b"", b'{"format": 1, "sta', b"\xff\0", b'{"format": 1, "starts": [{}]}', b'{"format": 3}']
+)
 @pytest.mark.parametrize("name", ["run.json", "config.yaml", ".lock"])
 def test_no_lost_side_file_stops_a_start_beside_a_checkpoint(tmp_path, name, content, remote):
     run, config = Remote("gs", "b/run") if remote else tmp_path, load_config("quickstart")
