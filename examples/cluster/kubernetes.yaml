@@ -42,7 +42,6 @@ spec:
           env:
             - {name: NYBBLE_COORDINATOR, value: "nybble-0.nybble:29500"}
             - {name: NYBBLE_PROCESS_COUNT, value: "4"}
-            - {name: TMPDIR, value: /scratch}  # Checkpoints pass through it.
           resources:
             limits:
               nvidia.com/gpu: 8
