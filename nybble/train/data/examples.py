@@ -16,10 +16,9 @@ from nybble.train.data.records import Completion, Conversation
 from nybble.train.data.template import TemplateFault
 from nybble.train.data.tokenizer import Tokenizer, starts_with
 
-MAX_RENDERED_CHARACTERS = 1 << 30
-"""A chat whose prompts must be rendered one by one is refused if its length times its answers exceeds this."""
-MAX_RENDERED_MESSAGES = 1 << 22
-"""The same for its number of messages."""
+# Each example of a chat repeats all that came before it, so their number times the chat's size needs a limit.
+MAX_REPEATED_CHARACTERS = 1 << 30
+MAX_REPEATED_MESSAGES = 1 << 22
 _WINDOW_ANSWERS = 6
 
 
@@ -37,6 +36,14 @@ class _Answer(NamedTuple):
     """Where the answer ends if the chat goes on without the template's trailer."""
 
 
+class _Stretch(NamedTuple):
+    """An answer's tokens, and those up to the next answer of the same example."""
+
+    turn: int
+    tokens: np.ndarray
+    learnt: int
+
+
 def completion_examples(records: Sequence[Completion], tokenizer: Tokenizer) -> Iterator[Example]:
     for prompt, answer in _encode_pairs(records, tokenizer):
         tokens = tokenizer.with_start(np.concatenate([prompt, answer]))
@@ -48,12 +55,9 @@ def chat_examples(chat: Conversation, tokenizer: Tokenizer) -> Iterator[Example]
     """Raises `TemplateFault` for a chat that cannot be trained as it is written, maybe after some of its examples."""
     turns = _answerable_turns(chat, tokenizer)
     if len(turns) > 2 * _WINDOW_ANSWERS:
-        if (example := _through_windows(chat, turns, tokenizer)) is not None:
-            yield example
-            return
-        _check_size(chat, len(turns))
-    for tokens, spans in _merge(_answers(chat, turns, tokenizer)):
-        yield _finish(tokens, spans, tokenizer)
+        yield from _long_chat_examples(chat, turns, tokenizer)
+    else:
+        yield from (_finish(*each, tokenizer) for each in _merge(_answers(chat, turns, tokenizer)))
 
 
 def _answerable_turns(chat: Conversation, tokenizer: Tokenizer) -> list[int]:
@@ -100,48 +104,73 @@ def _merge(answers: Iterator[_Answer]) -> Iterator[tuple[np.ndarray, list[tuple[
     yield last.tokens, [*spans, (last.start, len(last.tokens))]
 
 
-def _through_windows(chat: Conversation, turns: list[int], tokenizer: Tokenizer) -> Example | None:
-    """Lays out a long chat in linear time, or returns None if the template does more than append each turn.
+def _long_chat_examples(chat: Conversation, turns: list[int], tokenizer: Tokenizer) -> Iterator[Example]:
+    """Avoids rendering the whole chat for every answer, which would take quadratic time.
 
-    Each window of a few answers is laid out as a chat of its own, after the system messages. It begins with the last
-    answer of the window before, which shows where to join them. The result must equal the whole chat's own tokens.
+    Short windows of the chat show which answers share an example, and what lies between them. Only the first and the
+    last prompt of each example are then rendered in full, and the windows' tokens must lead from the one to the other.
+    """
+    characters = sum(len(str(message)) for message in chat.messages)
+    limit = max(1, min(MAX_REPEATED_CHARACTERS // characters, MAX_REPEATED_MESSAGES // len(chat.messages)))
+    template = tokenizer.template(tools="tools" in chat.variables)
+
+    def prompt(turn: int) -> np.ndarray:
+        text = template.render(chat.messages[:turn], chat.variables, to_answer=True)
+        return tokenizer.with_start(tokenizer.encode_batch([text])[0])
+
+    def one_by_one(some: list[int]) -> Iterator[Example]:
+        if len(turns) > limit:
+            raise _too_long(limit)
+        checked = max((turn for turn in turns if turn < some[0]), default=-1)
+        return (_finish(*each, tokenizer) for each in _merge(_answers(chat, some, tokenizer, checked)))
+
+    try:
+        groups = list(itertools.islice(_through_windows(chat, turns, tokenizer), limit + 1))
+    except TemplateFault:
+        yield from one_by_one(turns)  # Either a window or the chat is at fault, and this will tell which.
+        return
+    if len(groups) > limit:
+        raise _too_long(limit)
+    for group in groups:
+        parts = [prompt(group[0].turn), *(stretch.tokens for stretch in group)]
+        tokens, starts = np.concatenate(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
+        if len(group) == 1 or np.array_equal(prompt(group[-1].turn), tokens[: starts[-1]]):
+            yield _finish(tokens, [(at, at + each.learnt) for at, each in zip(starts, group, strict=True)], tokenizer)
+        else:
+            yield from one_by_one([stretch.turn for stretch in group])
+
+
+def _through_windows(chat: Conversation, turns: list[int], tokenizer: Tokenizer) -> Iterator[list[_Stretch]]:
+    """Yields the answers of each example.
+
+    A window is laid out as a chat of its own: the system messages, the latest question and a few answers. It overlaps
+    its neighbours by an answer on each side, so that every answer is seen with what really surrounds it.
     """
     roles = [message["role"] for message in chat.messages]
     head = len(list(itertools.takewhile(("system", "developer").__contains__, roles)))
-    questions = [head, *(index for index, role in enumerate(roles) if role == "user" and index > head)]
-    parts, spans, length = list[np.ndarray](), list[tuple[int, int]](), 0
-    for first in range(0, len(turns) - 1, _WINDOW_ANSWERS):
-        window = turns[first : first + _WINDOW_ANSWERS + 1]
-        # A long run of tool calls is not rendered from its question on: only the question is kept.
-        question = questions[max(bisect.bisect_left(questions, window[0]) - 1, 0)]
-        kept = [*range(head), *range(question, min(question + 1, window[0]))] if first else list(range(window[0]))
-        messages = [chat.messages[index] for index in (*kept, *range(window[0], window[-1] + 1))]
-        left_out = window[0] - len(kept)
-        answers = _answers(chat._replace(messages=messages), [turn - left_out for turn in window], tokenizer)
-        try:
-            (tokens, found), *others = _merge(answers)
-        except TemplateFault:
-            return None  # Either the window or the chat is at fault, and the slow way will tell which.
-        if others:
-            return None
-        start = found[0][0] if first else 0
-        is_last = window[-1] == turns[-1]
-        end = len(tokens) if is_last else found[-1][0]
-        spans += [(a - start + length, b - start + length) for a, b in (found if is_last else found[:-1])]
-        parts.append(tokens[start:end])
-        length += end - start
-    (last,) = _answers(chat, turns[-1:], tokenizer, checked=turns[-2])
-    return _finish(last.tokens, spans, tokenizer) if np.array_equal(np.concatenate(parts), last.tokens) else None
+    questions = [index for index, role in enumerate(roles) if role == "user"]
+    group: list[_Stretch] = []
+    for first in range(0, len(turns), _WINDOW_ANSWERS):
+        wanted, window = turns[first : first + _WINDOW_ANSWERS], turns[max(first - 1, 0) : first + _WINDOW_ANSWERS + 1]
+        asked = bisect.bisect_left(questions, window[0])
+        before = [*range(head), *questions[max(asked - 1, 0) : asked]] if first else range(window[0])
+        messages = [chat.messages[index] for index in (*before, *range(window[0], window[-1] + 1))]
+        inner = [turn - window[0] + len(before) for turn in window]
+        remaining = iter(window)
+        for tokens, spans in _merge(_answers(chat._replace(messages=messages), inner, tokenizer)):
+            for (start, end), following in itertools.zip_longest(spans, (start for start, _ in spans[1:])):
+                if (turn := next(remaining)) in wanted:
+                    group.append(_Stretch(turn, tokens[start:following], end - start))
+                    if following is None:
+                        yield group
+                        group = []
 
 
-def _check_size(chat: Conversation, answers: int) -> None:
-    characters = sum(len(str(message)) for message in chat.messages)
-    if answers * characters > MAX_RENDERED_CHARACTERS or answers * len(chat.messages) > MAX_RENDERED_MESSAGES:
-        raise TemplateFault(
-            f"the chat template needs each of the {answers:,} answers rendered with all that comes before it, and the "
-            f"limits for that are {MAX_RENDERED_MESSAGES:,} for answers times messages and "
-            f"{MAX_RENDERED_CHARACTERS:,} for answers times characters; split the chat"
-        )
+def _too_long(limit: int) -> TemplateFault:
+    return TemplateFault(
+        f"the chat template does not simply add each turn to those before, so each answer may need all of the chat "
+        f"rendered again; the limit for a chat of this size is {limit:,} times, so split it"
+    )
 
 
 def _encode_pairs(pairs: Sequence[Completion], tokenizer: Tokenizer) -> list[tuple[np.ndarray, np.ndarray]]:

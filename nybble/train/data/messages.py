@@ -1,10 +1,13 @@
 """Brings the messages and tools of OpenAI's, ShareGPT's and Alpaca's layouts into the one form that templates get.
 
-In that form a role is in lower case, content is text, reasoning stands under all of its usual names, and a tool call is
+In that form a role has its usual name, content is text, reasoning stands under all of its usual names, and a tool call is
 `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
 """
 
+import difflib
+import functools
 import json
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +15,9 @@ from nybble.train.data.template import Message
 
 REASONING = ("reasoning_content", "thinking", "reasoning")
 _ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
     "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "ai", "function_call"), "assistant"),
     **dict.fromkeys(("observation", "function", "function_response"), "tool"),
 }
 
@@ -78,9 +82,9 @@ def _read_message(given: Message) -> Message:
     message = {name: value for name, value in given.items() if value is not None}
     if "role" not in message and "from" in message:
         message |= {"role": message.pop("from"), "content": message.pop("value", None)}
-    role = as_text(message.get("role"), "role").strip().lower()
-    message["role"] = _ROLES.get(role, role)
-    if role == "function_call":
+    role = as_text(message.get("role"), "role")
+    message["role"] = _read_role(role)
+    if role.lower() == "function_call":
         message["tool_calls"] = message.pop("content", None)
 
     calls = message.pop("tool_calls", None) or message.pop("function_call", None)
@@ -103,6 +107,15 @@ def _read_message(given: Message) -> Message:
     if message.get("weight", 1) not in (0, 1):
         raise BadValue(f"'weight' must be 0 or 1, but is {message['weight']!r}")
     return message
+
+
+@functools.lru_cache(maxsize=256)
+def _read_role(role: str) -> str:
+    """A role of the user's own is left to the template. A misspelt `assistant` would quietly go unlearnt."""
+    plain = unicodedata.normalize("NFKC", role).strip().lower()
+    if plain not in _ROLES and (near := difflib.get_close_matches(plain, _ROLES, n=1, cutoff=0.85)):
+        raise BadValue(f"unknown role {role!r}; it may be a slip for {near[0]!r}")
+    return _ROLES.get(plain, role)
 
 
 def _is_part(value: object) -> bool:

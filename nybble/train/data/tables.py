@@ -18,45 +18,65 @@ if TYPE_CHECKING:
 
 MAX_CELL_CHARACTERS = 1 << 24
 _BATCH_ROWS = 256
+_SEPARATORS = ",;\t"
 _ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_STREAM_END = b"\xff" * 4 + bytes(4)
 
 
-def read_csv(stream: TextIO, path: File, text_field: str, delimiter: str) -> Iterator[Found]:
+def read_csv(stream: TextIO, path: File, text_field: str, usual_separator: str) -> Iterator[Found]:
     """The first row names the columns. `stream` must leave line endings as they are."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-
-    def lines() -> Iterator[str]:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_CELL_CHARACTERS + 1), ""), start=1):
-            check_text(line, path, number)
-            if len(line) > MAX_CELL_CHARACTERS:
-                raise UserError(f"{path}, line {number}: a line may have at most {MAX_CELL_CHARACTERS:,} characters")
-            yield line.removeprefix("\ufeff")
-
-    reader, header, line = csv.reader(lines(), delimiter=delimiter, strict=True), list[str](), 1
+    lines = _lines(stream, path)
+    first, names = next(
+        ((n, line) for n, line in enumerate(lines, start=1) if line.strip(f"{_SEPARATORS} \r\n")), (0, "")
+    )
+    if not first:
+        return
+    line = first
     try:
+        header, separator, is_spaced = _read_header(names, text_field, f"{path}, line {line}", usual_separator)
+        reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True), line + 1
         for cells in reader:
-            place, line = f"{path}, line {line}", reader.line_num + 1
-            if not any(cell.strip() for cell in cells):
+            place, line = f"{path}, line {line}", first + reader.line_num + 1
+            # Files joined by `cat` repeat the header.
+            if not any(cell.strip() for cell in cells) or _names(cells, text_field) == header:
                 continue
-            if not header:
-                header = [cell.strip() for cell in cells]
-                _check_header(header, text_field, place, delimiter)
-            elif len(cells) != len(header):
+            if len(cells) == len(header):
+                yield place, _with_chats(dict(zip(header, cells, strict=True)))
+            else:
                 advice = "a cell that holds the separator or a line break needs double quotes around it"
                 yield place, BadRecord(f"{place}: has {len(cells)} cells, where the header has {len(header)}; {advice}")
-            elif cells != header:  # Files joined by `cat` repeat it.
-                yield place, _with_chats(dict(zip(header, cells, strict=True)))
     except csv.Error as error:
         raise UserError(f"{path}, line {line}: not valid CSV: {error}") from error
 
 
-def _check_header(header: list[str], text_field: str, place: str, delimiter: str) -> None:
-    try:
-        columns = columns_to_read(header, text_field, place)
-    except BadRecord as fault:
-        raise UserError(f"{fault}; the first row must name the columns, separated by {delimiter!r}") from fault
-    if len(set(columns)) < len(columns) or header.count(columns[0]) > 1:
-        raise UserError(f"{place}: two columns have the same name")
+def _lines(stream: TextIO, path: File) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: stream.readline(MAX_CELL_CHARACTERS + 1), ""), start=1):
+        check_text(line, path, number)
+        if len(line) > MAX_CELL_CHARACTERS:
+            raise UserError(f"{path}, line {number}: a line may have at most {MAX_CELL_CHARACTERS:,} characters")
+        yield line.removeprefix("\ufeff")
+
+
+def _read_header(line: str, text_field: str, place: str, usual_separator: str) -> tuple[list[str], str, bool]:
+    """Returns the columns' names, the separator that gives the columns needed, and whether a space follows it."""
+    faults = []
+    for separator in (usual_separator, *_SEPARATORS):
+        header = _names(next(csv.reader([line], delimiter=separator, skipinitialspace=True)), text_field)
+        try:
+            columns = columns_to_read(header, text_field, place)
+        except BadRecord as fault:
+            faults.append(fault)
+            continue
+        if any(header.count(name) > 1 for name in columns):
+            raise UserError(f"{place}: two columns have the same name")
+        return header, separator, line.count(f"{separator} ") >= len(header) - 1 > 0
+    raise UserError(f"{faults[0]}; the first row must name the columns")
+
+
+def _names(cells: list[str], text_field: str) -> list[str]:
+    """Spreadsheets often have their headers in capitals."""
+    return [text_field if (name := cell.strip().lower()) == text_field.lower() else name for cell in cells]
 
 
 def _with_chats(row: dict[str, Any]) -> dict[str, Any]:
@@ -92,6 +112,11 @@ def read_arrow(file: io.BufferedReader, path: File, text_field: str) -> Iterator
             table = pyarrow.ipc.open_file(file)
             stored = map(table.get_batch, range(table.num_record_batches))
         else:
+            # Arrow itself would take a stream that is cut between two batches for a whole one.
+            file.seek(-len(_ARROW_STREAM_END), io.SEEK_END)
+            if file.read() != _ARROW_STREAM_END:
+                raise OSError("the stream has no end marker")
+            file.seek(0)
             stored = table = pyarrow.ipc.open_stream(file)
         columns = columns_to_read(table.schema.names, text_field, str(path))
         for batch in stored:

@@ -246,11 +246,6 @@ def load_tokenizer(name: str, end_token: str | int | None = None, chat_template:
     return open_tokenizer(DataConfig.model_validate({"train": "builtin:random", **keys}))
 
 
-def save_tokenizer(config: DataConfig, folder: Path) -> int:
-    (tokenizer := open_tokenizer(config)).save(folder)
-    return tokenizer.end_token
-
-
 def starts_with(ids: np.ndarray, head: np.ndarray) -> bool:
     return np.array_equal(ids[: len(head)], head)
 

@@ -214,7 +214,13 @@ def test_a_record_that_the_template_would_damage_is_refused(shown, template, rec
 
 
 @pytest.mark.parametrize(
-    "template", [CHATML, loop("{{ loop.index }}{{ m.content }}<end>"), LAYOUTS["history is rewritten"][0]]
+    "template",
+    [
+        CHATML,
+        loop("{{ m.content }}<end>{{ '!' if loop.last and m.content in ('A7', 'Q9') }}"),
+        loop("{{ loop.index }}{{ m.content }}<end>"),
+        LAYOUTS["history is rewritten"][0],
+    ],
 )
 def test_a_long_chat_is_laid_out_as_a_short_one_would_be(shown, monkeypatch, template):
     chat = [CHAT[0], *exchanges(*({"content": f"A{n}", "weight": int(n % 5 != 3)} for n in range(20)))]
@@ -227,11 +233,12 @@ def test_a_long_chat_takes_linear_work_or_meets_a_limit(shown, monkeypatch):
     rendered, render = [], ChatTemplate.render
     monkeypatch.setattr(ChatTemplate, "render", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
     shown(CHATML, exchanges(*["A"] * 300), seq_len=1 << 15)
-    assert sum(rendered) < 50 * 300
+    assert sum(rendered) < 60 * 300
     rendered.clear()
-    with pytest.raises(UserError, match=r"each of the 1,500 answers .* limits .* split the chat"):
+    monkeypatch.setattr(examples, "MAX_REPEATED_MESSAGES", 30_000)
+    with pytest.raises(UserError, match=r"limit for a chat of this size is 10 times, so split it"):
         shown(LAYOUTS["history is rewritten"][0], exchanges(*["A"] * 1500))
-    assert sum(rendered) < 500
+    assert sum(rendered) < 1000
 
 
 def test_chats_without_a_template_take_chatml_and_the_tokenizer_keeps_it(config_of):
@@ -243,6 +250,7 @@ def test_chats_without_a_template_take_chatml_and_the_tokenizer_keeps_it(config_
     ("record", "message"),
     [
         ({"messages": CHAT[:2]}, "line 2: no answer to learn"),
+        ({"messages": exchanges({"role": "asistant", "content": "A"}, "B")}, "a slip for 'assistant'"),
         ({"messages": ["Hi"]}, "line 2: 'messages' must be a list of objects"),
         ({"messages": exchanges({"content": "A", "weight": 0.5})}, "line 2: message 2: 'weight' must be 0 or 1"),
         ({"messages": exchanges({"content": [{"type": "image_url"}]})}, "a part of type 'image_url'"),

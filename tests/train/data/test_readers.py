@@ -129,8 +129,25 @@ def test_a_long_line_is_not_held_as_one_string(read, monkeypatch, ensure_ascii):
 
 
 def test_csv_keeps_what_its_cells_hold(read):
-    content = '\ufeffid, text\r\n1,"Café\u2028au lait\r\n"\r\n\r\n2,二つ目 🙂\r\n,\r\n3,third'
+    content = '\ufeffid,text\r\n1,"Café\u2028au lait\r\n"\r\n\r\n2,二つ目 🙂\r\n,\r\n3,third'
     assert read("a.csv", content.encode()) == read("a.tsv", content.replace(",", "\t").encode()) == documents(TEXTS)
+
+
+@pytest.mark.parametrize("content", ["ID;Text\n1;a, b", "id\ttext\n1\ta, b", '\nid, text\n1, "a, b"\nid, text'])
+def test_the_header_shows_how_cells_are_separated(read, content):
+    assert read("a.csv", content.encode()) == documents(["a, b"])
+
+
+def test_an_arrow_stream_cut_between_batches(read):
+    table, sink = pyarrow.table({"text": TEXTS}), pyarrow.BufferOutputStream()
+    with pyarrow.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+        cut = sink.tell()
+        writer.write(table)
+    content = sink.getvalue().to_pybytes()
+    assert read("a.arrow", content) == documents(TEXTS * 2)
+    with pytest.raises(UserError, match="no end marker"):
+        read("a.arrow", content[:cut])
 
 
 def test_zstd_frames_longer_than_a_read(read):
@@ -182,7 +199,7 @@ BAD_FILES = [
     ("a.txt", b"line\n" * 40_000 + b"caf\xe9", "line 40001: byte 0xe9 is not valid"),
     ("a.txt", "text".encode("utf-16-le"), "line 1: holds a zero byte.* data.encoding"),
     ("a.txt", "text".encode("utf-16"), "utf-16; .* data.encoding"),
-    ("a.csv", b"id;text\n1;a\n", "line 1: no field 'text' .* separated by ','"),
+    ("a.csv", b"1,a\n2,b\n", "line 1: no field 'text' .* the first row must name the columns"),
     ("a.csv", b"id,text\n1,a, b\n", "line 2: has 3 cells, where the header has 2"),
     ("a.csv", b'id,text\n1,"a\n2,b\n', "line 2: not valid CSV"),
     ("a.csv", b"text,text\na,b\n", "two columns have the same name"),
