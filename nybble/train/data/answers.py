@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -172,5 +173,7 @@ def _words(value: object) -> Iterator[str]:
 
 
 def _shows(text: str, part: str) -> bool:
-    """Templates may trim and rearrange white space."""
-    return part.strip() in text or "".join(part.split()) in "".join(text.split())
+    """Templates may trim and rearrange white space, and write a text as a string of JSON."""
+    if (part := part.strip()) in text or json.dumps(part, ensure_ascii=False)[1:-1] in text:
+        return True
+    return "".join(part.split()) in "".join(text.split())

@@ -1,6 +1,6 @@
 """Brings the messages and tools of OpenAI's, ShareGPT's and Alpaca's layouts into the one form that templates get.
 
-In that form a role has its usual name, content is text, reasoning stands under all of its usual names, and a tool call is
+In that form a role has its usual name, content is text, reasoning stands under all of its names, and a tool call is
 `{"type": "function", "function": {"name": ..., "arguments": {...}}}`.
 """
 

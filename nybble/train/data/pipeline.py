@@ -54,6 +54,11 @@ class Data:
         """The same for the validation sources."""
         return [prepared.entry.manifest.sha256 for prepared in self._valid]
 
+    @property
+    def has_chats(self) -> bool:
+        """Whether any training source was laid out by a chat template."""
+        return any(prepared.entry.manifest.has_chats for prepared in self._train)
+
     def train_batches(self, start: int = 0, rows: Iterable[int] | None = None) -> Generator[Batch]:
         """Yields batches `start`, `start + 1` and so on without end. Closing it stops the background threads.
 
@@ -97,7 +102,7 @@ class Data:
             if then["sha256"] == now["sha256"]:
                 fault = "learnt answers without their prompts where an example was longer than data.seq_len"
             elif then["sha256"] == format_1.digest(source, self._config, self.tokenizer):
-                fault = f"made other tokens of these files ({then['tokens']:,}, where there are {now['tokens']:,} now)"
+                fault = "misread these files, or learnt other tokens of them than a server would send"
             else:
                 now = then
             if now != then:
@@ -147,6 +152,8 @@ def load(config: DataConfig, *, seed: int, vocab_size: int | None = None, tokeni
         if reason := source.unfit_reason(config):
             raise UserError(reason)
     train, valid = ([source for source in prepared if source.split == split] for split in ("train", "valid"))
-    if not tokenizer.templates and any(source.entry.manifest.has_chats for source in train):
-        tokenizer = open_tokenizer(config, tokenizer.files | {TEMPLATE: CHATML.encode()})
-    return Data(vocab_size, tokenizer, config, seed, train, valid)
+    data = Data(vocab_size, tokenizer, config, seed, train, valid)
+    if data.has_chats and not tokenizer.templates:
+        with_chatml = open_tokenizer(config, tokenizer.files | {TEMPLATE: CHATML.encode()})
+        return dataclasses.replace(data, tokenizer=with_chatml)
+    return data
