@@ -16,6 +16,7 @@ def upgrade_description(description: dict[str, Any], from_format: int) -> dict[s
             "config": settings | {"data.start_token": False, "data.max_lost_answers": 1.0},
             "data_format": 1,
             "valid": None,
+            "has_chats": None,
             "origin": None,
             "source": source,
         }

@@ -33,7 +33,7 @@ class Source:
     sha256: str
     """Of some of its weights, by which the model is recognised under another name."""
     files: dict[str, bytes]
-    """Its `config.json` and any `generation_config.json`."""
+    """Its configs, as `source_files` gives them."""
 
     @classmethod
     def fetch(cls, name: str) -> Self:
@@ -99,6 +99,7 @@ def describe(config: Config, data: Data, origin: str | None, source: Source | No
         "config": flatten(config),
         "data": data.fingerprint,
         "valid": data.valid_fingerprint,
+        "has_chats": data.has_chats,
         "origin": origin,
         "source": source and {"name": source.name, "sha256": source.sha256},
     }

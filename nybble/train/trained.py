@@ -39,6 +39,12 @@ class Trained:
     _saved: SavedRun
 
     @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Those with which it has learnt to end a text. A template's own count only if it may have trained on chats."""
+        on_text_alone = self._saved.description["has_chats"] is False
+        return (self.tokenizer.end_token,) if on_text_alone else self.tokenizer.stop_tokens
+
+    @property
     def source_files(self) -> dict[str, bytes]:
         """The configs of the pretrained model that the run started from, by name. Empty if there was none."""
         source, recorded = self._saved.source(), self._saved.description["source"]

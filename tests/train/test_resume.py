@@ -12,6 +12,7 @@ from nybble.train.saved_run import SavedRun, describe
 
 def start(*overrides, tokens=100, valid="a"):
     data = SimpleNamespace(fingerprint={"train": ({"tokens": tokens},), "seed": 0}, valid_fingerprint=[valid])
+    data.has_chats = False
     return load_config("quickstart", ["run.steps=100", *overrides]), data
 
 
