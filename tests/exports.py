@@ -36,10 +36,12 @@ def random_model(config, deviation=0.3):
 def write(folder, config, model=None, *, dtype="float32", scheme=None):
     """Exports `model`, or a random one, as if a run with this config had trained it."""
     _, *weights = nnx.split(model or random_model(config), nnx.Param, ...)
+    tokenizer = open_tokenizer(config.data)
     trained = SimpleNamespace(
         config=config,
         weights=[nnx.to_pure_dict(each) for each in weights],
-        tokenizer=open_tokenizer(config.data),
+        tokenizer=tokenizer,
+        stop_tokens=tokenizer.stop_tokens,
         source_files=source_files(config.model.init_from) if config.model.init_from else {},
     )
     folder.mkdir()

@@ -73,7 +73,7 @@ def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | Non
         theirs,
         source.get(GENERATION),
         start=tokenizer.start_token,
-        stops=tokenizer.stop_tokens,
+        stops=trained.stop_tokens,
         pad=ids.get(tokenizer.special_tokens.get("pad_token", ""), tokenizer.end_token),
         moved=moved,
     )
