@@ -113,7 +113,7 @@ class Checkpoints:
 
     def description(self, step: int) -> dict[str, Any]:
         """What was saved beside the state."""
-        return self._record(step).description
+        return self._record(step).current_description()
 
     def files(self, step: int) -> dict[str, bytes]:
         """The files that were saved with the state, by name."""
@@ -215,9 +215,10 @@ class Checkpoints:
         """The flattened config that saved a checkpoint, or None if its record is damaged or of a later format."""
         try:
             with self._reading_alone(step):
-                return self._read_record(step).description.get("config", {})
+                record = self._read_record(step)
         except (Damaged, LaterFormat):
             return None
+        return record.current_description().get("config", {})
 
     def _record(self, step: int) -> Record:
         with self._reading(step):

@@ -30,32 +30,35 @@ class Record:
     """The type and shape of each array."""
     checksums: dict[str, str]
     files: dict[str, str]
-    """The SHA-256 of each file."""
+    """The SHA-256 of each file. Format 1 kept none."""
+    format: int
 
     @classmethod
     def of(cls, arrays: Arrays, description: dict[str, Any], files: Mapping[str, bytes]) -> Self:
         """Every process must call this, since each adds the checksums of its own shards."""
-        return cls(description, signatures(arrays), array_checksums(arrays), file_checksums(files))
+        return cls(description, signatures(arrays), array_checksums(arrays), file_checksums(files), FORMAT)
 
     @classmethod
     def parse(cls, content: bytes, origin: object) -> Self:
-        """Brings an earlier format up to date. Raises ValueError if the content is damaged."""
+        """Raises ValueError if the content is damaged."""
         fields = json.loads(content)
         # Every format seals its record in this way, so that damage cannot pass for a later format.
         if not isinstance(fields, dict) or fields.pop("sha256", None) != _digest(fields):
             raise ValueError("its record fails its checksum")
-        if (format := fields.pop("format")) > FORMAT:
+        if (format := fields["format"]) > FORMAT:
             raise LaterFormat(
                 f"{origin} has checkpoint format {format}, and this version of nybble reads formats up to {FORMAT}"
             )
-        if format < FORMAT:
-            fields = {"files": {}} | fields | {"description": upgrade_description(fields["description"], format)}
+        fields.setdefault("files", {})
         return cls(**fields)
+
+    def current_description(self) -> dict[str, Any]:
+        """The description as this version would have written it."""
+        return self.description if self.format == FORMAT else upgrade_description(self.description, self.format)
 
     def sealed(self) -> dict[str, Any]:
         """The JSON value that `parse` reads."""
-        fields = {"format": FORMAT, **vars(self)}
-        return fields | {"sha256": _digest(fields)}
+        return vars(self) | {"sha256": _digest(vars(self))}
 
 
 def by_name(state: Any) -> dict[str, Any]:
