@@ -8,6 +8,7 @@ import shlex
 import pytest
 from typer.testing import CliRunner
 
+from nybble.framework.recipes import RECIPES
 from nybble.parallel.mesh import Axes
 from nybble.train.cli import app
 from nybble.train.config import load_config
@@ -31,14 +32,17 @@ def plan(*arguments):
 
 @pytest.mark.parametrize(
     ("preset", "kind", "recipe"),
-    [("bench_dense", "dense", "mxfp8"), ("bench_moe", "MoE", "bf16"), ("bench_moe", "MoE", "mxfp8")],
+    [
+        *(("bench_dense", "dense", recipe) for recipe in RECIPES if recipe != "nvfp4_ngpt"),
+        *(("bench_moe", "MoE", recipe) for recipe in ("bf16", "mxfp8")),
+    ],
 )
 def test_estimates_are_near_the_measured_steps(preset, kind, recipe, pytestconfig):
     report = json.loads((pytestconfig.rootpath / "benchmarks/results/h100.json").read_text())
     (measured,) = (row for row in report["results"] if row["name"] == f"Training step, {kind}, {recipe}")
     estimate = search(preset, 1, f"precision.recipe={recipe}").own().estimate
-    assert estimate.seconds == pytest.approx(measured["milliseconds"] / 1e3, rel=0.2)
-    assert estimate.bytes == pytest.approx(measured["peak_gib"]["ours"] * 2**30, rel=0.15)
+    assert estimate.seconds == pytest.approx(measured["milliseconds"] / 1e3, rel=0.05)
+    assert estimate.bytes == pytest.approx(measured["peak_gib"]["ours"] * 2**30, rel=0.04)
 
 
 def test_the_fused_loss_saves_the_logits():

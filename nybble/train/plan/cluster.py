@@ -11,13 +11,17 @@ from nybble.train.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """Rates are those that `nybble bench` measures on an H100, and not the datasheet's."""
+    """Rates are those of our kernels on an H100, and not the datasheet's."""
 
     kind: str
     memory: int
     bandwidth: float
     """Bytes a second, in a kernel that does little else."""
-    fp8: float = 1090e12
+    fp8: float = 1320e12
+    """With one scale for a tensor, or with MX scales that neighbouring rows share."""
+    blockwise_fp8: float = 950e12
+    """With float32 scales that are applied after every 128 elements."""
+    grouped_fp8: float = 1090e12
     bf16: float = 720e12
     grouped_bf16: float = 585e12
     attention: float = 545e12

@@ -5,7 +5,9 @@ import math
 import operator
 from typing import NamedTuple
 
+from nybble.framework.formats import Format
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.straight_through import clipping_format
 from nybble.layers import Block, MoE, Transformer
 from nybble.layers.linear import Linear, Projection
 from nybble.layers.sharding import block_splits
@@ -37,6 +39,8 @@ class Cost(NamedTuple):
     """Seconds a pass for starting the activations' collectives."""
     summing: float = 0
     """Seconds a step to sum the gradients over replicas."""
+    quantizing: float = 0
+    """Seconds a step for the passes over the weights that their recipe adds."""
     kept: float = 0
     """Bytes a token that the backward pass needs."""
     outputs: float = 0
@@ -96,7 +100,7 @@ class Costs:
         assert isinstance(block.mlp, MoE)
         top_k, link = block.mlp.rules.top_k, self.link(self.axes.expert + self.axes.expert_tensor)
         sent = top_k * self.axes.expert_tensor.size * self.config.model.width
-        cost = self._product(k, n, layer.recipe, top_k, self.cluster.gpu.grouped_bf16)
+        cost = self._product(k, n, layer.recipe, top_k, is_grouped=True)
         # Of the two projections, one takes rows from the wire and the other puts them on it.
         is_up, wire = layer is block.mlp.up, _wire_bytes(layer.recipe) or self.itemsize
         room = self.itemsize * (HEADROOM if link.size > 1 else 1)
@@ -118,25 +122,32 @@ class Costs:
         # Unquantised, dy is gathered once for both gradients.
         backward = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.products))
         return (
-            self._product(k, n, recipe, 1, self.cluster.gpu.bf16)
+            self._product(k, n, recipe, 1, is_grouped=False)
             + self._weights(k * n, recipe, split)
             + Cost(
                 products=scattering * bool(split.inputs),
                 forward=gathering * bool(split.outputs),
                 backward=backward + trading,
                 latency=link.latency,
-                kept=k * (_operand_bytes(recipe) or self.itemsize),
+                kept=k * ((_operand_bytes(recipe) or self.itemsize) + self.itemsize * bool(clipping_format(recipe, 0))),
                 outputs=n * self.itemsize,
                 scratch=(n + k + (link.size - 1) * side) * self.itemsize / 2,
             )
         )
 
-    def _product(self, k: int, n: int, recipe: Recipe, rows: int, in_16_bits: float) -> Cost:
+    def _product(self, k: int, n: int, recipe: Recipe, rows: int, is_grouped: bool) -> Cost:
         gpu, operand = self.cluster.gpu, _operand_bytes(recipe)
-        seconds = 2 * rows * k * n / (gpu.fp8 if operand == 1 else in_16_bits)
+        if operand != 1:
+            rate = gpu.grouped_bf16 if is_grouped else gpu.bf16
+        elif (format := recipe.products[0][0].format).block and not format.is_microscaled:
+            rate = gpu.blockwise_fp8
+        else:
+            rate = gpu.grouped_fp8 if is_grouped else gpu.fp8
+        seconds, one_pass = 2 * rows * k * n / rate, rows * self.itemsize / gpu.bandwidth
         quantizing = rows * (self.itemsize + 2 * operand) / gpu.bandwidth if operand else 0
-        forward, backward = (count * rows * (k + n) * self.itemsize / gpu.bandwidth for count in _ELEMENTWISE_PASSES)
-        return Cost(seconds, forward + k * quantizing, 2 * seconds + backward + n * quantizing)
+        forward, backward = (count * (k + n) * one_pass for count in _ELEMENTWISE_PASSES)
+        of_x, _, of_dy = (quantizing + count * one_pass for count in _extra_passes(recipe))
+        return Cost(seconds, forward + k * of_x, 2 * seconds + backward + n * of_dy)
 
     def _weights(self, size: int, recipe: Recipe, split: Split) -> Cost:
         used, link = size / (split.inputs + split.outputs).size, self.link(split.storage)
@@ -146,6 +157,7 @@ class Costs:
             fetching=link.gather(used * (_wire_bytes(recipe) or self.itemsize)) + link.latency,
             reducing=link.gather(4 * used) + link.latency,
             summing=2 * replicas.gather(4 * stored),
+            quantizing=_extra_passes(recipe)[1] * stored * self.itemsize / self.cluster.gpu.bandwidth,
             stored=stored,
             operands=stored * operand,
             gathered=used * operand * (link.size > 1),
@@ -176,6 +188,21 @@ class Costs:
 def _operand_bytes(recipe: Recipe) -> int:
     """0 if nothing is quantised."""
     return 0 if not recipe.products else 2 if Storage(recipe.products[0][0], fold=True).is_premultiplied else 1
+
+
+def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
+    """How often x, w and dy are read or written, besides by the quantiser's one pass over each."""
+
+    def for_scales(format: Format) -> int:
+        """A tensor's scale takes a pass to measure. Rows are measured, and scaled into a copy, besides."""
+        return (format.has_tensor_scale and format.bound is None) + 3 * format.per_row
+
+    if not recipe.products:
+        return 0, 0, 0
+    (x, w), (dy, _), _ = recipe.products
+    # A basis takes two passes forward and three back. A rounded copy takes a read, a write and a second read.
+    of_operands = 5 * bool(recipe.basis) + 3 * recipe.requantize
+    return for_scales(x.format) + of_operands, for_scales(w.format) + of_operands, for_scales(dy.format)
 
 
 def _wire_bytes(recipe: Recipe) -> float:

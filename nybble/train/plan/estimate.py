@@ -89,7 +89,7 @@ class Estimator:
         seconds = moved / self.costs.cluster.gpu.bandwidth + self._pipeline.exchange(6 * self._stored)
         if self.costs.config.mesh.offload_optimizer:
             seconds += 16 * self._stored / HOST_BANDWIDTH
-        return seconds + whole.summing / self._stages
+        return seconds + (whole.summing + whole.quantizing) / self._stages
 
     def _bytes(self, schedule: Schedule, cut: Cut, remat: str, tokens: float) -> float:
         model, size = self.costs.config.model, self.costs.itemsize

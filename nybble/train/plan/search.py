@@ -10,7 +10,7 @@ from flax import nnx
 
 from nybble.parallel.schedules import Schedule, even_chunks
 from nybble.train.config import Config
-from nybble.train.data.tokenizer import load_tokenizer
+from nybble.train.data import open_tokenizer
 from nybble.train.layout import axes_of, choose_axes, choose_stages, first_fault
 from nybble.train.model import abstract_model
 from nybble.train.plan.candidates import Candidates
@@ -45,7 +45,7 @@ class Search:
         elif "mesh.interleave" in fixed:
             fixed = {*fixed, "mesh.schedule"}
         self._config, self._cluster, self._candidates = config, cluster, Candidates(config, cluster, fixed)
-        vocab_size = config.model.vocab_size or load_tokenizer(config.data.tokenizer, config.data.end_token).vocab_size
+        vocab_size = config.model.vocab_size or open_tokenizer(config.data).vocab_size
         self.model = model = abstract_model(config, vocab_size)
         self._own_stages = choose_stages(config, model)
         kinds = self._own_stages.kinds
