@@ -33,6 +33,16 @@ def assert_trees_close(actual, expected, tolerance):
     assert not faults, f"off: {', '.join(faults)}"
 
 
+def assert_trees_close_and_unscaled(actual, expected, tolerance):
+    """For results that rounding moves by more than a wrong factor might: each leaf's norm must also be right to 2%."""
+    assert_trees_close(actual, expected, tolerance)
+    assert_trees_close(*jax.tree.map(np.linalg.norm, (actual, expected)), 0.02)
+
+
+def mean_of_trees(trees):
+    return jax.tree.map(lambda *leaves: np.mean(leaves, 0), *trees)
+
+
 def both_passes(function):
     """(cotangent, *arguments) to (output, *gradients), compiled."""
 

@@ -62,6 +62,17 @@ def _tensor_core_product(total, a, b, accumulate, a_scale=None, b_scale=None, un
     plgpu.commit_tmem()
 
 
+def pytest_itemcollected(item):
+    """`-k on_a_gpu` selects every test that executes kernels where there is a GPU.
+
+    Some ask for the `hopper` fixture only once they have seen their parameters.
+    """
+    given = item.callspec.params if hasattr(item, "callspec") else {}
+    asks_later = "request" in item.fixturenames and (given.get("backend") == "hopper" or given.get("in_kernel"))
+    if item.get_closest_marker("gpu") or "hopper" in item.fixturenames or asks_later:
+        item.extra_keyword_matches.add("on_a_gpu")
+
+
 @pytest.fixture
 def hopper(monkeypatch):
     """Runs Hopper kernels on the GPU if there is one, and otherwise in the interpreter, which looks for races."""
@@ -74,6 +85,12 @@ def hopper(monkeypatch):
     # One block does all of attention's backward pass, since that read and write would race with another's.
     monkeypatch.setattr(hopper_backward, "plan", lambda *given, **options: worklist.plan(*given[:-1], 1, **options))
     yield from _interpret(monkeypatch, devices.Device("interpreted H100", (9, 0), cores=4))
+
+
+@pytest.fixture
+def traced_for_hopper(monkeypatch):
+    """For tests that trace the Hopper kernels and run none."""
+    monkeypatch.setattr(devices, "current", lambda: devices.Device("traced H100", (9, 0), cores=4))
 
 
 @pytest.fixture

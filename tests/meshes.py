@@ -28,7 +28,9 @@ def make_batch(rows, length):
     positions = place - np.maximum.accumulate(np.where(starts, place, 0), 1)
     ends = np.where(np.arange(rows) < rows - rows // 4, random.integers(length // 2, 2 * length, rows), 0)
     is_token = place < ends[:, None]
-    return Batch(tokens[:, :-1], np.where(is_token, tokens[:, 1:], -1), ids * is_token, positions * is_token)
+    return Batch(
+        tokens[:, :-1], np.where(is_token, tokens[:, 1:], -1), np.where(is_token, ids, -1), positions * is_token
+    )
 
 
 @functools.cache

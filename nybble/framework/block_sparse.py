@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from nybble.framework.indices import as_int32, known_values
 from nybble.framework.padding import pad_to_multiple
 
 BLOCK_SIZES = (32, 64, 128)
@@ -132,7 +133,25 @@ class BlockSparse:
             raise ValueError(f"This BlockSparse has blocks of shape {self.blocks.shape}, not {blocks.shape}.")
         return dataclasses.replace(self, blocks=blocks)
 
+    def checked(self) -> Self:
+        """Returns the matrix in JAX arrays, and raises if it was put together wrongly. Traced indices are trusted."""
+        blocks, rows, columns = jnp.asarray(self.blocks), as_int32("rows", self.rows), as_int32("columns", self.columns)
+        order = None if self.order is None else as_int32("order", self.order)
+        if blocks.ndim != 3 or not rows.shape == columns.shape == blocks.shape[:1]:
+            shapes = f"{blocks.shape}, {rows.shape} and {columns.shape}"
+            raise ValueError(f"A BlockSparse has a block, a row and a column for each slot, not shapes {shapes}.")
+        check_block(self.block)
+        if (places := known_values([self.rows, self.columns])) is not None:
+            kept = places.T[places[0] != NO_BLOCK]
+            if (kept < 0).any() or (kept >= self.grid).any() or len(np.unique(kept, axis=0)) < len(kept):
+                raise ValueError(f"Each slot of a BlockSparse must be spare, or have its own place within {self.grid}.")
+        known = None if order is None else known_values(self.order)
+        if known is not None and not np.array_equal(np.sort(known), np.arange(self.shape[0])):
+            raise ValueError(f"The order of a BlockSparse must be a permutation of its {self.shape[0]} rows.")
+        return dataclasses.replace(self, blocks=blocks, rows=rows, columns=columns, order=order)
+
     def to_dense(self) -> jax.Array:
+        self.checked()
         blank = jnp.zeros((*self.grid, self.block, self.block), self.blocks.dtype)
         w = join_blocks(blank.at[self.rows, self.columns].set(self.blocks, mode="drop", wrap_negative_indices=False))
         w = w[: self.shape[0], : self.shape[1]]

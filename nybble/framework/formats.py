@@ -58,6 +58,13 @@ class Format:
         if self.bound is not None and (self.per_row or not self.is_two_level):
             raise ValueError("A bound needs two levels of scales, the upper one for the whole tensor.")
 
+    def per_token(self) -> "Format":
+        """Returns the nearest format in which no scale depends on more than one row."""
+        if not self.has_tensor_scale or self.bound is not None:
+            return dataclasses.replace(self, square=False)
+        scaling = self.scaling if self.is_two_level else Scaling.POWER_OF_TWO
+        return dataclasses.replace(self, scaling=scaling, square=False, per_row=True, gain=1.0)
+
     @property
     def is_microscaled(self) -> bool:
         return self.scaling in (Scaling.E8M0_UP, Scaling.E8M0_FLOOR, Scaling.E8M0_DEVIATION)

@@ -81,7 +81,7 @@ def quantize(x: ArrayLike, format: str | Format, axis: int = -1, *, key: jax.Arr
 
 @functools.partial(jax.jit, static_argnames=("format", "axis"))
 def _quantize(x: jax.Array, key: jax.Array | None, format: Format, axis: int) -> QTensor:
-    x = jnp.moveaxis(floats.as_stored(x), axis, -1)
+    x = jnp.moveaxis(floats.as_stored(lax.stop_gradient(x)), axis, -1)
     dither = None
     if (seed := noise.seed_from_key(key)) is not None:
         rows = jnp.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)

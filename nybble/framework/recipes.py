@@ -24,8 +24,6 @@ class Quantizer:
     ) -> None:
         vars(self).update(format=get_format(format), stochastic=stochastic, rotation=rotation, fresh_signs=fresh_signs)
         _check_size("rotation", rotation)
-        if rotation and self.format.per_row:
-            raise ValueError("A format with a scale per row cannot be rotated.")
         if fresh_signs and not rotation:
             raise ValueError("fresh_signs are those of a rotation, and this quantiser has none.")
 
@@ -81,6 +79,19 @@ class Recipe:
                 yield "can requantize only after nearest rounding to an MX or NVFP4 format with no scale per row"
         if self.requantize and any(x.format.bound or x.format.per_row for pair in self.products[1:] for x in pair):
             yield "cannot requantize to a format with a fixed bound, or with a scale per row"
+
+    def for_evaluation(self) -> "Recipe":
+        """Returns a recipe whose forward pass quantises each token by itself, and draws no noise.
+
+        Under it no token can change another's output. Most recipes are like that already, and are returned as they are.
+        """
+        if self.fprop is None:
+            return self
+        x, w = (dataclasses.replace(each, stochastic=False) for each in self.fprop)
+        x = dataclasses.replace(x, format=x.format.per_token())
+        if (x, w) == tuple(self.fprop):
+            return self
+        return dataclasses.replace(self, name=f"{self.name}_per_token", fprop=(x, w), requantize=False)
 
     @property
     def products(self) -> tuple[Product, ...]:
@@ -138,12 +149,6 @@ def _unbiased(name: str, forward: str, backward: str, rotation: int, basis: int 
     return Recipe(name, (nearest, nearest), (random, random), (random, random), requantize=True, basis=basis)
 
 
-def _per_token(recipe: Recipe) -> Recipe:
-    """The forward pass scales each token by itself, so that no output depends on a later token."""
-    name, (_, w) = f"{recipe.name}_per_token", recipe.products[0]
-    return dataclasses.replace(recipe, name=name, fprop=(Quantizer(name), w))
-
-
 _MXFP8 = _nearest("mxfp8", activations="mxfp8", weights="mxfp8", gradients="mxfp8")
 _FP8 = _nearest("fp8", activations="fp8", weights="fp8", gradients="fp8_e5m2")
 _NVFP4 = _nvfp4("nvfp4", activations="nvfp4", weights="nvfp4_16x16", rotation=16)
@@ -152,11 +157,11 @@ RECIPES = {
     for recipe in (
         Recipe("bf16"),
         _FP8,
-        _per_token(_FP8),
+        _FP8.for_evaluation(),
         _nearest("fp8_blockwise", activations="fp8_blockwise", weights="fp8_128x128", gradients="fp8_blockwise"),
         dataclasses.replace(_MXFP8, narrow_slopes=True),
         _NVFP4,
-        _per_token(_NVFP4),
+        _NVFP4.for_evaluation(),
         _nvfp4("nvfp4_ngpt", activations="nvfp4_unit", weights="nvfp4_unit_16x16", rotation=0),
         _unbiased("quartet", forward="mxfp4_deviation", backward="mxfp4_unclipped", rotation=32, basis=32),
         _unbiased("quartet2", forward="nvfp4_4over6", backward="nvfp4_eden", rotation=128),

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from nybble.framework import floats, hadamard
 from nybble.framework.encoding import is_inside
@@ -15,9 +16,14 @@ def prepare(x: jax.Array, recipe: Recipe, operand: int) -> jax.Array:
     """fprop's `operand`, x[..., K] or w[..., K, N], with K padded to a multiple of any basis."""
     axis = -1 - operand
     if recipe.basis:
-        x = hadamard.change_basis(x, recipe.basis, axis)
+        x = hadamard.change_basis(x.astype(working_dtype(x.dtype, recipe)), recipe.basis, axis)
     format = clipping_format(recipe, operand)
     return x if format is None else _without_gradient_where_clipped(floats.as_stored(x), format, axis)
+
+
+def working_dtype(dtype: DTypeLike, *recipes: Recipe) -> DTypeLike:
+    """A change of basis can multiply a value by the root of its size, for which float16 has too little range."""
+    return jnp.float32 if dtype == jnp.float16 and any(recipe.basis for recipe in recipes) else dtype
 
 
 def clipping_format(recipe: Recipe, operand: int) -> Format | None:

@@ -108,8 +108,7 @@ class Attention(SelfAttention):
         batch, length, _ = projected.shape
         groups = projected.reshape(batch, length, -1, group + 2, self.head_dim)
         q, k, v = jax.lax.collapse(groups[:, :, :, :group], 2, 4), groups[:, :, :, group], groups[:, :, :, group + 1]
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (heads if norm is None else norm(heads) for norm, heads in ((self.q_norm, q), (self.k_norm, k)))
         positions = jnp.arange(length)[None] if positions is None else positions
         q, k = (self.rope.rotate(heads, positions) for heads in (q, k))
         return self.out(self.attend(q, k, v, segment_ids), subkey(key, 1))

@@ -15,6 +15,7 @@ from flax import nnx
 from nybble.framework.overrides import covers, match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.layers.linear import Projection, layers_of
+from nybble.layers.mode import HasMode
 from nybble.parallel.matmul import matmul
 
 _NNX_LINEAR, _LINEN_LINEAR = (nnx.Linear, nnx.LinearGeneral), (nn.Dense, nn.DenseGeneral)
@@ -28,6 +29,7 @@ def convert[M](
     only: str | Sequence[str] = "*",
     overrides: Mapping[str, str | Recipe] | None = None,
     backend: str = "auto",
+    evaluation: bool = False,
     verbose: bool = True,
 ) -> M:
     """A Flax NNX or Linen model whose linear layers multiply under `recipe`. Its parameter tree is unchanged.
@@ -38,13 +40,15 @@ def convert[M](
     Args:
         only: Patterns of paths, such as `blocks/*/mlp`. Other layers are left alone.
         overrides: Other recipes, by pattern. A later one wins, and `bf16` leaves a layer alone.
+        evaluation: Convert the layers for evaluation, in which no token changes how another is quantised. This is for
+            Linen, since an NNX model also follows its `eval()` and `train()`.
         verbose: Print what was converted, and what was skipped.
     """
     patterns = dict.fromkeys([only] if isinstance(only, str) else only, recipe)
     for pattern, own in (overrides or {}).items():
         patterns.pop(pattern, None)
         patterns[pattern] = own
-    plan = _Plan({pattern: get_recipe(each) for pattern, each in patterns.items()}, backend, verbose)
+    plan = _Plan({pattern: get_recipe(each) for pattern, each in patterns.items()}, backend, evaluation, verbose)
     if isinstance(model, nnx.Module):
         return _convert_nnx(model, plan)
     if isinstance(model, nn.Module):
@@ -52,19 +56,19 @@ def convert[M](
     raise TypeError(f"convert takes an instance of a Flax NNX or Linen module, not {model!r}.")
 
 
-@dataclasses.dataclass(frozen=True)
-class _Product:
+class _Product(HasMode):
     """In place of a layer's `dot_general`. It has no state, so no loop or transformation can repeat its noise: that is
     seeded by the tensors themselves."""
 
-    recipe: Recipe
-    backend: str
+    def __init__(self, recipe: Recipe, backend: str, deterministic: bool) -> None:
+        self.recipe, self.backend, self.deterministic = recipe, backend, deterministic
 
     def __call__(self, x: jax.Array, w: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
         of_x, of_w = map(tuple, dimension_numbers[0])
         x, w = jnp.moveaxis(x, of_x, range(-len(of_x), 0)), jnp.moveaxis(w, of_w, range(len(of_w)))
         matrix = w.reshape(math.prod(w.shape[: len(of_w)]), -1)
-        y = matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, self.recipe, backend=self.backend)
+        recipe = self.recipe.for_evaluation() if self.deterministic else self.recipe
+        y = matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, recipe, backend=self.backend)
         y = y.reshape(*y.shape[:-1], *w.shape[len(of_w) :]).astype(options.get("preferred_element_type") or y.dtype)
         return y if options.get("out_sharding") is None else jax.reshard(y, options["out_sharding"])
 
@@ -73,6 +77,7 @@ class _Product:
 class _Plan:
     patterns: dict[str, Recipe]
     backend: str
+    evaluation: bool
     verbose: bool
 
     def settle(self, obstacles: dict[str, str | None]) -> dict[str, Recipe]:
@@ -94,8 +99,8 @@ class _Plan:
             )
         return chosen
 
-    def product(self, recipe: Recipe | None) -> _Product | None:
-        return _Product(recipe, self.backend) if recipe and recipe.products else None
+    def product(self, recipe: Recipe | None, evaluation: bool = False) -> _Product | None:
+        return _Product(recipe, self.backend, self.evaluation or evaluation) if recipe and recipe.products else None
 
 
 def _obstacle(layer: Any) -> str | None:
@@ -112,11 +117,18 @@ def _obstacle(layer: Any) -> str | None:
 def _convert_nnx(model: Any, plan: _Plan) -> Any:
     model = nnx.clone(model, variables=False)
     layers: dict[str, Any] = layers_of(model, (Projection, *_NNX_LINEAR, *_NNX_OTHERS))  # type: ignore[arg-type]
+    # Flax keeps no record of `eval()` but these flags.
+    modes = [layer.deterministic for _, layer in nnx.iter_modules(model) if isinstance(layer, HasMode | nnx.Dropout)]
+    evaluation = plan.evaluation or (bool(modes) and all(modes))
     for path, recipe in plan.settle({path: _obstacle(layer) for path, layer in layers.items()}).items():
         if isinstance(layer := layers[path], Projection):
             layer.recipe, layer.backend = recipe, plan.backend
         else:
-            layer.dot_general = plan.product(recipe) or jax.lax.dot_general
+            product = plan.product(recipe, evaluation)
+            layer.dot_general = nnx.static(jax.lax.dot_general) if product is None else nnx.data(product)
+    if plan.evaluation:
+        for layer in layers_of(model, HasMode).values():
+            layer.deterministic = True
     return model
 
 

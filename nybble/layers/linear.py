@@ -12,6 +12,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.overrides import match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.layers.mode import HasMode
 from nybble.layers.norm import Input, as_branch
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import Backend
@@ -34,7 +35,7 @@ class Probe(nnx.Variable):
     """The number under which a layer reports its operands' errors."""
 
 
-class Projection(nnx.Module):
+class Projection(HasMode):
     """A kernel under a recipe: what overrides apply to, what a mesh splits, and what can be quantised ahead."""
 
     kind = "linear"
@@ -47,6 +48,7 @@ class Projection(nnx.Module):
     """Whether the kernel has a matrix for each expert."""
 
     def __init__(self, kernel: jax.Array, parts: int, recipe: str | Recipe, backend: str) -> None:
+        super().__init__()
         if kernel.shape[-1] % parts:
             raise ValueError(f"parts = {parts} must divide the {kernel.shape[-1]} outputs.")
         self.recipe, self.backend, self.split = get_recipe(recipe), backend, UNSPLIT
@@ -55,6 +57,12 @@ class Projection(nnx.Module):
         self.kernel = nnx.Param(kernel if parts == 1 else kernel.reshape(*kernel.shape[:-1], parts, -1))
         self.quantized: QuantizedWeight | None = nnx.data(None)
         self.probe: Probe | None = nnx.data(None)
+
+    @property
+    def active_recipe(self) -> Recipe:
+        """The recipe that the layer multiplies under in its present mode."""
+        recipe = get_recipe(self.recipe)
+        return recipe.for_evaluation() if self.deterministic else recipe
 
     @property
     def probe_number(self) -> jax.Array | None:
@@ -111,7 +119,8 @@ class Linear(Projection):
         """`key` seeds stochastic rounding, as in `nybble.matmul`."""
         y, _ = self.multiply(x, key)
         if self.bias is not None:
-            y += self.split.outputs.own_part(self.bias[...], 0).astype(y.dtype)
+            by_part = self.bias[...].reshape(*self.kernel.shape[1:-1], -1)
+            y += self.split.outputs.own_part(by_part, by_part.ndim - 1).ravel().astype(y.dtype)
         return checkpoint_name(y, OUTPUT_NAME)
 
     @property
@@ -123,14 +132,19 @@ class Linear(Projection):
         x, structure = jnp.asarray(value, self.dtype), structure or self.structure
         source = source if source is not None and source.dtype == x.dtype else None
         master = self.matrix(self.kernel.dtype) if self.structure is DENSE else None
-        common = self.recipe, key, self.backend, self.split, self.ahead
+        common = self.active_recipe, key, self.backend, self.split, self.ahead
         return split_matmul(x, self.matrix(x.dtype), *common, structure, self.probe_number, master, source)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
-        return DENSE.choose_backend(self.recipe, dtype, device, self.backend)
+        return DENSE.choose_backend(self.active_recipe, dtype, device, self.backend)
 
     def passes(self, dtype: DTypeLike) -> Quantization:
-        return LinearPasses(self.recipe, self.choose_backend(dtype, devices.current()).name)
+        return LinearPasses(self.active_recipe, self.choose_backend(dtype, devices.current()).name)
+
+
+def is_plain_linear(layer: nnx.Module) -> bool:
+    """Whether calling the layer does nothing but multiply, so that a fused operation may stand in for the call."""
+    return type(layer) is Linear and layer.bias is None
 
 
 def layers_of[T](model: nnx.Module, kind: type[T]) -> dict[str, T]:

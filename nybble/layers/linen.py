@@ -1,7 +1,7 @@
 """The layers as Linen modules: `linen.Linear(512, 2048, recipe="mxfp8", name="up")(x)`.
 
 Each takes its NNX namesake's arguments, but for `rngs`. State that is no parameter, such as a router's bias, is in a
-collection named after its type.
+collection named after its type. Linen has no `eval()`, so each also takes `evaluation=True`.
 """
 
 from collections.abc import Callable
@@ -14,8 +14,14 @@ from nybble import layers
 
 
 def _wrapped(kind: type[nnx.Module]) -> Callable[..., nn.Module]:
-    def build(*arguments: Any, name: str | None = None, **keywords: Any) -> nn.Module:
-        return nnx.bridge.to_linen(kind, *arguments, name=name, skip_rng=kind is layers.RMSNorm, **keywords)
+    def in_evaluation(*arguments: Any, **keywords: Any) -> nnx.Module:
+        layer = kind(*arguments, **keywords)
+        layer.eval()
+        return layer
+
+    def build(*arguments: Any, name: str | None = None, evaluation: bool = False, **keywords: Any) -> nn.Module:
+        make = in_evaluation if evaluation else kind
+        return nnx.bridge.to_linen(make, *arguments, name=name, skip_rng=kind is layers.RMSNorm, **keywords)
 
     return build
 

@@ -9,11 +9,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
-from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
+from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
 from nybble.layers.norm import Input, as_branch
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.parallel.matmul import OUTPUT_NAME
-from nybble.parallel.structure import DENSE, Gated
+from nybble.parallel.structure import Gated
 
 
 class MLP(nnx.Module):
@@ -48,9 +48,9 @@ class MLP(nnx.Module):
         return self.down(self._activate(x, subkey(key, 0)), subkey(key, 1))
 
     def _activate(self, x: Input, key: jax.Array | None) -> jax.Array:
-        if isinstance(self.up, BlockSparseLinear):
+        if isinstance(self.up, BlockSparseLinear) and self.up.swiglu:
             return self.up(x, key)
-        if self.up.recipe.narrow_slopes and self.up.structure is DENSE and jnp.size(as_branch(x).value):
+        if is_plain_linear(self.up) and self.up.active_recipe.narrow_slopes and jnp.size(as_branch(x).value):
             return checkpoint_name(self.up.multiply(x, key, Gated())[0], OUTPUT_NAME)
         return _swiglu(self.up(x, key))
 

@@ -12,6 +12,7 @@ from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
 from nybble.layers.linear import DEFAULT_INIT, Projection, subkey
 from nybble.layers.mlp import MLP
+from nybble.layers.mode import HasMode
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
@@ -48,18 +49,22 @@ class ExpertProjection(Projection):
         self.swiglu = swiglu
 
     def kernels(self, dtype: DTypeLike) -> Kernels:
-        return Kernels(
-            self.matrix(dtype), self.recipe, self.backend, self.swiglu, self.split, self.ahead, self.probe_number
-        )
+        if callable(self) or getattr(self, "bias", None) is not None:
+            raise TypeError(
+                "The experts run as one fused operation, which can apply neither a bias nor a __call__ of their "
+                "projections. A subclass may override `matrix`."
+            )
+        recipe = self.active_recipe
+        return Kernels(self.matrix(dtype), recipe, self.backend, self.swiglu, self.split, self.ahead, self.probe_number)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
-        return choose_backend(self.recipe, dtype, device, self.backend)
+        return choose_backend(self.active_recipe, dtype, device, self.backend)
 
     def passes(self, dtype: DTypeLike) -> Quantization:
         return self.kernels(dtype).passes
 
 
-class MoE(nnx.Module):
+class MoE(HasMode):
     """Sends each token to `top_k` of `experts` SwiGLU layers of size `ffn`, and sums their weighted outputs.
 
     Args:
@@ -69,11 +74,13 @@ class MoE(nnx.Module):
         scale: Multiplies the weights.
         groups: Splits the experts evenly, and a token chooses within its `top_groups` best groups only.
         group_best: A group is ranked by the sum of so many of its best scores; by default `top_k / top_groups`.
-        capacity_factor: An expert takes at most this many times its even share of a sequence. None drops nothing.
+        capacity_factor: An expert takes at most this many times its even share of a sequence. None drops nothing,
+            and nor does a layer in evaluation.
         token_rounding: Each expert drops or adds tokens to fill whole tiles. `eval()` turns this off.
         balance_loss: The coefficient of the per-sequence balance loss in the statistics' `loss`.
         z_loss: That of the squared log-sum-exp of the logits.
-        bias_rate: The step of `update_bias`. With 0 there is no bias.
+        bias_rate: The step of `update_bias`.
+        bias: Whether the router has a bias even at a `bias_rate` of 0, which then keeps it as it is.
     """
 
     def __init__(
@@ -95,11 +102,13 @@ class MoE(nnx.Module):
         balance_loss: float = 0.01,
         z_loss: float = 0.0,
         bias_rate: float = 0.0,
+        bias: bool = False,
         recipe: str | Recipe = "bf16",
         backend: str = "auto",
         kernel_init: nnx.Initializer = DEFAULT_INIT,
         rngs: nnx.Rngs,
     ) -> None:
+        super().__init__()
         self.rules = Router(
             experts,
             top_k,
@@ -114,11 +123,10 @@ class MoE(nnx.Module):
             z_loss,
             group_best,
         )
-        self.bias_rate, self.deterministic = bias_rate, False  # Flax's `eval()` and `train()` set the second.
-        self.axes = ONE_DEVICE
+        self.bias_rate, self.axes = bias_rate, ONE_DEVICE
         common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
         self.router = nnx.Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
-        self.bias = RouterBias(jnp.zeros(experts)) if bias_rate else nnx.data(None)
+        self.bias = RouterBias(jnp.zeros(experts)) if bias or bias_rate else nnx.data(None)
         self.up = ExpertProjection((experts, width, 2 * ffn), swiglu=True, **common)
         self.down = ExpertProjection((experts, ffn, width), swiglu=False, **common)
         self.shared = MLP(width, shared_experts * ffn, **common) if shared_experts else nnx.data(None)
@@ -132,7 +140,9 @@ class MoE(nnx.Module):
     ) -> tuple[jax.Array, RouterStatistics]:
         """The output, and what training needs: the auxiliary loss, and the load for `update_bias`."""
         x, mask = self._masked(jnp.asarray(x), mask)
-        rules = dataclasses.replace(self.rules, token_rounding=False) if self.deterministic else self.rules
+        rules = self.rules
+        if self.deterministic:  # Under either rule, a token's experts depend on other tokens.
+            rules = dataclasses.replace(rules, token_rounding=False, capacity_factor=None)
         logits = _logits(x, self.router[...])
         routing = rules.choose(logits, None if self.bias is None else self.bias[...], mask)
         chosen = round_each_devices_tokens(routing) if rules.token_rounding else routing.chosen

@@ -11,7 +11,8 @@ from flax import nnx
 
 from nybble.layers.linear import quantize_weights, subkey
 from nybble.layers.remat import rematerialized
-from nybble.layers.transformer import Transformer, cast_matrices
+from nybble.layers.statistics import call_with_statistics
+from nybble.layers.transformer import Block, Transformer, cast_matrices
 from nybble.parallel.pipeline import Pipeline, Stack
 from nybble.parallel.placement import Placement
 from nybble.parallel.schedules import Stages
@@ -90,17 +91,15 @@ class Pipelined:
         def prepare(entry: tuple[jax.Array, Any, Any]) -> Any:
             number, *state = entry
             block = nnx.merge(graph, *state, copy=True)
-            if key is None:
-                block.eval()
-            else:
+            if key is not None:
                 quantize_weights(block, model.dtype, jax.random.fold_in(key, number))
             return nnx.graphdef(block), nnx.state(block, nnx.Not(nnx.Param))
 
         def run(weights: Any, fixed: Any, x: jax.Array) -> Any:
             (graph, rest), layer, (rows, key) = fixed
             block = nnx.merge(graph, weights, rest, copy=True)
-            y, found = block.with_statistics(
-                x, rows.segment_ids, rows.positions, subkey(key, layer), mask=rows.is_token
+            y, found = call_with_statistics(
+                block, Block, x, rows.segment_ids, rows.positions, subkey(key, layer), mask=rows.is_token
             )
             return (y, jnp.float32(0) if found is None or key is None else auxiliary_scale * found.loss), found
 

@@ -22,6 +22,8 @@ from nybble.parallel.block_masks import block_norms, spread
 from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.structure import Masked, TwoFour
 
+_NO_BIAS = "A block-sparse layer with swiglu has no bias."
+
 
 class SparsityState(nnx.Variable):
     """No parameter: it changes between steps, and never in a forward pass."""
@@ -55,7 +57,7 @@ class BlockSparseLinear(Linear):
         if in_features % block or out_features % block:
             raise ValueError(f"Sparse blocks of {block} do not divide a layer of {in_features} by {out_features}.")
         if swiglu and linear.get("use_bias"):
-            raise ValueError("A block-sparse layer with swiglu has no bias.")
+            raise ValueError(_NO_BIAS)
         grid, parts = (in_features // block, out_features // block), 2 if swiglu else 1
         mask = jnp.ones(grid, bool) if block_mask is None else jnp.asarray(block_mask)
         if mask.shape != grid or mask.dtype != bool:
@@ -67,6 +69,8 @@ class BlockSparseLinear(Linear):
     def __call__(self, x: Input, key: jax.Array | None = None) -> jax.Array:
         if not self.swiglu:
             return super().__call__(x, key)
+        if self.bias is not None:
+            raise ValueError(_NO_BIAS)
         hidden, activation = checkpoint_name(self.multiply(x, key), OUTPUT_NAME)
         if activation is None:
             return keeps_only_inputs(functools.partial(sparse.swiglu_by_blocks, block=self.block))(hidden)
@@ -78,7 +82,7 @@ class BlockSparseLinear(Linear):
         return Masked(mask, self.dense_gradient[...], self.block, self.swiglu)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
-        return sparse.choose_backend(self.recipe, self.block, dtype, device, self.backend)
+        return sparse.choose_backend(self.active_recipe, self.block, dtype, device, self.backend)
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
         """The masked kernel. With `swiglu`, each block of gates is followed by its values."""

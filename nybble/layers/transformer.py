@@ -10,19 +10,21 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
+from nybble.framework.indices import as_int32, known_values
 from nybble.framework.names import look_up
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
 from nybble.layers.latent_attention import LatentAttention
-from nybble.layers.linear import DEFAULT_INIT, Linear, override_recipes, subkey
+from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import Branch, RMSNorm, branch_off
 from nybble.layers.remat import REMAT_POLICIES, rematerialized
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
+from nybble.layers.statistics import call_with_statistics
 from nybble.parallel.embedding import embed
-from nybble.parallel.fused_loss import fused_cross_entropy
+from nybble.parallel.fused_loss import chunked_cross_entropy, fused_cross_entropy
 from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.matmul import split_matmul
 from nybble.parallel.mesh import ONE_DEVICE
@@ -83,12 +85,12 @@ class Block(nnx.Module):
         x, branch = branch_off(x, self.attention_norm, self.backend)
         x += self.attention(_input(self.attention, branch), segment_ids, positions, subkey(key, 0))
         x, branch = branch_off(x, self.mlp_norm, self.backend)
-        if isinstance(self.mlp, MLP):
+        if not isinstance(self.mlp, MoE):
             return x + self.mlp(_input(self.mlp, branch), subkey(key, 1)), None
         if mask is None and segment_ids is not None:
             mask = jnp.asarray(segment_ids) >= 0
         mask = None if mask is None else self.mlp.axes.tensor.own_part(mask, 1)
-        y, statistics = self.mlp.with_statistics(branch.value, subkey(key, 1), mask=mask)
+        y, statistics = call_with_statistics(self.mlp, MoE, branch.value, subkey(key, 1), mask=mask)
         return x + y, statistics
 
 
@@ -192,13 +194,13 @@ class Transformer(nnx.Module):
         """As `with_statistics`, with the last block's output in place of the logits."""
 
         def run_block(block: Block, index: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
-            return block.with_statistics(x, segment_ids, positions, subkey(key, index), mask=mask)
+            return call_with_statistics(block, Block, x, segment_ids, positions, subkey(key, index), mask=mask)
 
         x, of_blocks = self._run_blocks(run_block, self.embed(token_ids))
         return x, {index: each for index, each in enumerate(of_blocks) if each is not None}
 
     def embed(self, token_ids: jax.Array) -> jax.Array:
-        return embed(self.embedding[...], jnp.asarray(token_ids), self.vocab_size, self.dtype, self.axes)
+        return embed(self.embedding[...], as_int32("Token ids", token_ids), self.vocab_size, self.dtype, self.axes)
 
     def logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """From the last block's output."""
@@ -209,13 +211,25 @@ class Transformer(nnx.Module):
 
     def summed_loss(self, x: jax.Array, targets: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """The cross-entropy from the last block's output, summed over the positions whose target is not negative."""
+        known, targets, split = known_values(targets), as_int32("Targets", targets), Split.by_columns(self.axes)
+        if known is not None and (known >= self.vocab_size).any():
+            raise ValueError(f"Target {known.max()} lies beyond the vocabulary of {self.vocab_size}.")
         if self.loss_chunk is None:
             return summed_cross_entropy(self.logits(x, key), targets, self.vocab_size, self.axes.tensor)
-        split = Split.by_columns(self.axes)
-        return fused_cross_entropy(*self._factors(x), targets, self.vocab_size, split, self.loss_chunk)
+        if self._can_fuse_head:
+            return fused_cross_entropy(*self._factors(x), targets, self.vocab_size, split, self.loss_chunk)
+        return chunked_cross_entropy(lambda x: self.logits(x, key), x, targets, self.vocab_size, split, self.loss_chunk)
+
+    @property
+    def _can_fuse_head(self) -> bool:
+        """Whether `_factors` says all that `logits` does, which a subclass, a bias or a recipe may have changed."""
+        author = next(kind for kind in type(self).__mro__ if "logits" in vars(kind))
+        head = self.head
+        is_plain = head is None or (is_plain_linear(head) and head.dtype is None and not head.active_recipe.products)
+        return is_plain and "_factors" in vars(author)
 
     def _factors(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Whose product is the logits."""
+        """Returns the normed hidden states and the head's matrix, for the fused loss."""
         return self.norm(x), self.embedding[...].T if self.head is None else self.head.kernel[...]
 
     def constrain(self) -> None:

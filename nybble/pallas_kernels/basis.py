@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import hadamard, straight_through
+from nybble.framework.first_order import first_order_only
 from nybble.framework.formats import Format
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels import mosaic
@@ -55,6 +56,7 @@ _in_basis.defvjp(_forward, _backward)
 
 def _transform(arrays: list[jax.Array], size: int, clipping: Format | None, transposed: bool) -> jax.Array:
     """Of the first array. Under `clipping`, the second is what fprop rounded."""
+    arrays = first_order_only("A quantised product", arrays)
     matrices = [each.reshape(-1, each.shape[-1]) for each in arrays]
     grid = len(matrices[0]) // SIDE, matrices[0].shape[1] // ALIGNMENT
 

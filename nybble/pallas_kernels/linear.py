@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
+from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Quantizer, Recipe
 from nybble.framework.slopes import Slopes
 from nybble.pallas_kernels import basis, linear_backends
@@ -77,6 +78,8 @@ class Quantization:
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
+        if self.recipe.products or self.backend not in ("xla", "reference", "reference_folded"):
+            x = first_order_only(f"A product in {self.recipe.name!r} on backend {self.backend!r}", x)
         if not self.recipe.products:
             x = computed(x)
             return Operand(x) if wanted[0] else None, Operand(x, depth_first=True) if wanted[1] else None

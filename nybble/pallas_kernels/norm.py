@@ -14,6 +14,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import rms
+from nybble.framework.first_order import first_order_only
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.varying import vary_like
@@ -41,7 +42,8 @@ def _forward(x: jax.Array, scale: jax.Array, epsilon: float) -> tuple[tuple, tup
 
 
 def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[jax.Array, jax.Array]:
-    (x, factors, scale), width = saved, saved[0].shape[-1]
+    (x, factors, scale), cotangents = first_order_only("A block's fused RMSNorm", (saved, cotangents))
+    width = x.shape[-1]
     rows, layout = factors.size, plgpu.Layout.WG_STRIDED((width,), vec_size=math.gcd(width // _THREADS, 8))
     blocks = min(rows, _BLOCKS_PER_CORE * devices.current().cores)
 

@@ -1,8 +1,10 @@
 """Every private JAX name that the package uses. A test fails when one moves."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -17,9 +19,19 @@ from jax.extend.mlir import ir
 # From JAX 0.12 on, inline code must say that it does not write a kernel's input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
 
-# Mosaic starts `ptxas` to ask for its version at every 8-bit cast, which would be a fifth of the time to lower a step.
-if _extension := getattr(mgpu.fragmented_array.mgpu_lib, "_mosaic_gpu_ext", None):
-    _extension._get_ptxas_isa_version = functools.cache(_extension._get_ptxas_isa_version)
+
+@contextlib.contextmanager
+def remembering_ptxas_version() -> Iterator[None]:
+    """Within this, Mosaic asks `ptxas` for its version once.
+
+    It otherwise starts that program at every 8-bit cast, which is a fifth of the time to lower a training step.
+    """
+    extension = getattr(mgpu.fragmented_array.mgpu_lib, "_mosaic_gpu_ext", None)
+    if extension is None:  # It comes with the CUDA plugin.
+        yield
+        return
+    with mock.patch.object(extension, "_get_ptxas_isa_version", functools.cache(extension._get_ptxas_isa_version)):
+        yield
 
 
 def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import ArrayLike
 
 from nybble.framework.attention_modes import BLOCK
+from nybble.framework.indices import as_int32
 from nybble.framework.masks import Segments
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import choose_backend, cudnn
@@ -32,6 +33,7 @@ def attention(
     precision: str = "bf16",
     *,
     block_mask: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
     scale: float | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -48,6 +50,7 @@ def attention(
         precision: `bf16` computes in the inputs' dtype; `mxfp8`, `nvfp4` and `nvfp4_full` quantise.
         block_mask: Which blocks of 128 keys each block of 128 queries may see, as far as the other masks let it.
             Booleans that broadcast to [batch, heads or key-value heads, blocks, blocks]. Hidden blocks are skipped.
+        mask: The same for single tokens, [batch, heads or key-value heads, seq, seq]. Only the reference runs it.
         scale: By default 1 / sqrt(size).
         soft_cap: Logits become soft_cap * tanh(logits / soft_cap).
         sinks: [heads]. One more logit in every softmax, with no value.
@@ -56,7 +59,10 @@ def attention(
     """
     options = Options(causal, window, precision, scale, soft_cap, return_lse, deterministic)
     q, k, v = (jnp.asarray(x) for x in (q, k, v))
-    out, lse = attend(q, k, v, segment_ids, sinks, options, backend, block_mask=block_mask)
+    if mask is not None and block_mask is not None:
+        raise ValueError("attention takes a mask or a block_mask, but not both.")
+    block_mask, mask_block = (block_mask, BLOCK) if mask is None else (mask, 1)
+    out, lse = attend(q, k, v, segment_ids, sinks, options, backend, block_mask=block_mask, mask_block=mask_block)
     return (out, lse) if return_lse else out
 
 
@@ -70,16 +76,18 @@ def attend(
     backend: str,
     axes: Axes = ONE_DEVICE,
     block_mask: ArrayLike | None = None,
+    mask_block: int = BLOCK,
 ) -> tuple[jax.Array, jax.Array | None]:
     """The output and, at least if the options ask for it, the log-sum-exp.
 
     Inside `shard_map`, the arrays are each device's `axes.context_part` of the rows.
     """
-    segment_ids, sinks = (None if x is None else jnp.asarray(x) for x in (segment_ids, sinks))
+    segment_ids = None if segment_ids is None else _checked_ids(segment_ids)
+    sinks = None if sinks is None else jnp.asarray(sinks)
     _check(q, k, v, segment_ids, sinks)
     if block_mask is not None:
         assert not axes.context
-        block_mask = _for_each_row(jnp.asarray(block_mask), q, k)
+        block_mask = _for_each_row(jnp.asarray(block_mask), mask_block, q, k)
         if (copies := block_mask.shape[1] // k.shape[2]) > 1:  # Heads that share keys must share a mask.
             k, v = (jnp.repeat(x, copies, 2) for x in (k, v))
     if axes.context and not axes.ring:
@@ -92,10 +100,10 @@ def attend(
         v.shape[3],
         sinks is not None,
         has_block_mask=block_mask is not None,
+        mask_block=mask_block,
     )
     chosen = choose_backend(call, devices.current(), backend)
     region = _Region(mesh_of(q), jax.P(spec_of(q)[0]))
-    segment_ids = None if segment_ids is None else segment_ids.astype(jnp.int32)
     arrays = jax.tree.map(lambda x: reshard(x, region.rows, region.mesh), (q, k, v, segment_ids, block_mask))
     if chosen.name == "cudnn":
         return region.run(functools.partial(cudnn.attend, call, devices.current()))(*arrays[:4]), None
@@ -103,6 +111,13 @@ def attend(
     arrays = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays)
     passes = AttentionPasses(call, chosen.name)
     return _attend(context.Ring(passes, axes) if axes.context else _Whole(passes), region, *arrays)
+
+
+def _checked_ids(segment_ids: ArrayLike) -> jax.Array:
+    """An id that wrapped around would become padding, or join another document."""
+    if not jnp.can_cast(dtype := jnp.asarray(segment_ids).dtype, jnp.int32):
+        raise TypeError(f"segment_ids must be integers of a dtype that fits in int32, not {dtype}.")
+    return jnp.asarray(segment_ids, jnp.int32) if dtype.kind == "b" else as_int32("segment_ids", segment_ids)
 
 
 def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, sinks: jax.Array | None) -> None:
@@ -117,23 +132,21 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | No
         raise TypeError(f"attention takes one of bfloat16, float16 and float32, not {q.dtype}, {k.dtype}, {v.dtype}.")
     if segment_ids is not None and segment_ids.shape != q.shape[:2]:
         raise ValueError(f"segment_ids must be [batch, seq] = {q.shape[:2]}, not {segment_ids.shape}.")
-    if segment_ids is not None and not jnp.can_cast(segment_ids.dtype, jnp.int32):
-        # A wrapped id would become padding, or join another document.
-        raise TypeError(f"segment_ids must be integers of a dtype that fits in int32, not {segment_ids.dtype}.")
     if sinks is not None and sinks.shape != q.shape[2:3]:
         raise ValueError(f"sinks must be [heads] = {q.shape[2:3]}, not {sinks.shape}.")
     if axes_in(*spec_of(q)[1:]):
         raise ValueError(f"attention can be sharded along the batch only, but q is sharded as {spec_of(q)}.")
 
 
-def _for_each_row(block_mask: jax.Array, q: jax.Array, k: jax.Array) -> jax.Array:
+def _for_each_row(block_mask: jax.Array, block: int, q: jax.Array, k: jax.Array) -> jax.Array:
     """[batch, masks, blocks, blocks]."""
+    name = "mask" if block == 1 else "block_mask"
     if block_mask.dtype != bool:
-        raise TypeError(f"block_mask must be boolean, not {block_mask.dtype}.")
-    shape, blocks = (1,) * (4 - block_mask.ndim) + block_mask.shape, -(-q.shape[1] // BLOCK)
+        raise TypeError(f"{name} must be boolean, not {block_mask.dtype}.")
+    shape, blocks = (1,) * (4 - block_mask.ndim) + block_mask.shape, -(-q.shape[1] // block)
     if shape[2:] != (blocks, blocks) or shape[0] not in (1, len(q)) or shape[1] not in (1, k.shape[2], q.shape[2]):
         wanted = f"[{len(q)} or 1, {q.shape[2]} or {k.shape[2]} or 1, {blocks}, {blocks}]"
-        raise ValueError(f"block_mask has blocks of {BLOCK}, so it must be {wanted}, not {block_mask.shape}.")
+        raise ValueError(f"{name} has blocks of {block}, so it must be {wanted}, not {block_mask.shape}.")
     return jnp.broadcast_to(block_mask, (len(q), *shape[1:]))
 
 

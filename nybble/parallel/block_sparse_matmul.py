@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nybble.framework.block_sparse import BlockSparse, check_block
+from nybble.framework.block_sparse import BlockSparse
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels.sparse.pattern import Pattern
@@ -27,11 +27,7 @@ def block_sparse_matmul(
     """
     if not isinstance(w, BlockSparse):
         raise TypeError(f"block_sparse_matmul takes a BlockSparse, not {type(w).__name__}. See BlockSparse.from_dense.")
-    x, w = jnp.asarray(x), jax.tree.map(lambda each: gather(jnp.asarray(each)), w)
-    check_block(w.block)
-    if w.blocks.ndim != 3 or not w.rows.shape == w.columns.shape == w.blocks.shape[:1]:
-        shapes = f"{w.blocks.shape}, {w.rows.shape} and {w.columns.shape}"
-        raise ValueError(f"A BlockSparse has a block, a row and a column for each slot, not shapes {shapes}.")
+    x, w = jnp.asarray(x), jax.tree.map(gather, w.checked())
     check_operands("block_sparse_matmul", x, w.blocks, w.shape)
     if not x.size:
         return jnp.zeros((*x.shape[:-1], w.shape[1]), jnp.result_type(x, w.blocks))

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
+from nybble.framework.straight_through import working_dtype
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.dispatch import Dispatch
 from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
@@ -63,6 +64,8 @@ def mix_experts(
     """The weighted sum of each token's `chosen` experts. x is [..., width], and the others [..., experts]."""
     if (tokens := spec_of(x))[-1] is not None:
         raise ValueError(f"Experts cannot contract a sharded axis, but x is sharded as {tokens}.")
+    dtype, x = x.dtype, x.astype(working_dtype(x.dtype, up.recipe, down.recipe))
+    up, down = (each._replace(values=each.values.astype(x.dtype)) for each in (up, down))
     for each in (up, down):
         self_check.before_first_use(each.passes)
 
@@ -88,7 +91,7 @@ def mix_experts(
     in_specs = tokens, tokens, tokens, [up.split.spec(3), down.split.spec(3)], jax.P()
     region = per_device(local, mesh, in_specs, tokens, is_typed=True)
     first, second = (Occasion.of(key, each.recipe, x, each.probe).part(index) for index, each in enumerate((up, down)))
-    return region(x, chosen, weights, [up.values, down.values], (first, second))
+    return region(x, chosen, weights, [up.values, down.values], (first, second)).astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """`nybble.attention` in the form that Flax's attention layers call."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,8 +15,8 @@ from nybble.parallel.attention import attention
 def attention_fn(causal: bool, **options: Any) -> "_AttentionFunction":
     """For the `attention_fn` of an NNX or Linen attention layer. `options` are those of `nybble.attention`.
 
-    A mask that the layer is given must be one that `causal`, any `window`, and documents or padding could have made.
-    Any other raises or, if it is traced, gives NaN.
+    A mask that the layer is given applies on top of `causal` and any `window`. One of documents and padding becomes
+    segment ids, which the kernels run. Any other takes the reference; for a traced mask the device decides which.
     """
     return _AttentionFunction(causal, tuple(options.items()))
 
@@ -46,18 +48,20 @@ class _AttentionFunction:
         if mask is None:
             return attention(q, k, v, causal, **options).reshape(shape)
         heads = mask.shape[-3] if mask.ndim > 2 else 1
-        mask = jnp.broadcast_to(mask != 0, (*query.shape[:-3], heads, length, length)).reshape(
-            -1, heads, length, length
-        )
-        mask = jnp.tril(mask) if is_causal else mask
-        ids = _segment_ids(mask[:, 0], options.get("window"))
-        ours = visible(Band(causal, options.get("window")), length, Segments.of(ids), jnp.arange(length))
+        band, positions = Band(causal, options.get("window")), jnp.arange(length)
+        mask = jnp.broadcast_to(mask != 0, (*query.shape[:-3], heads, length, length))
+        mask = mask.reshape(-1, heads, length, length) & visible(band, length, None, positions)
+        ids = _segment_ids(mask[:, 0], band.window)
+        ours = visible(band, length, Segments.of(ids), positions)
         # What padding sees does not matter, as long as it is no other padding.
         is_free = (ids < 0)[:, None, :, None] & (ids >= 0)[:, None, None, :]
         fits = jnp.all((mask == ours[:, None]) | is_free)
-        if not isinstance(fits, jax.core.Tracer) and not fits:
-            raise ValueError(f"The mask is not one of documents and padding, with causal={causal}.")
-        return jnp.where(fits, attention(q, k, v, causal, ids, **options), jnp.nan).reshape(shape)
+        by_ids: Callable[..., jax.Array] = functools.partial(attention, causal=causal, segment_ids=ids, **options)
+        by_mask = functools.partial(by_ids, segment_ids=None, mask=mask, backend="reference")
+        if isinstance(fits, jax.core.Tracer):
+            # The backward pass keeps what either branch saves, so the rare one saves only its inputs.
+            return jax.lax.cond(fits, by_ids, jax.checkpoint(by_mask), q, k, v).reshape(shape)
+        return (by_ids if fits else by_mask)(q, k, v).reshape(shape)
 
 
 def _segment_ids(mask: jax.Array, window: int | None) -> jax.Array:

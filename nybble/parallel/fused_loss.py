@@ -5,13 +5,14 @@ them then, and nothing is computed twice.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nybble.pallas_kernels.linear import unquantized_product
-from nybble.parallel.loss import loss_and_error
+from nybble.parallel.loss import loss_and_error, summed_cross_entropy
 from nybble.parallel.weights import Split
 
 
@@ -47,6 +48,22 @@ def _backward(vocab_size: int, split: Split, chunk: int, gradients: Any, cotange
 
 
 fused_cross_entropy.defvjp(_forward, _backward)
+
+
+def chunked_cross_entropy(
+    head: Callable[[jax.Array], jax.Array], x: jax.Array, targets: jax.Array, vocab_size: int, split: Split, chunk: int
+) -> jax.Array:
+    """The same loss in as little memory for any `head`, whose logits the backward pass computes a second time."""
+
+    @jax.checkpoint
+    def of_chunk(tokens: tuple[jax.Array, jax.Array]) -> jax.Array:
+        x, targets = tokens
+        logits = head(x[None])
+        return summed_cross_entropy(logits, split.outputs.gather(targets[None], 1), vocab_size, split.outputs)
+
+    most = max(chunk // split.outputs.size, 1)  # The head gathers the tokens of that many devices.
+    chunks = _in_chunks(x, most, fill=0), _in_chunks(split.outputs.own_part(targets, 1), most, fill=-1)
+    return jnp.sum(jax.lax.map(of_chunk, chunks))
 
 
 def _in_chunks(x: jax.Array, most: int, fill: int) -> jax.Array:

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
+from nybble.framework.indices import as_int32, known_values
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import devices, self_check
 from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
@@ -17,6 +17,7 @@ from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.matmul import check_dtypes
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of
+from nybble.parallel.shares import as_matrix
 
 
 def grouped_matmul(
@@ -32,11 +33,12 @@ def grouped_matmul(
 
     Each group is quantised as `nybble.matmul` would quantise it alone. Rows beyond the last group give zeros, whatever
     they hold. Sizes must not be negative or add up to more than M: if they are traced, so that this cannot raise, the
-    first row of the result is NaN.
+    first rows of the result and of each gradient are NaN.
     """
     x, w, recipe = jnp.asarray(x), jnp.asarray(w), get_recipe(recipe)
     sizes = _checked_sizes(x, w, group_sizes)
-    x, w = (each.astype(jnp.result_type(x, w)) for each in (x, w))
+    dtype = jnp.result_type(x, w)
+    x, w = x.astype(dtype), w.astype(dtype)
     passes = GroupedPasses(recipe, choose_backend(recipe, x.dtype, devices.current(), backend).name)
     if not (x.size and w.size):
         return jnp.zeros((len(x), w.shape[2]), x.dtype)
@@ -44,26 +46,20 @@ def grouped_matmul(
     x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
     occasion = Occasion.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
     x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
-    return _product(passes, w.shape[1], x, w, sizes, occasion)
+    return _product(passes, w.shape[1], x, w, sizes, occasion).astype(dtype)
 
 
 def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(group_sizes))
-    sizes = jnp.asarray(group_sizes)
+    sizes = as_int32("group_sizes", group_sizes)
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1] or sizes.shape != w.shape[:1]:
         shapes = f"{x.shape}, {w.shape} and {sizes.shape}"
         raise ValueError(f"grouped_matmul takes x[M, K], w[G, K, N] and group_sizes[G], not shapes {shapes}.")
     check_dtypes("grouped_matmul", x, w)
-    if not jnp.issubdtype(sizes.dtype, jnp.integer):
-        raise TypeError(f"group_sizes must be integers, not {sizes.dtype}.")
     if axes_in(*spec_of(x)):
         raise ValueError(f"Groups cannot span devices, but x is sharded as {spec_of(x)}. Call this inside shard_map.")
-    # Sizes that are on a device are left there: reading them would make the host wait.
-    if not is_traced and not isinstance(group_sizes, jax.Array):
-        known = np.asarray(group_sizes)
-        if (known < 0).any() or known.sum() > len(x):
-            raise ValueError(f"group_sizes must not be negative or add up to more than {len(x)} rows, as {known} do.")
-    return gather(sizes).astype(jnp.int32)
+    if (known := known_values(group_sizes)) is not None and ((known < 0).any() or known.sum() > len(x)):
+        raise ValueError(f"group_sizes must not be negative or add up to more than {len(x)} rows, as {known} do.")
+    return gather(sizes)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -90,13 +86,24 @@ def _forward(
     are_valid = jnp.all((sizes >= 0) & (sizes <= len(x)) & (jnp.cumsum(sizes) <= len(x)))
     groups = Groups(jnp.where(are_valid, sizes, 0), len(x))
     y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, occasion)
-    y = vary_like(y, x).at[jnp.where(are_valid, len(y), 0)[None]].set(jnp.nan, mode="drop")
-    return y, (*operands, groups, occasion)
+    return _flagged(vary_like(y, x), are_valid), ((*operands, groups, occasion), are_valid)
 
 
 def _backward(passes: GroupedPasses, width: int, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
-    dx, dw = per_device(functools.partial(passes.backward, width=width), mesh_of(dy), jax.P(), jax.P())(dy, *saved)
-    return vary_like(dx, dy), vary_like(dw, dy), None, None
+    (arguments, are_valid), dy = saved, jnp.asarray(dy)  # A caller may pull back a NumPy array.
+    dx, dw = per_device(functools.partial(passes.backward, width=width), mesh_of(dy), jax.P(), jax.P())(dy, *arguments)
+    return _flagged(vary_like(dx, dy), are_valid), _flagged(vary_like(dw, dy), are_valid), None, None
+
+
+def _flagged(x: jax.Array, are_valid: jax.Array) -> jax.Array:
+    """Writes NaN over the first two rows of `x` unless the sizes are valid, in place and with no pass over the rest.
+
+    XLA would turn a write of one row into a dynamic-update-slice. Where the sizes are constants, that of JAX 0.11.2
+    fuses such a slice with the kernel before it, and then fails to compile the two.
+    """
+    matrix = as_matrix(x)
+    rows = jnp.where(are_valid, len(matrix), 0) + jnp.arange(2)
+    return matrix.at[rows].set(jnp.nan, mode="drop", unique_indices=True).reshape(x.shape)
 
 
 _product.defvjp(_forward, _backward)

@@ -97,7 +97,8 @@ def split_matmul(
         w, master = jax.tree.map(lambda each: reshard(each, split.spec(each.ndim), mesh), (w, master))
     specs = spec_of(x), *[split.spec(w.ndim)] * 2, jax.P(), jax.P()
     region = per_device(local, mesh, specs, spec_of(x), is_typed=True)
-    return region(x, w, jax.lax.stop_gradient(master), structure, Occasion.of(key, recipe, x, probe))
+    results = region(x, w, jax.lax.stop_gradient(master), structure, Occasion.of(key, recipe, x, probe))
+    return jax.tree.map(lambda each: each.astype(jnp.result_type(x, w)), results)  # A basis may have widened them.
 
 
 def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:

@@ -10,6 +10,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework import noise, two_four
 from nybble.framework.block_sparse import join_blocks
+from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Recipe
 from nybble.framework.slopes import Slopes
 from nybble.pallas_kernels import linear_backends, sparse
@@ -158,7 +159,7 @@ class TwoFour(Structure):
     """Of the outputs. A device has its share of each."""
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
-        by_feature = dy.reshape(-1, dy.shape[-1]).T
+        by_feature = first_order_only("A 2:4 sparse layer", dy).reshape(-1, dy.shape[-1]).T
         seed = noise.seed_from_contents(dy) if seed is None else noise.substream(seed, len(Role))
         row_seeds = noise.row_seeds(seed, self._features(dy, split)[:, None])
         uniform = noise.uniform(row_seeds, self._tokens(dy, split)[:: two_four.GROUP]) + 0.5

@@ -48,15 +48,15 @@ class Objective:
         return jax.tree.map(lambda placement: placement.spec, self.placements)
 
     def evaluate(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> jax.Array:
-        """The loss, summed over the targets."""
+        """The loss, summed over the targets, with the model in evaluation."""
 
         def of_microbatch(rows: _Rows) -> jax.Array:
-            model = nnx.merge(nnx.graphdef(self.model), self._take(parameters), buffers)
-            model.eval()
-            return self._forward(model, rows, None)[0]
+            return self._forward(nnx.merge(nnx.graphdef(model), self._take(parameters), buffers), rows, None)[0]
 
+        model = nnx.clone(self.model)
+        model.eval()
         if self.model.axes.pipeline:
-            loss = self._pipelined.run(parameters, buffers, (self._rows(batch), None))[0]
+            loss = Pipelined(model, self.placements, self.stages).run(parameters, buffers, (self._rows(batch), None))[0]
         else:
             loss = jnp.sum(jax.lax.map(of_microbatch, self._rows(batch)))
         return self.model.axes.all.sum(loss)
@@ -72,7 +72,7 @@ class Objective:
         counts = axes.batch.sum(jnp.stack([jnp.sum(batch.targets >= 0), jnp.sum(batch.is_token)]))
         targets, tokens = jnp.maximum(counts, 1)
         microbatches = self._rows(batch), jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
-        run = self._pipelined.run if axes.pipeline else self._accumulate
+        run = Pipelined(self.model, self.placements, self.stages).run if axes.pipeline else self._accumulate
         weight_key = jax.random.fold_in(key, count)
         loss, statistics, gradients = run(parameters, buffers, microbatches, targets, 1 / tokens, weight_key)
         return *axes.all.sum((loss, statistics)), self._each(lambda placement, x: placement.replicas.sum(x), gradients)
@@ -119,7 +119,3 @@ class Objective:
 
     def _each(self, function: Any, parameters: Parameters) -> Parameters:
         return jax.tree.map(function, self.placements[0], parameters)
-
-    @property
-    def _pipelined(self) -> Pipelined:
-        return Pipelined(self.model, self.placements, self.stages)

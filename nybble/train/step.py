@@ -15,6 +15,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from nybble.layers.sharding import placements, shard
+from nybble.pallas_kernels.private_jax import remembering_ptxas_version
 from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
 from nybble.train import mixtures, xla_flags
@@ -150,11 +151,13 @@ class Program:
         """The same under these options of XLA's."""
         devices = tuple(self.mesh.devices.flat)
         platform = "cpu" if devices[0].platform == "cpu" else "cuda"
-        return self.trace().lower(lowering_platforms=(platform,)).compile(options, device_assignment=devices)
+        with remembering_ptxas_version():
+            lowered = self.trace().lower(lowering_platforms=(platform,))
+        return lowered.compile(options, device_assignment=devices)
 
     def _lower(self) -> jax.stages.Lowered:
         state, batch = self.abstract_state, self._abstract_batch(self.mesh)
-        with jax.set_mesh(self.mesh):
+        with jax.set_mesh(self.mesh), remembering_ptxas_version():
             return self._jit_update(state).lower(state, batch, self._seed)
 
     def _jit_update(self, state: TrainState) -> Any:

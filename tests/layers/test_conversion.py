@@ -7,11 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from attention_cases import allowed, inputs, with_gradients
 from flax import nnx
-from helpers import normal, relative_error
+from helpers import assert_trees_close, normal, relative_error
 
 import nybble
 from nybble.layers import linen
+from nybble.parallel import flax_attention
 
 X = normal(2, 8, 32)
 KEY = jax.random.key(0)
@@ -114,29 +116,66 @@ SAME = (IDS[:, None, :, None] == IDS[:, None, None, :]) & (IDS > 0)[:, None, Non
 KEYS_ONLY = (IDS > 0)[:, None, None, :]
 
 
-@pytest.mark.parametrize(("causal", "mask"), [(True, np.tril(SAME)), (False, KEYS_ONLY)], ids=["packed", "padded"])
+@pytest.mark.parametrize(("causal", "mask"), [(True, SAME), (False, KEYS_ONLY)], ids=["packed", "padded"])
 def test_attention_as_flax_calls_it(causal, mask):
-    def outputs(**options):
+    def outputs(mask, **options):
         in_nnx, in_linen = (
             nnx.MultiHeadAttention(2, 32, decode=False, rngs=nnx.Rngs(0), **options),
             nn.MultiHeadAttention(2, **options),
         )
         return jnp.stack([in_nnx(X, mask=mask), in_linen.init_with_output(KEY, X, mask=mask)[0]])
 
-    actual, expected = jax.jit(lambda: (outputs(attention_fn=nybble.attention_fn(causal)), outputs()))()
+    actual = jax.jit(functools.partial(outputs, attention_fn=nybble.attention_fn(causal)))(mask)
+    expected = jax.jit(outputs)(mask & allowed(8, causal))
     assert relative_error(actual[:, IDS > 0], expected[:, IDS > 0]) < 1e-5
 
 
+def flax_masks(length):
+    """By name, masks of one shape, and whether each is one of documents and padding."""
+    place, random = np.arange(length), np.random.default_rng(0)
+    right, left = (np.stack([place >= 0, kept]) for kept in (place < length - 3, place >= 3))
+    ids = np.stack([place // 5, place // 3])
+    masks = {
+        "right padding": (nn.make_attention_mask(right, right), True),
+        "left padding": (nn.make_attention_mask(left, left), True),
+        "documents": (nn.make_attention_mask(ids, ids, np.equal), True),
+        "strictly earlier keys": (place[:, None] > place, False),
+        "a prefix": ((place[:, None] >= place) | (place < 4), False),
+        "another for each head": (random.random((2, 2, length, length)) < 0.6, False),
+    }
+    return {name: (np.broadcast_to(mask, (2, 2, length, length)) != 0, fits) for name, (mask, fits) in masks.items()}
+
+
 @pytest.mark.parametrize(
-    "mask", [np.tril(SAME, -1), SAME, np.triu(np.tril(SAME), -1)], ids=["strict", "both ways", "window"]
+    ("causal", "window", "length", "dtype"),
+    [
+        (True, None, 9, jnp.float32),
+        pytest.param(False, 20, 150, jnp.float32, marks=pytest.mark.slow),
+        pytest.param(True, None, 300, jnp.bfloat16, marks=pytest.mark.gpu),
+    ],
 )
-def test_any_other_mask_is_never_ignored(mask):
-    q, attend = X.reshape(2, 8, 2, 16), nybble.attention_fn(causal=True)
-    with pytest.raises(ValueError, match="The mask is not one of"):
-        attend(q, q, q, mask=mask)
-    assert np.isnan(jax.jit(lambda mask: attend(q, q, q, mask=mask))(mask)).all()
+def test_any_traced_mask_applies_on_top_of_the_causal_one(causal, window, length, dtype):
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(attend, given, whole, *qkv):
+        sees_a_key = whole.any(-1).mT[..., None]  # Flax gives the other queries the mean of all the values.
+        return with_gradients(lambda *qkv: jnp.where(sees_a_key, attend(*qkv, mask=given), 0), *qkv)
+
+    qkv, ours = inputs(length, dtype, heads=(2, 2)), nybble.attention_fn(causal, window=window)
+    flax = functools.partial(nn.dot_product_attention, precision="highest")
+    for mask, _ in flax_masks(length).values():
+        whole = mask & allowed(length, causal, window=window)
+        expected = results(flax, whole, whole, *(x.astype(jnp.float32) for x in qkv))
+        assert_trees_close(results(ours, mask, whole, *qkv), expected, 1e-5 if dtype == jnp.float32 else 6e-3)
+
+
+def test_only_masks_that_no_segment_ids_can_express_leave_the_kernels(monkeypatch):
+    monkeypatch.setattr(flax_attention, "attention", lambda q, *_, mask=None, **__: jnp.full(q.shape, mask is None))
+    q = jnp.zeros((2, 9, 2, 4))
+    for name, (mask, fits) in flax_masks(9).items():
+        assert nybble.attention_fn(causal=False)(q, q, q, mask=mask).all() == fits, name
+        assert not fits or nybble.attention_fn(causal=True)(q, q, q, mask=mask).all(), name
     with pytest.raises(ValueError, match="no dropout"):
-        attend(q, q, q, dropout_rate=0.1)
+        nybble.attention_fn(causal=True)(q, q, q, dropout_rate=0.1)
 
 
 @pytest.mark.parametrize(

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_trees_close, normal
+from helpers import assert_trees_close, assert_trees_close_and_unscaled, mean_of_trees, normal
 from jax.ad_checkpoint import print_saved_residuals
 
 import nybble
 from nybble.framework.routing import round_tokens
 from nybble.layers import MoE
+from nybble.layers.linear import subkey
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -23,7 +24,7 @@ def build(width=24, ffn=20, experts=6, top_k=2, **options):
     return MoE(width, ffn, experts=experts, top_k=top_k, rngs=nnx.Rngs(0), **options)
 
 
-def by_loop(layer, x, mask=None, backend="reference"):
+def by_loop(layer, x, key=None, mask=None):
     """Every expert on every token, zeroed where it was not chosen. Only the routing is shared with the layer."""
     rules, mask = layer.rules, jnp.ones(x.shape[:-1], bool) if mask is None else mask
     routing = rules.choose(jnp.dot(x.astype(F32), layer.router[...], precision="highest"), None, mask)
@@ -32,16 +33,18 @@ def by_loop(layer, x, mask=None, backend="reference"):
         chosen = round_tokens(jax.tree.map(lambda each: each.reshape(-1, rules.experts), routing), 128)
         chosen = chosen.reshape(routing.chosen.shape)
     weights, kept = rules.weights(routing.scores, chosen), rules.within_capacity(chosen)
-    product = functools.partial(nybble.matmul, recipe=layer.up.recipe, backend=backend)
+    product = functools.partial(nybble.matmul, recipe=layer.up.recipe, backend="reference")
 
     def add_expert(total, expert):
-        up, down, weight, is_kept = expert
-        gate, value = jnp.split(product(x * is_kept[..., None], up.astype(x.dtype)).astype(F32), 2, -1)
-        out = product((jax.nn.silu(gate) * value).astype(x.dtype), down.astype(x.dtype))
+        up, down, weight, is_kept, index = expert
+        gate, value = jnp.split(
+            product(x * is_kept[..., None], up.astype(x.dtype), key=subkey(key, 2 * index)).astype(F32), 2, -1
+        )
+        out = product((jax.nn.silu(gate) * value).astype(x.dtype), down.astype(x.dtype), key=subkey(key, 2 * index + 1))
         return total + weight[..., None] * out, None
 
     experts = layer.up.matrix(F32), layer.down.matrix(F32), jnp.moveaxis(weights, -1, 0), jnp.moveaxis(kept, -1, 0)
-    y = jax.lax.scan(add_expert, jnp.zeros(x.shape), experts)[0].astype(x.dtype)
+    y = jax.lax.scan(add_expert, jnp.zeros(x.shape), (*experts, jnp.arange(rules.experts)))[0].astype(x.dtype)
     return y if layer.shared is None else y + layer.shared(x) * mask[..., None]
 
 
@@ -76,16 +79,26 @@ def test_the_output_and_every_gradient_equal_a_loop(options):
 @pytest.mark.parametrize(
     ("recipe", "noise"),
     [
-        ("mxfp8", 0.07),
-        *(pytest.param(*case, marks=slow) for case in [("nvfp4", 0.3), ("fp8_per_token", 0.12), ("quartet", 0.5)]),
+        ("mxfp8", 0.06),
+        pytest.param("quartet", 0.13, marks=slow),
+        *(pytest.param(*case, marks=exhaustive) for case in [("nvfp4", 0.13), ("fp8_per_token", 0.11)]),
     ],
 )
 def test_in_low_precision(recipe, noise):
-    """The forward pass is the loop's. The backward pass rounds dy and not g dy, and blocks other tokens together."""
+    """The forward pass is the loop's. The backward pass rounds dy and not g dy, and blocks other tokens together.
+
+    A mean over keys removes the noise of stochastic rounding, and leaves that of rounding to nearest.
+    """
     layer, x = build(32, 32, recipe=recipe), normal(200, 32)
-    actual, expected = (with_gradients(function, layer, x) for function in (MoE.__call__, by_loop))
+    count = 48 if any(each.stochastic for each in layer.up.recipe.quantizers) else 1
+
+    def mean(function):
+        run = jax.jit(lambda key: with_gradients(lambda layer, x: function(layer, x, key), layer, x))
+        return mean_of_trees(map(run, jax.random.split(jax.random.key(0), count)))
+
+    actual, expected = mean(MoE.__call__), mean(by_loop)
     assert_trees_close(actual[0], expected[0], 1e-5)
-    assert_trees_close(actual[1:], expected[1:], noise)
+    assert_trees_close_and_unscaled(actual[1:], expected[1:], noise)
 
 
 @pytest.mark.usefixtures("hopper")
@@ -149,8 +162,17 @@ def test_the_bias_evens_out_the_load_and_has_no_gradient():
     assert "bias" not in nnx.state(layer, nnx.Param)
 
 
-def test_evaluation_does_not_round_tokens():
-    rounding, x, call = build(token_rounding=True), normal(300, 24), nnx.jit(MoE.__call__)
+def test_a_bias_without_a_rate_sways_the_choice_and_stays():
+    layer = build(bias=True)
+    layer.bias[...] = bias = jnp.float32([0, 0, 9, 0, 9, 0])
+    load = nnx.jit(lambda layer: layer.with_statistics(normal(5, 24))[1].load)(layer)
+    layer.update_bias(load)
+    assert load.tolist() == [0, 0, 5, 0, 5, 0] and (layer.bias[...] == bias).all()
+
+
+@pytest.mark.parametrize("option", [{"token_rounding": True}, {"capacity_factor": 0.8}], ids=str)
+def test_evaluation_neither_rounds_nor_drops_tokens(option):
+    rounding, x, call = build(**option), normal(300, 24), nnx.jit(MoE.__call__)
     assert not np.allclose(call(rounding, x), call(build(), x))
     rounding.eval()
     np.testing.assert_array_equal(call(rounding, x), call(build(), x))

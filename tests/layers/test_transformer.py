@@ -8,6 +8,8 @@ from helpers import assert_trees_close, normal, relative_error
 import nybble
 from nybble.layers import Linear, Transformer
 from nybble.layers.linear import linear_layers
+from nybble.train import data
+from nybble.train.config import load_config
 
 TOKENS = np.random.default_rng(0).integers(0, 50, (2, 16))
 SIZES = {"vocab_size": 50, "width": 32, "layers": 3, "heads": 4, "kv_heads": 2, "ffn": 48}
@@ -112,3 +114,17 @@ def test_linear_stands_alone():
     assert relative_error(layer(x), nybble.matmul(x, layer.kernel[...], "nvfp4") + layer.bias[...]) < 1e-6
     stock = nnx.Linear(40, 24, rngs=nnx.Rngs(0))
     assert jax.tree.structure(nnx.state(layer)) == jax.tree.structure(nnx.state(stock))
+
+
+def test_a_batchs_padding_reaches_no_expert_outside_the_trainer():
+    config = load_config("quickstart", ["data.mask_documents=true", "data.seq_len=16", "data.batch_size=7"]).data
+    *_, batch = data.load(config, seed=0).valid_batches()
+    assert not batch.is_token.all()
+    sizes = {"vocab_size": 256, "width": 8, "layers": 1, "heads": 1, "ffn": 8, "moe": {"experts": 2, "top_k": 1}}
+
+    @jax.jit
+    def load(batch):
+        model = Transformer(**sizes, rngs=nnx.Rngs(0))
+        return model.with_statistics(batch.inputs, batch.segment_ids, batch.positions)[1][0].load
+
+    assert load(batch).sum() == batch.is_token.sum()

@@ -61,8 +61,16 @@ def test_other_sizes_need_no_other_program():
     for sizes in SIZES:
         assert_trees_close(product(sizes), jax.lax.ragged_dot(X, W, sizes, precision="highest"), 1e-5)
     assert len(traces) == 1
+
+
+def test_impossible_sizes_that_are_traced_spoil_the_result_and_both_gradients():
+    @jax.jit
+    def run(sizes):
+        return both_passes(lambda x, w: nybble.grouped_matmul(x, w, sizes, "bf16"))(normal(16, 6), X, W)
+
     for impossible in ([3, -1, 9, 2], [3, 4, 9, 2], [2**31 - 1, 2**31 - 1, 2, 0]):
-        assert np.isnan(product(jnp.array(impossible))[0]).all()
+        y, dx, dw = run(jnp.array(impossible))
+        assert all(np.isnan(row).all() for row in (y[0], dx[0], dw[0, 0]))
 
 
 def test_the_reference_costs_as_much_for_many_groups_as_for_few():
@@ -85,6 +93,9 @@ def test_the_reference_costs_as_much_for_many_groups_as_for_few():
         ((X, W, [1.0, 2.0, 3.0, 4.0]), TypeError, "must be integers"),
         ((X, W, [1, -2, 3, 4]), ValueError, "must not be negative"),
         ((X, W, np.array([9, 0, 9, 0])), ValueError, "more than 16 rows"),
+        ((X, W, jnp.array([9, 0, 9, 0])), ValueError, "more than 16 rows"),
+        ((X, W, np.array([2**32 + 1, 0, 0, 0])), ValueError, "must fit in int32, and 4294967297 does not"),
+        ((X, W, np.uint8([255, 2, 0, 0])), ValueError, "more than 16 rows"),
         ((X.astype(int), W, [1, 2, 3, 4]), TypeError, "bfloat16, float16 or float32"),
     ],
 )

@@ -45,6 +45,8 @@ class Call:
     apart: bool = False
     """Whether the keys are an earlier stretch of the row than the queries, so that no block is a query's own."""
     has_block_mask: bool = False
+    mask_block: int = BLOCK
+    """The side of that mask's blocks, which is 1 for a mask of single tokens."""
 
     @property
     def band(self) -> Band:

@@ -35,7 +35,7 @@ def obstacle(call: Call, device: Device) -> str | None:
         f"precision {call.mode.name!r}": call.mode.scores,
         "soft_cap": call.soft_cap,
         "sinks": call.has_sinks,
-        "block_mask": call.has_block_mask,
+        "mask" if call.mask_block == 1 else "block_mask": call.has_block_mask,
         "return_lse": call.options.return_lse,
         "deterministic": call.options.deterministic,
     }
@@ -49,7 +49,8 @@ def attend(
     length, band = q.shape[1], call.band
     segments = pad_segments(Segments.of(segment_ids), band, q.shape[:2], 2)  # cuDNN takes even lengths.
     q, k, v = (pad_to_multiple(x, 2, 1, 1) for x in (q, k, v))
-    fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=band.window)
+    window = band.window and min(band.window, q.shape[1])  # cuDNN holds it in 32 bits.
+    fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=window)
     masked = functools.partial(_in_groups, jax.checkpoint(functools.partial(_under_whole_mask, call)), segments)
     knows_band = band.causal or band.window is None
     # Offsets count elements, and JAX gives the values those of the keys.

@@ -20,6 +20,8 @@ def obstacle(call: Call, device: Device) -> str | None:
         return "needs a Hopper GPU"
     if call.dtype not in (jnp.bfloat16, jnp.float16):
         return "needs bfloat16 or float16"
+    if call.mask_block == 1:
+        return "has no mask of single tokens"
     if (sizes := tiles.padded_sizes(call.head_size, call.value_size)) is None:
         return "needs head sizes up to 256"
     if call.mode.values is not None and (call.dtype != jnp.bfloat16 or tiles.FORWARD[sizes].step != BLOCK):

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from nybble.framework.attention_modes import BLOCK
+from nybble.framework.first_order import first_order_only
 from nybble.framework.masks import Segments, pad_segments
 from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.pallas_kernels.attention import hopper, hopper_fp8, reference
@@ -33,13 +34,15 @@ class AttentionPasses:
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: Any = None
     ) -> Prepared:
         """The inputs as both passes take them: padded, and rounded as the mode says."""
-        multiple = self._multiple(q.shape[1])
+        (q, k, v), multiple = self._guarded((q, k, v)), self._multiple(q.shape[1])
         segments = pad_segments(segments, self.call.band, q.shape[:2], multiple)
         q, k, v = (pad_to_multiple(x, multiple, 1, 1) for x in (q, k, v))
+        if self.call.mask_block == 1:
+            block_mask = pad_to_multiple(block_mask, multiple, multiple)
         return self._implementation.prepare(self.call, Operands(q, k, v, None, segments, block_mask))
 
     def forward(self, operands: Prepared, sinks: jax.Array | None, length: int) -> Results:
-        out, lse = self._implementation.forward(self.call, operands, sinks)
+        out, lse = self._implementation.forward(self.call, operands, self._guarded(sinks))
         unrounded = out
         if self.call.mode.attn_qat and self.call.rounds_values(length):  # XLA drops this if nothing is differentiated.
             unrounded = self._implementation.forward(self.call, operands, sinks, round_weights=False)[0]
@@ -47,13 +50,19 @@ class AttentionPasses:
 
     def backward(self, operands: Prepared, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
         """The gradients of q, k and v. `lse` and `delta` are [batch, seq, heads], and of each query's whole row."""
-        length = dout.shape[1]
+        (delta, dout), length = self._guarded((delta, dout)), dout.shape[1]
         padded = round_up(length, self._multiple(length))
         # Infinity gives the padding's queries weights of zero.
         lse = jnp.pad(lse.mT, ((0, 0), (0, 0), (0, padded - length)), constant_values=jnp.inf)
         statistics, dout = Statistics(lse, pad_to_multiple(delta.mT, padded)), pad_to_multiple(dout, padded, 1, 1)
         gradients = self._implementation.backward(self.call, operands, statistics, dout)
         return [x[:, :length].astype(self.call.dtype) for x in gradients]
+
+    def _guarded[T](self, arrays: T) -> T:
+        """Only the unrounded reference can be differentiated again."""
+        if self.backend == "reference" and self.call.mode.scores is None:
+            return arrays
+        return first_order_only(f"Attention in {self.call.mode.name!r} on backend {self.backend!r}", arrays)
 
     def _multiple(self, length: int) -> int:
         return 1 if self.backend == "reference" and length < BLOCK and not self.call.rounds_values(length) else BLOCK

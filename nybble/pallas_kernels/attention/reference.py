@@ -100,7 +100,9 @@ class _Block:
             logits, slope = cap * squashed, slope * (1 - squashed**2)
         mask = visible(self.call.band, self.length, segments, self.index * self.size + jnp.arange(self.size))
         mask = mask[:, None, None]
-        if block_mask is not None:
+        if block_mask is not None and self.call.mask_block == 1:
+            mask &= lax.dynamic_slice_in_dim(block_mask, self.index * self.size, self.size, 2)[:, :, None]
+        elif block_mask is not None:
             mask &= jnp.repeat(block_mask[:, :, self.index], self.size, -1)[:, :, None, None]
         return jnp.where(mask, logits, -jnp.inf), slope
 

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nybble.framework import floats, folding, noise, scales
+from nybble.framework import floats, folding, hadamard, noise, scales
 from nybble.framework.encoding import without_row_scales
 from nybble.framework.fidelity import Tally
 from nybble.framework.formats import Format
+from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
@@ -122,12 +123,14 @@ class _Matrix:
     def by_rows(self, job: Job) -> Operand:
         """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""
         x, grouping, format, axis = self.x, self.grouping, job.storage.format, 0 if job.transposed else 1
+        if job.rotation:  # A row's scale follows its rotated values.
+            x = hadamard.rotate(x.swapaxes(axis, 1), job.rotation, job.signs).swapaxes(axis, 1).astype(jnp.bfloat16)
         largest = _over_shards(floats.largest_magnitude(x, axis), self.shard[axis])
         rows = scales.float_scale(format, largest)
         scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
-        quantizer = dataclasses.replace(job.storage.quantizer, format=without_row_scales(format))
+        quantizer = Quantizer(without_row_scales(format), stochastic=job.storage.quantizer.stochastic)
         storage = dataclasses.replace(job.storage, quantizer=quantizer)
-        job = job._replace(storage=storage, largest=self._for_each_group(format.reach))
+        job = job._replace(storage=storage, signs=None, largest=self._for_each_group(format.reach))
         (operand,) = self.implementation.quantize(scaled, [job], grouping)
         return dataclasses.replace(
             operand, tensor_scale=None, row_scales=take_rows(rows.decode, grouping and grouping.sources)
