@@ -111,6 +111,7 @@ def test_a_mask_of_blocks_for_each_key_value_head_in_low_precision(precision):
     assert_trees_close(with_gradients(ours, *arguments), with_gradients(reference, *arguments), 8e-3)
 
 
+@pytest.mark.usefixtures("hopper")
 def test_the_hopper_kernels_on_packed_documents(check):
     check("hopper", inputs(256, heads=(2, 1), sizes=(128, 128), batch=1), segment_ids=PACKED[:1, 20:276])
 

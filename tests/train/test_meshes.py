@@ -11,10 +11,11 @@ import jax
 import meshes
 import numpy as np
 import pytest
-from helpers import assert_trees_close
+from helpers import assert_trees_close, assert_trees_close_and_unscaled, mean_of_trees
 from meshes import DENSE, MIXED, assert_equals_one_device, mesh, on_mesh, program
 
 from nybble.framework.recipes import RECIPES, Recipe
+from nybble.layers import Transformer
 from nybble.parallel.axis import Axis
 from nybble.parallel.mesh import ORDER, Axes
 from nybble.train.errors import UserError
@@ -63,6 +64,13 @@ def test_each_axis_alone_on_a_mixture(layout):
 )
 def test_the_fused_loss_equals_the_whole_one(model, layout):
     assert_equals_one_device(model, f"{layout} model.loss_chunk=27")
+
+
+@exhaustive
+def test_the_loss_in_chunks_of_any_head_equals_the_fused_one(monkeypatch):
+    expected = meshes.gradients(DENSE)
+    monkeypatch.setattr(Transformer, "_can_fuse_head", False)
+    assert_trees_close(meshes.gradients(DENSE, f"{mesh(fsdp=2, tensor=2)} model.loss_chunk=28"), expected, 1e-5)
 
 
 IN_CI = {"fsdp": 2, "expert": 2}
@@ -196,7 +204,7 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
     results = [meshes.gradients(f"{ONE_MIXTURE} precision.recipe=nearest", layout) for layout in layouts]
     of_experts = [[each[1]["blocks"][0]["mlp"].pop(name) for name in ("up", "down")] for each in results]
     assert_trees_close(*results, 1e-4)
-    assert_trees_close(*of_experts, 0.2)
+    assert_trees_close_and_unscaled(*of_experts, 0.2)
 
 
 @exhaustive
@@ -212,10 +220,16 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
     ids=["quartet2", "quartet's experts"],
 )
 def test_operands_from_other_devices_are_rotated_alike(model, layout):
-    """The noise differs from one device's. Signs that differed would leave nothing of a gradient."""
-    actual, expected = meshes.gradients(model, layout), meshes.gradients(model)
+    """The noise differs from one device's, so means over steps are compared. Unlike signs would leave no gradient."""
+
+    def mean(layout):
+        built, state, batch = on_mesh(model, layout)
+        steps = (state._replace(step=state.step + step) for step in range(64))
+        return mean_of_trees(jax.device_get(built.gradients(each, batch)) for each in steps)
+
+    actual, expected = mean(layout), mean("")
     assert actual[0] == pytest.approx(expected[0], rel=1e-5)
-    assert_trees_close(actual, expected, 0.6)
+    assert_trees_close_and_unscaled(actual, expected, 0.08)
 
 
 @pytest.mark.gpu
@@ -231,7 +245,7 @@ def test_every_axis_with_one_gpu_on_it(recipe, tolerance, monkeypatch):
     expected = meshes.gradients(model)
     axes = {name: Axis(((name, 1),)) for name in ORDER}
     monkeypatch.setattr(Axes, "of", lambda **_: Axes(**axes, expert=axes["context"], expert_tensor=axes["tensor"]))
-    assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, tolerance)
+    assert_trees_close_and_unscaled(meshes.gradients(model, "mesh.schedule=gpipe"), expected, tolerance)
 
 
 @pytest.mark.gpu

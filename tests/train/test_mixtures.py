@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close
+from helpers import assert_trees_close, relative_error
 
 from nybble.train import run
 from nybble.train.config import load_config
@@ -54,8 +54,15 @@ def test_gradients_biases_and_statistics_do_not_depend_on_how_the_batch_is_split
 
 @pytest.mark.exhaustive
 def test_each_device_rounds_its_own_tokens():
-    gradients, _, metrics = first_step("model.moe.token_rounding=true", "mesh.data=2", "model.moe.top_k=3")
-    assert np.isfinite(metrics["grad_norm"]) and gradients["blocks"][0]["mlp"]["up"]["kernel"].any()
+    """Two devices then give what one gives in two microbatches, and not what it gives for the batch as a whole."""
+
+    def gradients(*split):
+        built = program("model.layers=1", "model.moe.token_rounding=true", "model.moe.top_k=3", *split)
+        return jax.device_get(built.gradients(built.initial_state(), Batch(TOKENS[:, :-1], TOKENS[:, 1:])))
+
+    on_two, whole = gradients("mesh.data=2"), gradients()
+    assert_trees_close(on_two, gradients("data.microbatches=2"), 2e-5)
+    assert relative_error(*(each[1]["blocks"][0]["mlp"]["up"]["kernel"] for each in (on_two, whole))) > 0.1
 
 
 def test_the_bias_moves_against_the_load_of_real_tokens():
