@@ -194,7 +194,7 @@ def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
     """How often x, w and dy are read or written, besides by the quantiser's one pass over each."""
 
     def for_scales(format: Format) -> int:
-        """A tensor's scale takes a pass to measure. Rows are measured, and scaled into a copy, besides."""
+        """A tensor's scale takes one pass to measure. Scales per row add three, to make and read a scaled copy."""
         return (format.has_tensor_scale and format.bound is None) + 3 * format.per_row
 
     if not recipe.products:
