@@ -42,8 +42,6 @@ def build_transformer(model: ModelConfig, **options: Any) -> Transformer:
         settings["latent"] = latent.model_dump()
     if moe.experts:
         settings["moe"] = moe.model_dump(exclude={"dense_layers", "every"}, exclude_none=True)
-        if moe.bias_rate or not moe.bias:
-            del settings["moe"]["bias"]
     kind = NormalizedTransformer if model.architecture == "ngpt" else Transformer
     return kind(dense_layers=moe.dense_layers, moe_every=moe.every, **settings | options)
 
