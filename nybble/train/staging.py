@@ -34,15 +34,18 @@ def reserve(devices: list[jax.Device], bytes_each: int) -> None:
 
 def copy_to_host(arrays: list[jax.Array]) -> list[jax.Array]:
     """Copies in pinned host memory, which are complete when this returns."""
-    on_host = [array.sharding.with_memory_kind(_PINNED) for array in arrays]
-    return jax.block_until_ready(jax.device_put(arrays, on_host, may_alias=False))
+    return jax.block_until_ready([_pinned_copy(array) for array in arrays])
 
 
 def detached(state: Any) -> Any:
     """With copies of the arrays that are in host memory already. Orbax would write from those that the step donates."""
+    return jax.tree.map(lambda array: _pinned_copy(array) if array.sharding.memory_kind == _PINNED else array, state)
 
-    def detach(array: Any) -> Any:
-        is_on_host = isinstance(array, jax.Array) and array.sharding.memory_kind == _PINNED
-        return jax.device_put(array, array.sharding, may_alias=False) if is_on_host else array
 
-    return jax.tree.map(detach, state)
+def _pinned_copy(array: jax.Array) -> jax.Array:
+    on_host = array.sharding.with_memory_kind(_PINNED)
+    if array.sharding.memory_kind == _PINNED and next(iter(array.devices())).platform == "cpu":
+        # XLA's CPU client refuses to copy an array that a compiled step has placed in host memory.
+        shards = {shard.index: shard.data for shard in array.addressable_shards}
+        return jax.make_array_from_callback(array.shape, on_host, lambda index: np.array(shards[index]))
+    return jax.device_put(array, on_host, may_alias=False)

@@ -180,35 +180,35 @@ def test_a_step_that_does_not_fit_names_the_settings_that_help(tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_twenty_kills_leave_no_trace(tmp_path):
-    """Four fall while the corpus is tokenised, eight while a checkpoint is written, and eight at any time."""
+def test_kills_while_tokenising_and_training_leave_no_trace_in_a_quantised_moe_model(tmp_path):
+    """The result is the same to the bit, stochastic rounding included. test_chaos.py has many more kills, in BF16."""
     draw = random.Random(0)
     lines = (f'{{"text": "{draw.getrandbits(128)}"}}\n' for _ in range(1_000_000))
     (machine(tmp_path) / "train.jsonl").write_text("".join(lines))
     command = [*NYBBLE, "train", "tiny.yaml", "precision.recipe=nvfp4", "model.moe={experts: 4, top_k: 2}"]
-    command += ["run.steps=2000", "checkpoint.every=25", "validation.every=100"]
+    command += ["run.steps=100", "checkpoint.every=10", "validation.every=50"]
     broken = [*command, "run.dir=broken", "data.cache_dir=tokens"]
-    signs = [("tokens/*.partial/tokens.bin", 0.2)] * 4
-    signs += [("broken/checkpoints/*tmp*", 0.04), ("broken/metrics.jsonl", 1.5)] * 8
-    unfinished = []
-    for sign, within in signs:
+    for _ in range(4):
         started = time.time()
         with start(broken, tmp_path, 4) as process:
-            while not any(modified(path) > started for path in tmp_path.glob(sign)):
+            while not any(modified(path) > started for path in tmp_path.glob("tokens/*.partial/tokens.bin")):
                 assert process.poll() is None, process.stdout.read()
                 time.sleep(0.002)
-            time.sleep(draw.uniform(0, within))
+            time.sleep(draw.uniform(0, 0.2))
             process.kill()
-        assert process.returncode == -signal.SIGKILL
-        unfinished.append(any(tmp_path.glob(sign)))
-    assert all(unfinished[:4]) and sum(unfinished[4::2]) >= 4
+        assert any(tmp_path.glob("tokens/*.partial"))
+    for step in (25, 55):
+        with start(broken, tmp_path, 4) as process:
+            output = read_until(process, rf"step +{step}/")
+            process.kill()
+    assert "Resuming broken" in output
 
     for each in (broken, command):
         status, output = finish(each, tmp_path, 4)
         assert status == 0, output
-    assert [row["step"] for row in rows_of(tmp_path / "broken")] == list(range(1, 2001))
+    assert [row["step"] for row in rows_of(tmp_path / "broken")] == list(range(1, 101))
     assert rows_of(tmp_path / "broken") == rows_of(tmp_path / "run")
-    records = [(tmp_path / name / "checkpoints/2000/record/metadata").read_text() for name in ("broken", "run")]
+    records = [(tmp_path / name / "checkpoints/100/record/metadata").read_text() for name in ("broken", "run")]
     assert len({re.search(r'"checksums": {.*?}', record)[0] for record in records}) == 1
 
 

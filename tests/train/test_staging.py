@@ -34,9 +34,11 @@ def test_only_arrays_in_host_memory_are_copied():
     np.testing.assert_array_equal(copy, on_host)
 
 
-@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["default", pytest.param("gpu", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("remote", [False, True], ids=["disk", "bucket"])
-def test_offloaded_moments_train_on_while_they_are_written(tmp_path, remote):
+def test_offloaded_moments_train_on_while_they_are_written(tmp_path, remote, device):
+    """`device` only selects the marker, so that this runs both with the CPU tests and with the GPU tests."""
     program, state, batch = on_mesh("model.layers=1", "mesh.offload_optimizer=true")
     state, _ = program.train_step(state, batch)
     expected = jax.tree.map(np.array, staging.detached(state))
