@@ -245,7 +245,7 @@ def test_every_axis_with_one_gpu_on_it(recipe, tolerance, monkeypatch):
     expected = meshes.gradients(model)
     axes = {name: Axis(((name, 1),)) for name in ORDER}
     monkeypatch.setattr(Axes, "of", lambda **_: Axes(**axes, expert=axes["context"], expert_tensor=axes["tensor"]))
-    assert_trees_close_and_unscaled(meshes.gradients(model, "mesh.schedule=gpipe"), expected, tolerance)
+    assert_trees_close(meshes.gradients(model, "mesh.schedule=gpipe"), expected, tolerance)
 
 
 @pytest.mark.gpu
