@@ -276,7 +276,10 @@ def test_groups_of_constant_sizes_compile(gpus, wrap):
             return product(x, w, sizes[0])
         return jax.lax.map(functools.partial(product, x, w), sizes)
 
-    sizes, sharding = np.int32([[100, 0, 156], [3, 4, 5]]), jax.sharding.SingleDeviceSharding(gpus[0])
+    sizes, sharding = (
+        np.int32([[100, 0, 156], [3, 4, 5]]),
+        jax.NamedSharding(jax.make_mesh((1,), ("x",), devices=gpus[:1]), jax.P()),
+    )
     shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=sharding) for shape in ((256, 128), (3, 128, 128))]
     with jax.default_device(gpus[0]):
         lowered = jax.jit(jax.value_and_grad(lambda *given: run(*given).sum(), (0, 1))).lower(*shapes)
