@@ -11,9 +11,9 @@ import jax
 from nybble.parallel.fused_loss import fused_cross_entropy
 from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.weights import UNSPLIT
-from nybble.train import xla_flags
-from nybble.train.bench.measuring import normal, worst_error
-from nybble.train.bench.result import Contender, interleave, require
+from nybble.train.commands.bench.measuring import normal, worst_error
+from nybble.train.commands.bench.result import Contender, interleave, require
+from nybble.train.distributed import xla_flags
 
 
 def main(tokens: int = 16384, width: int = 4096, vocabulary: int = 128256, chunk: int = 2048) -> None:

@@ -13,9 +13,9 @@ from pathlib import Path
 import jax
 
 from nybble.train import data
-from nybble.train.bench.steps import our_step
+from nybble.train.commands.bench.steps import our_step
 from nybble.train.config import load_config
-from nybble.train.step import Program
+from nybble.train.step.program import Program
 
 
 def print_profile(run: Callable[[], object], calls: int = 3) -> None:

@@ -11,7 +11,7 @@ from collections.abc import MutableMapping
 import fsspec
 import tensorstore as ts
 
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 _real_kvstore = Remote.kvstore
 

@@ -8,7 +8,7 @@ import sys
 import threading
 
 _SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["nybble.train.cli", "nybble.train.run", "nybble.train.job"])
+_SERVER.set_forkserver_preload(["nybble.train.commands.cli", "nybble.train.trainer", "nybble.train.distributed.job"])
 _MOST_SAVES = 3
 
 
@@ -63,7 +63,8 @@ def _run(arguments, folder, cache, environment, fault):
 
     import jax
 
-    from nybble.train import cli, lease
+    from nybble.train.commands import cli
+    from nybble.train.storage import lease
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from flax import nnx
 
+from nybble.train.commands.export import write_model
 from nybble.train.config import load_config
 from nybble.train.data.tokenizer import open_tokenizer
-from nybble.train.hugging_face.export import write_model
 from nybble.train.hugging_face.files import source_files
-from nybble.train.model import abstract_model
+from nybble.train.models.building import abstract_model
 
 SMALL = ["model.width=16", "model.ffn=8", "model.layers=1", "model.heads=2", "model.vocab_size=256"]
 LATENT = ["model.head_dim=8", "model.latent={kv_rank: 16, q_rank: 16, rope_dim: 16, value_dim: 8}"]

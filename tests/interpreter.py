@@ -7,9 +7,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from private_jax import ignore_races_on_registers, interpreter_found_races
 
-from nybble.pallas_kernels import devices, mosaic, private_jax
+from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.attention import hopper_backward, worklist
 from nybble.pallas_kernels.groups import take_rows
+from nybble.pallas_kernels.mosaic import private_jax
 
 
 def _copy_or_add(source, destination, reduction_op=None, copy=plgpu.copy_smem_to_gmem):

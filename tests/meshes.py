@@ -9,7 +9,7 @@ from helpers import assert_trees_close
 
 from nybble.train.config import load_config
 from nybble.train.data import Batch
-from nybble.train.step import Program
+from nybble.train.step.program import Program
 
 VOCABULARY = 67  # A prime, so that a tensor axis has to pad it.
 _COMMON = "model.width=32 model.ffn=32 model.heads=4 model.kv_heads=2 data.seq_len=32 data.batch_size=16"

@@ -54,7 +54,7 @@ import nybble
 for module in pkgutil.walk_packages(nybble.__path__, "nybble."):
     if not module.name.endswith(("__main__", "torch_peers", "torch_step")):
         importlib.import_module(module.name)
-with nybble.pallas_kernels.private_jax.remembering_ptxas_version():
+with nybble.pallas_kernels.mosaic.private_jax.remembering_ptxas_version():
     pass
 
 after = functions()

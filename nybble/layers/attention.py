@@ -42,7 +42,7 @@ class SelfAttention(nnx.Module):
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
         """The heads' outputs, side by side."""
-        sinks = None if self.sinks is None else self.axes.tensor.own_part(self.sinks[...], 0)
+        sinks = None if self.sinks is None else self.axes.tensor.local_slice(self.sinks[...], 0)
         if self.cache is not None:
             return jax.lax.collapse(self.cache.attend(self.call(q.dtype), q, k, v, sinks), 2)
         attended, _ = attend(q, k, v, segment_ids, sinks, self.options, self.attention_backend, self.axes)

@@ -17,10 +17,10 @@ from nybble.layers.norm import Input, as_branch
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.linear import LinearPasses, Quantization
-from nybble.parallel.axis import LONE, Axis
+from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.matmul import OUTPUT_NAME, quantize_weight, split_matmul
-from nybble.parallel.shares import Shares
+from nybble.parallel.shares import QuantizedShards
 from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -69,7 +69,7 @@ class Projection(HasMode):
         return None if self.probe is None else self.probe[...]
 
     @property
-    def ahead(self) -> Shares | None:
+    def ahead(self) -> QuantizedShards | None:
         return None if self.quantized is None else self.quantized.get_value()
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
@@ -78,7 +78,7 @@ class Projection(HasMode):
 
     def sides(self, split: Split) -> tuple[Axis, ...]:
         """What splits each axis of the kernel. A device has its share of every part."""
-        (k, n), of_parts = split.sides, [LONE] * (self.kernel.ndim - 2 - self.is_stacked)
+        (k, n), of_parts = split.sides, [NO_AXIS] * (self.kernel.ndim - 2 - self.is_stacked)
         return (*[split.experts] * self.is_stacked, k, *of_parts, n)
 
     @abc.abstractmethod
@@ -87,7 +87,7 @@ class Projection(HasMode):
     @abc.abstractmethod
     def passes(self, dtype: DTypeLike) -> Quantization: ...
 
-    def quantize(self, dtype: DTypeLike, key: jax.Array) -> Shares:
+    def quantize(self, dtype: DTypeLike, key: jax.Array) -> QuantizedShards:
         return quantize_weight(self.passes(dtype), self.matrix(dtype), key, self.split, self.probe_number)
 
 
@@ -120,7 +120,7 @@ class Linear(Projection):
         y, _ = self.multiply(x, key)
         if self.bias is not None:
             by_part = self.bias[...].reshape(*self.kernel.shape[1:-1], -1)
-            y += self.split.outputs.own_part(by_part, by_part.ndim - 1).ravel().astype(y.dtype)
+            y += self.split.outputs.local_slice(by_part, by_part.ndim - 1).ravel().astype(y.dtype)
         return checkpoint_name(y, OUTPUT_NAME)
 
     @property
@@ -166,7 +166,7 @@ def quantize_weights(model: nnx.Module, dtype: DTypeLike, key: jax.Array) -> Non
     """Quantises every kernel now, for several calls to share. Use it on a copy that is dropped before the update."""
 
     @jax.jit  # So that like layers are traced once.
-    def quantize(layer: Projection, index: int) -> Shares:
+    def quantize(layer: Projection, index: int) -> QuantizedShards:
         return layer.quantize(dtype, jax.random.fold_in(key, index))
 
     for index, layer in enumerate(linear_layers(model).values()):

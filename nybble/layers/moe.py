@@ -16,8 +16,8 @@ from nybble.layers.mode import HasMode
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.grouped.passes import choose_backend
-from nybble.pallas_kernels.linear import Quantization
+from nybble.pallas_kernels.linear.dense import Quantization
+from nybble.pallas_kernels.linear.grouped.passes import choose_backend
 from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
 from nybble.parallel.matmul import matmul
 from nybble.parallel.mesh import ONE_DEVICE

@@ -20,7 +20,7 @@ from nybble.layers.mlp import MLP
 from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs
 from nybble.layers.transformer import Block, Transformer
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 
 _FIRST_STEP_SIZE = 0.05
 
@@ -42,7 +42,7 @@ class NormalizedAttention(Attention):
         self.gain = Gain(self.kv_heads * self.head_dim, 1, width**-0.5)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-        gain = self.axes.tensor.own_part(self.gain().reshape(self.kv_heads, -1), 0)
+        gain = self.axes.tensor.local_slice(self.gain().reshape(self.kv_heads, -1), 0)
         q, k = _scaled_unit(q, jnp.repeat(gain, self.heads // self.kv_heads, 0)), _scaled_unit(k, gain)
         # The block normalises the projection's output, so a unit input changes nothing but what is quantised.
         return keeps_only_inputs(functools.partial(_unit, across=self.axes.tensor))(
@@ -61,7 +61,7 @@ class NormalizedMLP(MLP):
             return _unit(swiglu(hidden * gain), tensor).astype(hidden.dtype)
 
         tensor = self.up.split.outputs
-        gain = tensor.own_part(self.gain().reshape(2, -1), 1).ravel()
+        gain = tensor.local_slice(self.gain().reshape(2, -1), 1).ravel()
         return self.down(activate(self.up(x, subkey(key, 0)), gain), subkey(key, 1))
 
 
@@ -111,7 +111,7 @@ class NormalizedTransformer(Transformer):
         return x, self.head.kernel[...] * self._own_gain()
 
     def _own_gain(self) -> jax.Array:
-        return self.axes.tensor.own_part(pad_to_multiple(self.gain(), self.axes.tensor.size), 0)
+        return self.axes.tensor.local_slice(pad_to_multiple(self.gain(), self.axes.tensor.size), 0)
 
     def constrain(self) -> None:
         """Normalises every matrix along the model's width."""
@@ -120,7 +120,7 @@ class NormalizedTransformer(Transformer):
         self.embedding[...] = _unit(self.embedding[...])
 
 
-def _unit(x: jax.Array, across: Axis = LONE, axis: int = -1) -> jax.Array:
+def _unit(x: jax.Array, across: Axis = NO_AXIS, axis: int = -1) -> jax.Array:
     """`across` splits that axis. Zeros stay zeros."""
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(across.sum(jnp.sum(wide * wide, axis, keepdims=True)) + 1e-12)).astype(x.dtype)

@@ -9,8 +9,8 @@ from flax import nnx
 from nybble.framework import rms
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels import norm
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.pallas_kernels.quantize.deferred import Normalized
-from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.regions import is_on_one_device
 from nybble.parallel.shares import as_matrix
 

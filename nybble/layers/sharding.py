@@ -12,7 +12,7 @@ from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.sparse import TwoFourLinear
 from nybble.layers.transformer import Block, Transformer
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.context import options_for
 from nybble.parallel.mesh import Axes
 from nybble.parallel.placement import Placement
@@ -67,7 +67,7 @@ def placements(model: Transformer) -> tuple[Any, Any]:
 
     def place(path: Any, array: jax.Array) -> Placement:
         name = jax.tree_util.keystr(path[1:], simple=True, separator="/")
-        return Placement(array.shape, sides.get(name, (LONE,) * array.ndim), model.axes)
+        return Placement(array.shape, sides.get(name, (NO_AXIS,) * array.ndim), model.axes)
 
     return jax.tree.map_with_path(place, tuple(map(nnx.to_pure_dict, nnx.state(model, nnx.Param, ...))))
 

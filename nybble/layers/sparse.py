@@ -14,10 +14,10 @@ from nybble.framework.block_sparse import check_block
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs
-from nybble.pallas_kernels import sparse
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.parallel.axis import LONE
+from nybble.pallas_kernels.linear import sparse
+from nybble.parallel.axis import NO_AXIS
 from nybble.parallel.block_masks import block_norms, spread
 from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.structure import Masked, TwoFour
@@ -78,7 +78,7 @@ class BlockSparseLinear(Linear):
 
     @property
     def structure(self) -> Masked:
-        mask = self.split.outputs.own_part(self.split.inputs.own_part(self.mask[...], 0), 1)
+        mask = self.split.outputs.local_slice(self.split.inputs.local_slice(self.mask[...], 0), 1)
         return Masked(mask, self.dense_gradient[...], self.block, self.swiglu)
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
@@ -100,7 +100,7 @@ class BlockSparseLinear(Linear):
         """
         if gradient.shape != self.kernel.shape:
             raise ValueError(f"The gradient must have the kernel's shape, {self.kernel.shape}, not {gradient.shape}.")
-        before, whole = self.mask[...], (LONE,) * gradient.ndim
+        before, whole = self.mask[...], (NO_AXIS,) * gradient.ndim
         norms = (block_norms(each, self.block, whole) for each in (self.kernel[...], gradient))
         self.mask[...] = pruning.prune_and_grow(before, *norms, sparsity, regrow)  # type: ignore[call-arg]
         survivors = spread(before & self.mask[...], self.block, whole)

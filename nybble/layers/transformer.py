@@ -89,7 +89,7 @@ class Block(nnx.Module):
             return x + self.mlp(_input(self.mlp, branch), subkey(key, 1)), None
         if mask is None and segment_ids is not None:
             mask = jnp.asarray(segment_ids) >= 0
-        mask = None if mask is None else self.mlp.axes.tensor.own_part(mask, 1)
+        mask = None if mask is None else self.mlp.axes.tensor.local_slice(mask, 1)
         y, statistics = call_with_statistics(self.mlp, MoE, branch.value, subkey(key, 1), mask=mask)
         return x + y, statistics
 

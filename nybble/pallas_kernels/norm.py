@@ -17,7 +17,7 @@ from nybble.framework import rms
 from nybble.framework.first_order import first_order_only
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.mosaic import Ref
-from nybble.pallas_kernels.varying import vary_like
+from nybble.pallas_kernels.mosaic.varying import vary_like
 
 _THREADS = 128
 _WIDEST = 4096

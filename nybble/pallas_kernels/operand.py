@@ -12,7 +12,7 @@ from nybble.framework.formats import Format
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.qtensor import QTensor
 from nybble.framework.recipes import Quantizer
-from nybble.pallas_kernels import scale_tiles
+from nybble.pallas_kernels.quantize import scale_tiles
 
 
 @jax.tree_util.register_dataclass

@@ -17,7 +17,7 @@ from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import choose_backend, cudnn
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.pallas_kernels.attention.passes import AttentionPasses, Results, delta_of
-from nybble.pallas_kernels.varying import vary_like
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.parallel import context
 from nybble.parallel.mesh import ONE_DEVICE, Axes
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, reshard, spec_of

@@ -48,7 +48,7 @@ class Axis:
     def max[T](self, tree: T) -> T:
         return lax.pmax(tree, self.names) if self else tree
 
-    def own_part(self, x: jax.Array, along: int) -> jax.Array:
+    def local_slice(self, x: jax.Array, along: int) -> jax.Array:
         """Of an array that every device has."""
         length = x.shape[along] // self.size
         return lax.dynamic_slice_in_dim(x, self.index() * length, length, along % x.ndim) if self else x
@@ -56,20 +56,20 @@ class Axis:
     def gather(self, x: jax.Array, along: int) -> jax.Array:
         return self.send(lambda x: lax.all_gather(x, self.names, axis=along % x.ndim, tiled=True), x)
 
-    def scatter_sum(self, x: jax.Array, along: int) -> jax.Array:
+    def reduce_scatter(self, x: jax.Array, along: int) -> jax.Array:
         """This device's part of the sum."""
         return lax.psum_scatter(x, self.names, scatter_dimension=along % x.ndim, tiled=True) if self else x
 
-    def swap(self, x: jax.Array, split: int, join: int) -> jax.Array:
+    def all_to_all(self, x: jax.Array, split: int, join: int) -> jax.Array:
         """From a split along `join` to one along `split`."""
         return self.send(lambda x: lax.all_to_all(x, self.names, split % x.ndim, join % x.ndim, tiled=True), x)
 
-    def shift(self, tree: Any, by: int = 1) -> Any:
+    def ppermute(self, tree: Any, by: int = 1) -> Any:
         """What the device `by` places before this one has, around the ring."""
         pairs = [(index, (index + by) % self.size) for index in range(self.size)]
         return jax.tree.map(lambda x: self.send(lambda x: lax.ppermute(x, self.names, pairs), x), tree)
 
-    def shift_by_gathering(self, tree: Any, by: int = 1) -> Any:
+    def ppermute_by_gathering(self, tree: Any, by: int = 1) -> Any:
         """The same, for a CPU: its `ppermute` waits for every device of the mesh, and not only for this ring's."""
         return jax.tree.map(lambda x: self.gather(x[None], 0)[(self.index() - by) % self.size], tree)
 
@@ -83,4 +83,4 @@ class Axis:
         return lax.bitcast_convert_type(collective(*(lax.bitcast_convert_type(x, jnp.uint8) for x in arrays)), dtype)
 
 
-LONE = Axis()
+NO_AXIS = Axis()

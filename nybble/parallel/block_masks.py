@@ -14,7 +14,7 @@ from nybble.parallel.axis import Axis
 def spread(mask: jax.Array, block: int, sides: tuple[Axis, ...]) -> jax.Array:
     """The mask of each element of the piece."""
     for side in (0, -1):
-        mask = sides[side].own_part(jnp.repeat(mask, block, side), side)
+        mask = sides[side].local_slice(jnp.repeat(mask, block, side), side)
     return mask[:, None] if len(sides) == 3 else mask
 
 

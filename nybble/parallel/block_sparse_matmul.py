@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from nybble.framework.block_sparse import BlockSparse
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.pallas_kernels.sparse.pattern import Pattern
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern
 from nybble.parallel.matmul import check_operands, split_matmul
 from nybble.parallel.regions import gather
 from nybble.parallel.structure import Compact

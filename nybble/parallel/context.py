@@ -22,10 +22,10 @@ def by_heads(
 ) -> Any:
     """Each device attends over whole rows with its share of the heads. Key-value heads are repeated to go round."""
     copies = axis.size // math.gcd(k.shape[2], axis.size)
-    q, k, v = (axis.swap(x, 2, 1) for x in (q, jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)))
+    q, k, v = (axis.all_to_all(x, 2, 1) for x in (q, jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)))
     segment_ids = None if segment_ids is None else axis.gather(segment_ids, 1)
-    results = attend(q, k, v, segment_ids, None if sinks is None else axis.own_part(sinks, 0))
-    return jax.tree.map(lambda x: axis.swap(x, 1, 2), results)
+    results = attend(q, k, v, segment_ids, None if sinks is None else axis.local_slice(sinks, 0))
+    return jax.tree.map(lambda x: axis.all_to_all(x, 1, 2), results)
 
 
 def options_for(options: Options, axes: Axes) -> Options:
@@ -99,7 +99,7 @@ class Ring:
 
     def _shift(self, tree: Any) -> Any:
         is_staged_on_cpu = self.axes.pipeline and devices.current().compute_capability is None
-        return (self.axes.context.shift_by_gathering if is_staged_on_cpu else self.axes.context.shift)(tree)
+        return (self.axes.context.ppermute_by_gathering if is_staged_on_cpu else self.axes.context.ppermute)(tree)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.varying import vary_like
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.parallel.mesh import Axes
 from nybble.parallel.regions import gather, mesh_of, spec_of
 
@@ -20,7 +20,7 @@ def embed(table: jax.Array, ids: jax.Array, vocab_size: int, dtype: DTypeLike, a
     own = ids - axes.tensor.index() * len(table)
     rows = _look_up(vary_like(gather(table), own), own)
     rows = jnp.where(((ids >= 0) & (ids < vocab_size))[..., None], rows, jnp.nan).astype(dtype)
-    return axes.fsdp.swap(axes.tensor.scatter_sum(rows, 1), 0, -1)
+    return axes.fsdp.all_to_all(axes.tensor.reduce_scatter(rows, 1), 0, -1)
 
 
 @jax.custom_vjp

@@ -103,7 +103,7 @@ def send_runs(axis: Axis, rows: jax.Array, buffer: jax.Array, runs: Runs) -> jax
 def send_runs_by_gathering(axis: Axis, rows: jax.Array, buffer: jax.Array, runs: Runs) -> jax.Array:
     """The same for a CPU, which has no `ragged_all_to_all`."""
     own_starts = runs.starts + axis.index() * len(rows)
-    starts, destinations = (axis.swap(each, 0, 0) for each in (own_starts, runs.destinations))
+    starts, destinations = (axis.all_to_all(each, 0, 0) for each in (own_starts, runs.destinations))
     offsets: Any = jnp.arange(len(buffer))[:, None] - destinations
     is_in_run = (offsets >= 0) & (offsets < runs.arriving_sizes)
     arrived = axis.gather(rows, 0)[jnp.sum(jnp.where(is_in_run, starts + offsets, 0), 1)]

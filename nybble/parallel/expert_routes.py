@@ -12,9 +12,9 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nybble.framework.qtensor import QTensor, quantize
-from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.groups import take_rows
-from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.linear.dense import Quantization, Role
+from nybble.pallas_kernels.linear.grouped.experts import ExpertPasses, Occasions
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
 from nybble.parallel.axis import Axis
@@ -111,7 +111,7 @@ class Travelling:
     def _receive(self, round: Round, sent: Operand) -> Operand:
         up, rows = self.passes.up, sent.map_rows(round.send)
         if rows.tensor_scale is not None:
-            rows = dataclasses.replace(rows, tensor_scale=self.axis.own_part(rows.tensor_scale, 0))
+            rows = dataclasses.replace(rows, tensor_scale=self.axis.local_slice(rows.tensor_scale, 0))
         if not up.recipe.products:
             return rows
         return up.of(up.shard, travels=True).storage(up.quantizers(Role.INPUT)[0]).unpack(rows)

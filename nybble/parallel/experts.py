@@ -14,19 +14,20 @@ from jax.ad_checkpoint import checkpoint_name
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
 from nybble.framework.straight_through import working_dtype
-from nybble.pallas_kernels import devices, self_check
-from nybble.pallas_kernels.grouped.dispatch import Dispatch
-from nybble.pallas_kernels.grouped.experts import ExpertPasses, Occasions
-from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import TILE
-from nybble.pallas_kernels.linear import Role
+from nybble.pallas_kernels.linear import self_check
+from nybble.pallas_kernels.linear.dense import Role
+from nybble.pallas_kernels.linear.grouped.dispatch import Dispatch
+from nybble.pallas_kernels.linear.grouped.experts import ExpertPasses, Occasions
+from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses, choose_backend
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
-from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.expert_routes import Journey, Resident, Travelling
 from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.regions import mesh_of, per_device, reshard, spec_of
-from nybble.parallel.shares import Shares, as_matrix
+from nybble.parallel.shares import QuantizedShards, as_matrix
 from nybble.parallel.weights import UNSPLIT, Split
 
 
@@ -39,7 +40,7 @@ class Kernels(NamedTuple):
     backend: str
     swiglu: bool
     split: Split = UNSPLIT
-    ahead: Shares | None = None
+    ahead: QuantizedShards | None = None
     probe: jax.Array | int | None = None
 
     @property

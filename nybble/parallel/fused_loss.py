@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nybble.pallas_kernels.linear import unquantized_product
+from nybble.pallas_kernels.linear.dense import unquantized_product
 from nybble.parallel.loss import loss_and_error, summed_cross_entropy
 from nybble.parallel.weights import Split
 
@@ -40,7 +40,7 @@ def _forward(
     chunks = _in_chunks(pooled, chunk, fill=0), _in_chunks(targets, chunk, fill=-1)
     dw, (losses, dx) = jax.lax.scan(of_chunk, jnp.zeros(whole.shape, jnp.float32), chunks)
     dx = jax.lax.collapse(dx, 0, 2)[: targets.size].reshape(pooled.shape)
-    return jnp.sum(losses), (split.outputs.scatter_sum(dx, 1), split.reduce(dw, w.dtype))
+    return jnp.sum(losses), (split.outputs.reduce_scatter(dx, 1), split.reduce(dw, w.dtype))
 
 
 def _backward(vocab_size: int, split: Split, chunk: int, gradients: Any, cotangent: jax.Array) -> tuple[Any, ...]:
@@ -62,7 +62,7 @@ def chunked_cross_entropy(
         return summed_cross_entropy(logits, split.outputs.gather(targets[None], 1), vocab_size, split.outputs)
 
     most = max(chunk // split.outputs.size, 1)  # The head gathers the tokens of that many devices.
-    chunks = _in_chunks(x, most, fill=0), _in_chunks(split.outputs.own_part(targets, 1), most, fill=-1)
+    chunks = _in_chunks(x, most, fill=0), _in_chunks(split.outputs.local_slice(targets, 1), most, fill=-1)
     return jnp.sum(jax.lax.map(of_chunk, chunks))
 
 

@@ -9,12 +9,13 @@ from jax.typing import ArrayLike
 
 from nybble.framework.indices import as_int32, known_values
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.pallas_kernels import devices, self_check
-from nybble.pallas_kernels.grouped.passes import GroupedPasses, choose_backend
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import Groups
-from nybble.pallas_kernels.linear import Role
+from nybble.pallas_kernels.linear import self_check
+from nybble.pallas_kernels.linear.dense import Role
+from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses, choose_backend
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.pallas_kernels.occasion import Occasion
-from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.matmul import check_dtypes
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of
 from nybble.parallel.shares import as_matrix

@@ -5,11 +5,11 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2, 3))
-def summed_cross_entropy(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis = LONE) -> jax.Array:
+def summed_cross_entropy(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis = NO_AXIS) -> jax.Array:
     """The float32 loss, summed over the positions whose target is not negative. Logits beyond `vocab_size` are padding.
 
     Each device of `axis` has a part of the vocabulary. It returns an equal share of the loss, and gets the whole

@@ -15,15 +15,16 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.pallas_kernels import devices, self_check
-from nybble.pallas_kernels.linear import LinearPasses, Quantization, Role, unquantized_product
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.linear import self_check
+from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role, unquantized_product
+from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.deferred import Chained, Deferred, Narrowed
 from nybble.pallas_kernels.quantize.job import Shard
-from nybble.pallas_kernels.varying import vary_like
 from nybble.parallel.axis import Axis
 from nybble.parallel.regions import gather, mesh_of, per_device, reshard, spec_of
-from nybble.parallel.shares import Shares, as_matrix, quantize_shares
+from nybble.parallel.shares import QuantizedShards, as_matrix, quantize_shares
 from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -46,7 +47,7 @@ def matmul(
     return split_matmul(jnp.asarray(x), jnp.asarray(w), get_recipe(recipe), key, backend)[0]
 
 
-def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> Shares:
+def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> QuantizedShards:
     """Ahead of several products, whose recipe has no fresh signs."""
     w = passes.prepare(jax.lax.stop_gradient(w), Role.WEIGHT)
     return split.quantize_weight(passes, w, Occasion.of(key, passes.recipe, w, probe), for_backward=True)
@@ -59,7 +60,7 @@ def split_matmul(
     key: jax.Array | None,
     backend: str,
     split: Split = UNSPLIT,
-    ahead: Shares | None = None,
+    ahead: QuantizedShards | None = None,
     structure: Structure = DENSE,
     probe: jax.Array | int | None = None,
     master: jax.Array | None = None,
@@ -120,7 +121,7 @@ class _Sources(NamedTuple):
 
     x: Any
     w: Any
-    ahead: Shares | None
+    ahead: QuantizedShards | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,7 +136,7 @@ class _Call:
 
     def quantize(
         self, x: Any, role: Role, occasion: Occasion, wanted: tuple[bool, bool], features: Axis, pooled: Axis
-    ) -> Shares:
+    ) -> QuantizedShards:
         passes = self.passes.of(Shard(self.split.tokens.names, features.names))
         return quantize_shares(passes, x, role, occasion, wanted, pooled)
 
@@ -166,13 +167,13 @@ def _forward(
     )
     y, activation = jax.tree.map(lambda each: vary_like(each.reshape(*tokens, each.shape[1]), x), found)
     saved = by_feature, w_backward, checkpoint_name(slopes, OUTPUT_NAME), structure, occasion
-    return (split.inputs.scatter_sum(y, -2), activation), saved
+    return (split.inputs.reduce_scatter(y, -2), activation), saved
 
 
 def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None, None]:
     (x, w, slopes, structure, occasion), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
 
-    def quantize(dy: jax.Array | Chained, wanted: tuple[bool, bool]) -> Shares:
+    def quantize(dy: jax.Array | Chained, wanted: tuple[bool, bool]) -> QuantizedShards:
         return call.quantize(dy, Role.GRADIENT, occasion, wanted, split.outputs, split.inputs)
 
     if slopes is not None:
@@ -184,7 +185,7 @@ def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.
     tokens = _pooled(dy, split.inputs)
     dx = structure.dgrad(passes, by_token.gather(), w.gather_again(), (math.prod(tokens), call.shape[0]), call.x_dtype)
     dw = structure.wgrad(passes, x.gather_again(), by_feature.gather(), call.shape, split.partial_dtype(call.w_dtype))
-    dx, dw = split.outputs.scatter_sum(dx.reshape(*tokens, call.shape[0]), -2), split.reduce(dw, call.w_dtype)
+    dx, dw = split.outputs.reduce_scatter(dx.reshape(*tokens, call.shape[0]), -2), split.reduce(dw, call.w_dtype)
     return vary_like(dx, dy), vary_like(dw, dy), None, None, None
 
 

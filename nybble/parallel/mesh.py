@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 
 ORDER = ("pipeline", "data", "fsdp", "context", "tensor")
 """From the axis that talks least, which spans nodes, to the one that talks most, whose devices are neighbours."""
@@ -20,13 +20,13 @@ FOLDED = ("expert", "expert_tensor")
 class Axes:
     """By default, one device."""
 
-    pipeline: Axis = LONE
-    data: Axis = LONE
-    fsdp: Axis = LONE
-    context: Axis = LONE
-    tensor: Axis = LONE
-    expert: Axis = LONE
-    expert_tensor: Axis = LONE
+    pipeline: Axis = NO_AXIS
+    data: Axis = NO_AXIS
+    fsdp: Axis = NO_AXIS
+    context: Axis = NO_AXIS
+    tensor: Axis = NO_AXIS
+    expert: Axis = NO_AXIS
+    expert_tensor: Axis = NO_AXIS
     ring: bool = True
     """Whether attention passes keys around the context axis, or trades the split of the row for one of the heads."""
 
@@ -45,7 +45,7 @@ class Axes:
                 wanted, left[name] = wanted // factor, left[name] // factor
             if wanted > 1:
                 raise ValueError(f"The experts' axes must divide data x fsdp x context x tensor, unlike in {sizes}.")
-        axes = dict.fromkeys(ORDER + FOLDED, LONE)
+        axes = dict.fromkeys(ORDER + FOLDED, NO_AXIS)
         for name in ORDER:
             for owners in ((name,), *((name, folded) for folded in FOLDED)):
                 if (size := taken.get(owners, 1) if owners[1:] else left[name]) > 1:  # type: ignore[arg-type]
@@ -81,10 +81,10 @@ class Axes:
 
     def context_part(self, rows: jax.Array) -> jax.Array:
         """Of whole rows, [batch, seq, ...]. Around a ring, an early and a late piece even out a causal mask's work."""
-        return self.context.own_part(self._reorder(rows, self._order), 1)
+        return self.context.local_slice(self._reorder(rows, self._order), 1)
 
     def own_tokens(self, rows: jax.Array) -> jax.Array:
-        return self.tensor.own_part(self.context_part(rows), 1)
+        return self.tensor.local_slice(self.context_part(rows), 1)
 
     def whole_rows(self, tokens: jax.Array) -> jax.Array:
         """The inverse of `own_tokens`."""

@@ -69,8 +69,8 @@ class Pipeline:
             state = self._forward(state, forward, with_gradients)
             if with_gradients:
                 state = self._backward(state, backward)
-                state = state._replace(dx=self.axis.shift(state.dx, -1))
-            return state._replace(x=self.axis.shift(state.x)), None
+                state = state._replace(dx=self.axis.ppermute(state.dx, -1))
+            return state._replace(x=self.axis.ppermute(state.x)), None
 
         return lax.scan(tick, self._start(with_gradients), self.stages.schedule.work)[0].sums
 

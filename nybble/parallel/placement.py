@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from nybble.framework.padding import pad_to_multiple
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.mesh import Axes
 
 
@@ -33,7 +33,9 @@ class Placement:
 
     @property
     def stored(self) -> tuple[Axis, ...]:
-        even = (axis if length % axis.size == 0 else LONE for axis, length in zip(self.used, self.shape, strict=True))
+        even = (
+            axis if length % axis.size == 0 else NO_AXIS for axis, length in zip(self.used, self.shape, strict=True)
+        )
         return tuple(axis + self.axes.pipeline if side == self.staged_side else axis for side, axis in enumerate(even))
 
     @property
@@ -47,7 +49,7 @@ class Placement:
     @property
     def replicas(self) -> Axis:
         """Whose devices store the same piece, and so must sum their gradients."""
-        return self.axes.all - sum(self.stored, LONE)
+        return self.axes.all - sum(self.stored, NO_AXIS)
 
     def take(self, piece: jax.Array) -> jax.Array:
         """For a parameter that every stage is to have."""
@@ -55,12 +57,12 @@ class Placement:
             piece = self.axes.pipeline.gather(piece, self.staged_side)
         for side, (axis, length) in enumerate(zip(self.used, self.shape, strict=True)):
             if length % axis.size:
-                piece = axis.own_part(pad_to_multiple(piece, axis.size, *[1] * (piece.ndim - side - 1)), side)
+                piece = axis.local_slice(pad_to_multiple(piece, axis.size, *[1] * (piece.ndim - side - 1)), side)
         return piece
 
     def keep(self, part: jax.Array) -> jax.Array:
         """The inverse of `take`, where that pads nothing."""
-        return part if self.staged_side is None else self.axes.pipeline.own_part(part, self.staged_side)
+        return part if self.staged_side is None else self.axes.pipeline.local_slice(part, self.staged_side)
 
     def deal(self, pieces: list[list[jax.Array]]) -> jax.Array:
         """Given the pieces of each stage's layers, this stage's layers, stacked. Zeros fill any shorter stack."""
@@ -68,5 +70,5 @@ class Placement:
         blank = jnp.zeros_like(max(pieces, key=len)[0])
         stacks = jnp.stack([jnp.stack(own + [blank] * (depth - len(own))) for own in pieces])
         if self.staged_side is None:
-            return pipeline.own_part(stacks, 0)[0]
-        return pipeline.swap(stacks, 0, 2 + self.staged_side)[0]
+            return pipeline.local_slice(stacks, 0)[0]
+        return pipeline.all_to_all(stacks, 0, 2 + self.staged_side)[0]

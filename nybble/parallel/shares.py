@@ -14,17 +14,17 @@ from jax import lax
 
 from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
-from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize.deferred import computed
 from nybble.pallas_kernels.quantize.job import Shard
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 
 
 @dataclasses.dataclass(frozen=True)
 class _Route:
-    axis: Axis = LONE
+    axis: Axis = NO_AXIS
     storage: Storage | None = None
     rows: int = 0
     """Of the whole operand, without padding."""
@@ -61,7 +61,7 @@ class Share:
         return (lax.optimization_barrier(self) if self.route.axis and not self.route.storage else self).gather()
 
 
-type Shares = tuple[Any, Any]
+type QuantizedShards = tuple[Any, Any]
 """Of a matrix and of its transpose, each a Share or None."""
 
 
@@ -71,9 +71,9 @@ def quantize_shares(
     role: Role,
     occasion: Occasion,
     wanted: tuple[bool, bool],
-    axis: Axis = LONE,
+    axis: Axis = NO_AXIS,
     along: int = 0,
-) -> Shares:
+) -> QuantizedShards:
     """`axis` splits the rows of `x`, if `along` is 0, or else its columns. `passes.shard` has the other axes that do.
 
     Leading axes stack a weight's matrices, and lengthen any other role's rows. `x` may be a Deferred.
@@ -98,7 +98,7 @@ def quantize_shares(
         if side != along:
             pool = folding.POOL if passes.storage(quantizer).is_folded else 1
             multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run, pool)
-            part = axis.swap(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
+            part = axis.all_to_all(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
         shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
         travelling = passes.of(shard, travels=True)
         operand = _first_rows(quantize(travelling, part, (side == 0, side == 1))[side], own_runs * part.shape[side - 2])

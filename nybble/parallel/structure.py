@@ -13,16 +13,16 @@ from nybble.framework.block_sparse import join_blocks
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Recipe
 from nybble.framework.slopes import Slopes
-from nybble.pallas_kernels import linear_backends, sparse
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.linear import backends, sparse
+from nybble.pallas_kernels.linear.dense import LinearPasses, Role
+from nybble.pallas_kernels.linear.sparse import SparseGemm
+from nybble.pallas_kernels.linear.sparse.compact import quantize_blocks
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
-from nybble.pallas_kernels.sparse import SparseGemm
-from nybble.pallas_kernels.sparse.compact import quantize_blocks
-from nybble.pallas_kernels.sparse.pattern import Pattern, Weight
-from nybble.parallel.shares import Share, Shares
+from nybble.parallel.shares import QuantizedShards, Share
 from nybble.parallel.weights import Split
 
 type Shape = tuple[int, int]
@@ -44,7 +44,7 @@ class Structure:
     def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
         if self.sparse_block:
             return sparse.choose_backend(recipe, self.sparse_block, dtype, device, requested)
-        return linear_backends.choose_backend(recipe, device, requested)
+        return backends.choose_backend(recipe, device, requested)
 
     @property
     def sparse_block(self) -> int | None:
@@ -55,7 +55,7 @@ class Structure:
 
     def quantize_weight(
         self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
-    ) -> Shares:
+    ) -> QuantizedShards:
         return split.quantize_weight(passes, w, occasion, for_backward)
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
@@ -100,7 +100,7 @@ class Compact(Structure):
 
     def quantize_weight(
         self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
-    ) -> Shares:
+    ) -> QuantizedShards:
         backward, forward = quantize_blocks(passes, w, self.pattern, occasion, for_backward)
         return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
 

@@ -12,30 +12,30 @@ from jax.sharding import AbstractMesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
-from nybble.pallas_kernels.linear import Quantization, Role
+from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Shard
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.mesh import Axes
 from nybble.parallel.regions import axes_in, spec_of
-from nybble.parallel.shares import Shares, quantize_shares
+from nybble.parallel.shares import QuantizedShards, quantize_shares
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     """Of x[tokens, K] @ w[K, N]. By default, one device does it all."""
 
-    tokens: Axis = LONE
+    tokens: Axis = NO_AXIS
     """Whose devices have different tokens throughout."""
-    inputs: Axis = LONE
+    inputs: Axis = NO_AXIS
     """Whose devices each multiply a part of K. They share out the tokens of the summed result."""
-    outputs: Axis = LONE
+    outputs: Axis = NO_AXIS
     """Whose devices each produce a part of N. They pool their tokens first."""
-    storage: Axis = LONE
+    storage: Axis = NO_AXIS
     """Whose devices each store a piece of the weight."""
     storage_side: int = 0
     """0 if those are pieces of K, and 1 if of N."""
-    experts: Axis = LONE
+    experts: Axis = NO_AXIS
     """Whose devices have different matrices of a stack."""
 
     @classmethod
@@ -67,7 +67,9 @@ class Split:
         k, n = w.shape[-2:]
         return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
 
-    def quantize_weight(self, passes: Quantization, w: jax.Array, occasion: Occasion, for_backward: bool) -> Shares:
+    def quantize_weight(
+        self, passes: Quantization, w: jax.Array, occasion: Occasion, for_backward: bool
+    ) -> QuantizedShards:
         """For the backward pass, and for the forward pass."""
         passes = passes.of(Shard(self.inputs.names, self.outputs.names))
         return quantize_shares(passes, w, Role.WEIGHT, occasion, (for_backward, True), self.storage, self.storage_side)
@@ -77,7 +79,7 @@ class Split:
         return jnp.float32 if self.storage else dtype
 
     def reduce(self, dw: jax.Array, dtype: DTypeLike) -> jax.Array:
-        return self.storage.scatter_sum(dw, self.storage_side - 2).astype(dtype)
+        return self.storage.reduce_scatter(dw, self.storage_side - 2).astype(dtype)
 
 
 UNSPLIT = Split()

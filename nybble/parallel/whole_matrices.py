@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.parallel.axis import LONE, Axis
+from nybble.parallel.axis import NO_AXIS, Axis
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Stack:
 
     @property
     def replicas(self) -> Axis:
-        return self.crew - sum(self.sides, LONE)
+        return self.crew - sum(self.sides, NO_AXIS)
 
     def deal(self, count: int, first_seat: int) -> np.ndarray:
         """int[devices, rounds]: which matrices each takes, in the order that `assemble` hands them out in.
@@ -43,9 +43,9 @@ class Stack:
     def assemble(self, pieces: jax.Array, dealt: np.ndarray) -> jax.Array:
         if not self.crew:
             return pieces
-        own = pieces.at[self.replicas.own_part(jnp.asarray(dealt.ravel()), 0)].get(mode="fill", fill_value=0)
+        own = pieces.at[self.replicas.local_slice(jnp.asarray(dealt.ravel()), 0)].get(mode="fill", fill_value=0)
         for side, axis in enumerate(self.sides, 1):
-            own = axis.swap(own, 0, side)
+            own = axis.all_to_all(own, 0, side)
         return own
 
     def compute(self, whole: jax.Array, count: int) -> jax.Array:
@@ -59,7 +59,7 @@ class Stack:
         if not self.crew:
             return whole
         for side, axis in reversed(list(enumerate(self.sides, 1))):
-            whole = axis.swap(whole, side, 0)
+            whole = axis.all_to_all(whole, side, 0)
         return self.replicas.gather(whole, 0)[np.argsort(dealt.ravel())[:count]]
 
 

@@ -8,12 +8,13 @@ import jax
 from flax import nnx
 
 from nybble.layers.generation import generate
-from nybble.train import gpus, trained
 from nybble.train.config import Config
 from nybble.train.data.tokenizer import Tokenizer
+from nybble.train.distributed import gpus
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.loading import load_weights
-from nybble.train.model import abstract_model
+from nybble.train.models.building import abstract_model
+from nybble.train.run import trained
 
 
 class Sampling(NamedTuple):

@@ -11,14 +11,15 @@ from helpers import assert_trees_close, both_passes, hostile, normal, relative_e
 
 import nybble
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels import devices, scale_tiles, self_check
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import gemm
-from nybble.pallas_kernels.grouped.passes import GroupedPasses
-from nybble.pallas_kernels.linear import LinearPasses
-from nybble.pallas_kernels.linear_backends import choose_backend, choose_own_backend, storage
-from nybble.pallas_kernels.quantize import Request, quantize
+from nybble.pallas_kernels.linear import self_check
+from nybble.pallas_kernels.linear.backends import choose_backend, choose_own_backend, storage
+from nybble.pallas_kernels.linear.dense import LinearPasses
+from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
+from nybble.pallas_kernels.quantize import Request, quantize, scale_tiles
 
 slow = pytest.mark.slow
 exhaustive = pytest.mark.exhaustive

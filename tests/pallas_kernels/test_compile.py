@@ -12,11 +12,11 @@ from helpers import both_passes
 import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
-from nybble.pallas_kernels.private_jax import kernel_compilers
+from nybble.pallas_kernels.mosaic.private_jax import kernel_compilers
 from nybble.parallel.experts import Kernels, mix_experts
 from nybble.parallel.matmul import split_matmul
 from nybble.parallel.structure import Masked
-from nybble.train.plan.offline import Compiled
+from nybble.train.planner.offline import Compiled
 
 pytestmark = pytest.mark.compile
 slow = pytest.mark.slow  # CI compiles every kernel on the oldest JAX, and these variations on the newest.

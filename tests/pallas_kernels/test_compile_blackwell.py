@@ -15,8 +15,8 @@ from nybble.parallel.experts import Kernels, mix_experts
 from nybble.parallel.matmul import split_matmul
 from nybble.parallel.structure import Masked
 from nybble.train.config import load_config
-from nybble.train.plan.offline import Compiled
-from nybble.train.step import Program
+from nybble.train.planner.offline import Compiled
+from nybble.train.step.program import Program
 
 pytestmark = [pytest.mark.compile, pytest.mark.sm_100]
 slow = pytest.mark.slow

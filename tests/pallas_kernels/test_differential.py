@@ -17,10 +17,11 @@ import nybble
 from nybble import BlockSparse, Quantizer, Recipe
 from nybble.framework.attention_modes import MODES
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels import attention, linear_backends, sparse
+from nybble.pallas_kernels import attention
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.grouped import passes as grouped
+from nybble.pallas_kernels.linear import backends, sparse
+from nybble.pallas_kernels.linear.grouped import passes as grouped
 
 CASES = 300
 H100 = Device("H100", (9, 0))
@@ -126,9 +127,7 @@ class Draw:
         leading, k, n = (*self.one_of((), (), (2,), (3, 1)), self.size(700)), self.size(1300), self.size(1100)
         dtype = self.one_of(*DTYPES)
         w = self.array((k, n), self.one_of(dtype, dtype, dtype, jnp.float32))
-        return self.product(
-            nybble.matmul, {"x": self.array((*leading, k), dtype), "w": w}, linear_backends.choose_backend
-        )
+        return self.product(nybble.matmul, {"x": self.array((*leading, k), dtype), "w": w}, backends.choose_backend)
 
     def grouped_matmul(self):
         m, k, n, dtype = self.size(1300), self.size(700), self.size(600), self.one_of(*DTYPES)

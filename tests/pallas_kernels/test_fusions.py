@@ -15,9 +15,9 @@ from nybble.framework.recipes import RECIPES
 from nybble.framework.slopes import swiglu_with_slopes
 from nybble.layers import MLP, Block, RMSNorm
 from nybble.layers.norm import branch_off
-from nybble.pallas_kernels import basis
-from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.quantize import basis
 from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized
 
 pytestmark = pytest.mark.usefixtures("hopper")

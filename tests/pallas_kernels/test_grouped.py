@@ -11,9 +11,9 @@ from helpers import assert_trees_close, both_passes, hostile, normal
 
 import nybble
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.groups import Groups, take_rows
-from nybble.pallas_kernels.linear import Role
+from nybble.pallas_kernels.linear.dense import Role
+from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping
 

@@ -11,7 +11,7 @@ import nybble
 from nybble.framework.formats import FORMATS
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.linear_backends import choose_backend
+from nybble.pallas_kernels.linear.backends import choose_backend
 
 CPU, A100, H100 = Device("cpu"), Device("A100", (8, 0)), Device("H100", (9, 0))
 gpu, slow = pytest.mark.gpu, pytest.mark.slow

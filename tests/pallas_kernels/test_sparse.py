@@ -12,8 +12,8 @@ import nybble
 from nybble import BlockSparse
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.gemm.tiles import Tiles
-from nybble.pallas_kernels.sparse.pattern import Pattern
-from nybble.pallas_kernels.sparse.schedule import KeptBlocks, deal
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern
+from nybble.pallas_kernels.linear.sparse.schedule import KeptBlocks, deal
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 exhaustive = pytest.mark.exhaustive

@@ -12,7 +12,7 @@ import nybble
 from nybble.framework.formats import FORMATS
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.grouped.passes import choose_backend
+from nybble.pallas_kernels.linear.grouped.passes import choose_backend
 
 SIZES = jnp.array([[3, 0, 9, 2], [16, 0, 0, 0]])
 X, W = normal(16, 8), normal(4, 8, 6, seed=1)

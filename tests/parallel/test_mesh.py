@@ -40,6 +40,6 @@ def test_each_device_of_a_ring_has_an_equal_share_of_a_causal_mask():
 @pytest.mark.parametrize("by", [1, -1])
 def test_shifting_by_gathering_is_shifting(by):
     axes, x = Axes.of(context=4), np.arange(12).reshape(4, 3)
-    for shift in (axes.context.shift, axes.context.shift_by_gathering):
+    for shift in (axes.context.ppermute, axes.context.ppermute_by_gathering):
         shifted = on_ring(lambda x, shift=shift: shift(x, by), axes, x, jax.P("context"))
         np.testing.assert_array_equal(shifted, np.roll(x, by, 0))

@@ -7,7 +7,7 @@ import pytest
 from helpers import hostile
 
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels.linear import LinearPasses, Role
+from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.occasion import Occasion
 from nybble.parallel.mesh import Axes
 from nybble.parallel.shares import quantize_shares

@@ -5,7 +5,7 @@ import buckets
 import fsspec
 import pytest
 
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 _bucket_numbers = itertools.count()
 

@@ -14,9 +14,9 @@ import chaos
 import pytest
 from jobs import TIMEOUT, machine
 
-from nybble.train.files import files_below
-from nybble.train.run_storage import read_checkpoints
-from nybble.train.storage import Remote
+from nybble.train.run.run_storage import read_checkpoints
+from nybble.train.storage.files import files_below
+from nybble.train.storage.remote import Remote
 
 SEEDS, FAULTS_PER_SEED = 20, 5
 FIRST_END, END = 4, 60

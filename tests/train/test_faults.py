@@ -20,7 +20,7 @@ ENDLESS = [*SMALL, "run.steps=1000000"]
 
 
 def command_after(prelude):
-    return [sys.executable, "-c", f"{prelude}\nfrom nybble.train.cli import main\nmain()", "train"]
+    return [sys.executable, "-c", f"{prelude}\nfrom nybble.train.commands.cli import main\nmain()", "train"]
 
 
 def read_until(process, pattern):
@@ -98,7 +98,7 @@ def test_a_launched_job_outlives_a_signal_damage_a_death_and_a_hang(tmp_path):
 def test_with_no_launcher_both_exit_and_a_slow_compilation_is_no_hang(tmp_path, fault, culprit):
     prelude = f"""
 import itertools, os, time
-from nybble.train.step import Program
+from nybble.train.step.program import Program
 
 def train_step(*arguments, original=Program.train_step, steps=itertools.count(1)):
     if os.environ["NYBBLE_PROCESS_ID"] == "{culprit}":
@@ -152,7 +152,7 @@ Checkpoints.save = save
 def test_no_room_in_one_process_of_two_ends_the_job_though_no_later_save_comes(tmp_path):
     prelude = """
 import jax, resource
-from nybble.train.cadence import Cadence
+from nybble.train.loop.cadence import Cadence
 from nybble.train.checkpoints import Checkpoints
 
 def save(self, step, *arguments, original=Checkpoints.save):

@@ -13,13 +13,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 
-from nybble.train.compare import compare
+from nybble.train.commands.compare import compare
 from nybble.train.config import load_config
 from nybble.train.config.loading import load_config_and_origin
 from nybble.train.errors import Diverged, Stopped, UserError
-from nybble.train.run import train
-from nybble.train.step import Program
-from nybble.train.trained import open_run
+from nybble.train.run.trained import open_run
+from nybble.train.step.program import Program
+from nybble.train.trainer import train
 
 TINY = """
 run: {steps: 7}
@@ -222,7 +222,7 @@ def test_the_first_rate_leaves_out_no_waiting(run, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Program, "train_step", queue)
     monkeypatch.setattr(Program, "steps_ahead", 2)
-    monkeypatch.setattr("nybble.train.dispatch._fetch", fetch)
+    monkeypatch.setattr("nybble.train.step.dispatch._fetch", fetch)
     run(tmp_path, "run.steps=3", "log.every=3", "data.valid=null")
     assert json.loads((tmp_path / "metrics.jsonl").read_text())["tokens_per_s"] <= 4 * 16 / 0.1
 
@@ -251,7 +251,7 @@ def tamper(monkeypatch, change, ahead=0):
 
 def test_only_skipped_steps_in_a_row_stop_the_run(run, tmp_path, monkeypatch):
     tamper(monkeypatch, lambda step, _: step in (1, 3, 4) and {"loss": math.nan, "skipped": True})
-    monkeypatch.setattr("nybble.train.loop.find_culprit", lambda *arguments: f"Blame step {arguments[-1]}.")
+    monkeypatch.setattr("nybble.train.loop.loop.find_nan", lambda *arguments: f"Blame step {arguments[-1]}.")
     with pytest.raises(Diverged, match=r"stopped at step 4: .* Blame step 3"):
         run(tmp_path, "run.max_skipped_steps=2", "data.valid=null", "checkpoint.every=1")
     assert metrics_of(tmp_path)[4]["loss"] is None
@@ -327,7 +327,7 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
 
 def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):
     prepared = []
-    monkeypatch.setattr("nybble.train.run.use_compile_cache", lambda _: tmp_path)
+    monkeypatch.setattr("nybble.train.trainer.use_compile_cache", lambda _: tmp_path)
     monkeypatch.setattr(
         "nybble.train.checkpoints.Checkpoints.prepare", lambda _, state: prepared.append(int(state.step))
     )

@@ -16,7 +16,7 @@ from nybble.framework.masks import Segments, pad_segments, visible
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.private_jax import cudnn_attention
+from nybble.pallas_kernels.mosaic.private_jax import cudnn_attention
 
 MOST_DOCUMENTS = 64
 """In a row. Each costs cuDNN as much workspace as if it filled the row."""

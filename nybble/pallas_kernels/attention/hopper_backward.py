@@ -32,8 +32,8 @@ from nybble.pallas_kernels.attention.hopper_scores import Logits, RowMask, expon
 from nybble.pallas_kernels.attention.tiles import BackwardTiles
 from nybble.pallas_kernels.attention.worklist import Item, Worklist, plan
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, Pool, launch
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, Pool, launch
 
 _HALF = (WARPGROUP_ROWS, WARPGROUP_ROWS)  # A consumer's share of one step's dq.
 

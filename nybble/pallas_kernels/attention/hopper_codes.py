@@ -19,9 +19,9 @@ from nybble.framework import floats, scales
 from nybble.framework.attention_modes import BLOCK
 from nybble.framework.formats import Format
 from nybble.framework.scales import Scale
-from nybble.pallas_kernels import mosaic, private_jax
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Codes
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, private_jax
 from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 

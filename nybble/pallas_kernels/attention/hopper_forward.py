@@ -14,15 +14,15 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from nybble.pallas_kernels import devices, mosaic, warpgroups
+from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.attention.hopper_rounding import RoundedBlocks
 from nybble.pallas_kernels.attention.hopper_scores import RowMask
 from nybble.pallas_kernels.attention.hopper_softmax import Softmax
 from nybble.pallas_kernels.attention.tiles import ForwardTiles
 from nybble.pallas_kernels.attention.worklist import Item, plan
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.warpgroups import CONSUMERS, Block, Turns
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, warpgroups
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, Turns
 
 
 class Inputs(NamedTuple):

@@ -23,8 +23,8 @@ from nybble.pallas_kernels.attention.hopper_softmax import Softmax
 from nybble.pallas_kernels.attention.tiles import ForwardTiles
 from nybble.pallas_kernels.attention.worklist import Item
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
 
 class _Tensors(NamedTuple):

@@ -27,16 +27,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.attention_modes import BLOCK
 from nybble.framework.masks import Segments
-from nybble.pallas_kernels import mosaic, private_jax
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention import hopper_forward, tiles
 from nybble.pallas_kernels.attention.call import Call, Codes
 from nybble.pallas_kernels.attention.hopper_rounding import RoundedBlocks
 from nybble.pallas_kernels.attention.hopper_scores import Logits, RowMask
 from nybble.pallas_kernels.attention.hopper_softmax import Softmax
 from nybble.pallas_kernels.attention.worklist import Item
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, private_jax
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
 
 class _Tensors(NamedTuple):

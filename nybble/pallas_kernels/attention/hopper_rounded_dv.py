@@ -21,8 +21,8 @@ from nybble.pallas_kernels.attention.hopper_scores import Logits, RowMask, expon
 from nybble.pallas_kernels.attention.hopper_softmax import NOTHING_SEEN
 from nybble.pallas_kernels.attention.worklist import Item, plan
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, Block, Pool, launch
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, Pool, launch
 
 
 class _Tensors(NamedTuple):

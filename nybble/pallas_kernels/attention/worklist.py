@@ -20,7 +20,7 @@ from jax import lax
 from nybble.framework.padding import split_last_axis
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention import dealing
-from nybble.pallas_kernels.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 _FIELDS = 8
 _CLEAR, _PARTIAL, _HIDDEN = range(3)

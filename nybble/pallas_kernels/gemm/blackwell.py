@@ -19,15 +19,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.elements import E2M1
-from nybble.pallas_kernels import mosaic, scale_tiles
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm import stages
 from nybble.pallas_kernels.gemm.epilogue import BUFFERS, Epilogue, Writer
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, launch
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, launch
+from nybble.pallas_kernels.quantize import scale_tiles
 
 _RING_BYTES = 194 * 1024
 _MOST_STAGES = 12

@@ -14,7 +14,7 @@ from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.mosaic import Ref
-from nybble.pallas_kernels.warpgroups import TILE_ROWS, Block
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS, Block
 
 BUFFERS = 2
 

@@ -29,9 +29,9 @@ from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, Turns, launch
 from nybble.pallas_kernels.operand import Storage
-from nybble.pallas_kernels.ring import Ring
-from nybble.pallas_kernels.warpgroups import CONSUMERS, TILE_ROWS, Block, Turns, launch
 
 
 class _Streams(NamedTuple):

@@ -16,8 +16,8 @@ from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Tile
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS
+from nybble.pallas_kernels.mosaic.warpgroups import Block
 from nybble.pallas_kernels.quantize import rounding
-from nybble.pallas_kernels.warpgroups import Block
 
 
 @dataclasses.dataclass(frozen=True)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.gemm.tiles import Tiles, choose_tiles
-from nybble.pallas_kernels.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 VARIABLE = "NYBBLE_TILES"
 """Names the table. Without one, and for shapes that it lacks, tiles follow `choose_tiles`."""

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.pallas_kernels import devices
-from nybble.pallas_kernels.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 
 @dataclasses.dataclass(frozen=True)

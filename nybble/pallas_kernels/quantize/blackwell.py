@@ -11,8 +11,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import floats
 from nybble.framework.elements import E4M3
 from nybble.framework.formats import Format
-from nybble.pallas_kernels import mosaic, private_jax, scale_tiles
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic import Ref, private_jax
+from nybble.pallas_kernels.quantize import scale_tiles
 
 _COLUMNS = 16
 """Of a rotation, in registers at a time."""

@@ -23,11 +23,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import block_magnitudes, constant_scale
 from nybble.framework.padding import pad_to_multiple
-from nybble.pallas_kernels import mosaic, scale_tiles
+from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import blackwell, rounding
+from nybble.pallas_kernels.quantize import blackwell, rounding, scale_tiles
 from nybble.pallas_kernels.quantize.deferred import Deferred
 from nybble.pallas_kernels.quantize.job import Grouping, Job
 from nybble.pallas_kernels.quantize.rotation import rotate

@@ -12,8 +12,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from nybble.framework import hadamard
-from nybble.pallas_kernels import mosaic, private_jax
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic import Ref, private_jax
 from nybble.pallas_kernels.quantize.deferred import Deferred, Place
 from nybble.pallas_kernels.quantize.job import Grouping, Job
 from nybble.pallas_kernels.quantize.rotation import as_input

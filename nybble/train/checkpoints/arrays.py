@@ -14,7 +14,8 @@ import jax
 import numpy as np
 import tensorstore as ts
 
-from nybble.train import processes, staging
+from nybble.train.checkpoints import staging
+from nybble.train.distributed import processes
 
 _THREADS = 16
 """How many arrays are read, or shards written, at once. This bounds the host memory that they take."""

@@ -16,12 +16,12 @@ from typing import Any
 
 import tensorstore as ts
 
-from nybble.train import processes
 from nybble.train.checkpoints.arrays import HostShards
 from nybble.train.checkpoints.record import RECORD_FILE, Record, by_name
 from nybble.train.checkpoints.store import STEP, Store
-from nybble.train.lease import Lease
-from nybble.train.storage import Remote, first_cause, reporting_failures
+from nybble.train.distributed import processes
+from nybble.train.storage.lease import Lease
+from nybble.train.storage.remote import Remote, first_cause, reporting_failures
 
 _STATUS, _UNFINISHED, _WHOLE = "status", b"unfinished", b"whole"
 _RECEIPTS = "receipts"

@@ -11,10 +11,11 @@ import orbax.checkpoint as ocp
 import tensorstore as ts
 from etils import epath
 
-from nybble.train import processes, staging
+from nybble.train.checkpoints import staging
 from nybble.train.checkpoints.record import Record
 from nybble.train.checkpoints.store import STEP, Store
-from nybble.train.files import sync
+from nybble.train.distributed import processes
+from nybble.train.storage.files import sync
 
 _UNFINISHED = ocp.utils.TMP_DIR_SUFFIX
 

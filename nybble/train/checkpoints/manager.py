@@ -14,9 +14,10 @@ import jax
 import jax.numpy as jnp
 from flax.traverse_util import unflatten_dict
 
-from nybble.train import processes, staging
+from nybble.train.checkpoints import staging
 from nybble.train.checkpoints.arrays import read_arrays
 from nybble.train.checkpoints.bucket import BucketStore
+from nybble.train.checkpoints.checksums import checksums
 from nybble.train.checkpoints.disk import DiskStore
 from nybble.train.checkpoints.record import (
     RECORD_FILE,
@@ -29,9 +30,9 @@ from nybble.train.checkpoints.record import (
     signatures,
 )
 from nybble.train.checkpoints.store import Store
-from nybble.train.checksums import checksums
+from nybble.train.distributed import processes
 from nybble.train.errors import UserError
-from nybble.train.storage import Remote, first_cause, is_access_failure
+from nybble.train.storage.remote import Remote, first_cause, is_access_failure
 
 SET_ASIDE = "set-aside"
 _ROUTER_BIAS = re.compile(r"buffers/.*mlp/bias")

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import jax
 
-from nybble.train.checksums import checksums
+from nybble.train.checkpoints.checksums import checksums
+from nybble.train.checkpoints.migrations import upgrade_description
 from nybble.train.errors import UserError
-from nybble.train.migrations import upgrade_description
 
 FORMAT = 2
 RECORD_FILE = "record/metadata"

@@ -17,7 +17,7 @@ from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import read_config
 from nybble.train.hugging_face.settings import settings_of
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 PLACEHOLDER = "???"
 

@@ -17,8 +17,8 @@ from nybble.train.config.model import ModelConfig
 from nybble.train.config.precision import PrecisionConfig
 from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.data import DataConfig
-from nybble.train.locations import Folder, Location
 from nybble.train.section import Section
+from nybble.train.storage.locations import Folder, Location
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

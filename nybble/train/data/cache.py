@@ -26,7 +26,7 @@ import numpy as np
 import pydantic
 
 from nybble.train.errors import UserError
-from nybble.train.files import flush_to_disk, replace_text
+from nybble.train.storage.files import flush_to_disk, replace_text
 
 FORMAT = 1
 ALWAYS_VERIFIED_TOKENS = 1 << 26

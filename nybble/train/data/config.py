@@ -5,8 +5,8 @@ from typing import Annotated, Any, Self
 
 import pydantic
 
-from nybble.train.locations import Folder
 from nybble.train.section import Section
+from nybble.train.storage.locations import Folder
 
 RANDOM = "builtin:random"
 BYTES = "bytes"

@@ -16,7 +16,7 @@ from nybble.train.data.decoding import File
 from nybble.train.data.readers import read_records
 from nybble.train.data.records import BadRecord, Record
 from nybble.train.errors import UserError
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 _PROGRESS_FROM_BYTES = 1 << 20
 _STAMPED_BYTES = 1 << 16

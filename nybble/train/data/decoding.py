@@ -8,7 +8,7 @@ from typing import TextIO
 
 from nybble.train.data import compression
 from nybble.train.errors import UserError
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 type File = Path | Remote
 

@@ -11,7 +11,7 @@ from nybble.train.data.config import HUB, RANDOM, Source
 from nybble.train.data.decoding import File
 from nybble.train.data.readers import format_of
 from nybble.train.errors import UserError
-from nybble.train.storage import Remote, is_url
+from nybble.train.storage.remote import Remote, is_url
 
 _NAMES_SHOWN = 5
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from nybble.train.data.config import HUB
 from nybble.train.data.corpus import open_file
 from nybble.train.errors import UserError
-from nybble.train.storage import Remote
+from nybble.train.storage.remote import Remote
 
 _SPLIT_NAMES = {"train": ("train",), "valid": ("validation", "valid", "val", "dev", "test")}
 _HUB_NAME = re.compile(rf"{HUB}(?P<name>[^:]+?)(?::(?P<subset>[^:@]+))?(?:@(?P<split>[^:@/]+))?")

@@ -9,8 +9,8 @@ from pathlib import Path
 import safetensors
 
 from nybble.train.errors import UserError
-from nybble.train.files import sync
 from nybble.train.hugging_face.files import CONFIG
+from nybble.train.storage.files import sync
 
 _DRAFT = ".nybble-export-"
 

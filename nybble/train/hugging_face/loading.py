@@ -20,7 +20,7 @@ from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import Tensors, read_config
 from nybble.train.hugging_face.links import Link, is_router_bias, links, placeholders
 from nybble.train.hugging_face.settings import Json, prediction_layers, settings_of, with_defaults
-from nybble.train.model import build_transformer
+from nybble.train.models.building import build_transformer
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

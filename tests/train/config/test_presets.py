@@ -5,10 +5,10 @@ from flax import nnx
 from nybble.train.config import load_config
 from nybble.train.config.sources import PRESETS
 from nybble.train.errors import UserError
-from nybble.train.plan import WITHOUT_DATA
-from nybble.train.plan.cluster import GPUS, Cluster
-from nybble.train.plan.search import Search
-from nybble.train.step import Program
+from nybble.train.planner import WITHOUT_DATA
+from nybble.train.planner.cluster import GPUS, Cluster
+from nybble.train.planner.search import Search
+from nybble.train.step.program import Program
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml")))

@@ -14,7 +14,7 @@ from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.compressed import Compression
 from nybble.train.hugging_face.model_config import config_of
-from nybble.train.model import abstract_model
+from nybble.train.models.building import abstract_model
 
 WIDE = [*SMALL, "model.width=32", "model.ffn=48", "model.layers=2", "model.heads=4"]
 MIXTRAL = "model.moe={experts: 4, top_k: 2, ffn: 16}"

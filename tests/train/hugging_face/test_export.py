@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from exports import SMALL, configure, edit, read, write
 
+from nybble.train.commands.export import export
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.destination import drafting
-from nybble.train.hugging_face.export import export
 
 GENERATION = "generation_config.json"
 

@@ -15,7 +15,7 @@ from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
 from nybble.train.hugging_face.loading import load_weights
 from nybble.train.hugging_face.settings import settings_of
-from nybble.train.model import abstract_model
+from nybble.train.models.building import abstract_model
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 ROUTER_BIAS = "model.layers.0.mlp.gate.e_score_correction_bias"

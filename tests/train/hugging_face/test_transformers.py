@@ -15,12 +15,14 @@ from safetensors import safe_open
 from transformers_peer import IDS, MODELS, TEXT
 
 import nybble
-from nybble.train import evaluation, run, sampling, trained
+from nybble.train import sampling, trainer
+from nybble.train.commands.export import export
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
-from nybble.train.hugging_face.export import export
 from nybble.train.hugging_face.settings import DEEPSEEK_ROUTING, FAMILIES, with_defaults
+from nybble.train.loop import evaluation
+from nybble.train.run import trained
 
 pytestmark = pytest.mark.slow
 FROM_SCRATCH = {
@@ -84,7 +86,7 @@ def test_a_run_on_a_mesh_starts_from_a_model_and_is_evaluated_and_exported(pretr
     enabled = jax.config.jax_enable_compilation_cache
     jax.config.update("jax_enable_compilation_cache", False)
     try:
-        run.train(load_config("quickstart", [*settings, *data]))
+        trainer.train(load_config("quickstart", [*settings, *data]))
     finally:
         jax.config.update("jax_enable_compilation_cache", enabled)
     first, last = (json.loads(row)["valid_loss"] for row in (tmp_path / "run/metrics.jsonl").read_text().splitlines())
@@ -125,7 +127,7 @@ def test_a_model_fine_tuned_on_short_chats_answers_a_long_one_and_stops(peer, tm
 
     settings = [f"model.init_from={source}", f"data.train={data}", f"data.cache_dir={tmp_path}", "data.seq_len=32"]
     settings += [f"run.dir={tmp_path / 'run'}", "run.steps=60", "optimizer.lr=0.03", "precision.recipe=bf16"]
-    run.train(load_config("finetune", settings))
+    trainer.train(load_config("finetune", settings))
     export(tmp_path / "run", out := tmp_path / "out", "float32")
     peer("chat", out)
     assert read(out, "answer.json") == [*b"OK", 254]

@@ -1,0 +1,86 @@
+"""Which backend runs a recipe's products, dense, grouped or block-sparse."""
+
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nybble.framework.names import look_up
+from nybble.framework.recipes import Quantizer, Recipe
+from nybble.pallas_kernels import backends
+from nybble.pallas_kernels.backends import Backend
+from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.gemm import blackwell, hopper
+from nybble.pallas_kernels.operand import Storage
+from nybble.pallas_kernels.quantize import kernel as quantizer_kernel
+from nybble.pallas_kernels.quantize import scale_tiles
+
+EXACT = {"hopper": "hopper_exact", "blackwell": "blackwell_exact", "reference_folded": "reference"}
+"""For each backend that keeps codes in 8 bits or 4 where it can, the one that multiplies them by their scales."""
+_NAMES = "hopper", "hopper_exact", "blackwell", "blackwell_exact", "reference", "reference_folded"
+_UNTRIED = ", never run on hardware: checked at first use"
+
+
+def storage(backend: str, quantizer: Quantizer, travels: bool = False) -> Storage:
+    return Storage(quantizer, backend in ("hopper", "reference_folded"), travels, native=backend == "blackwell")
+
+
+def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> Backend:
+    """Our kernels where there are some, and the reference elsewhere. With nothing to quantise, XLA's product."""
+    if recipe.products:
+        return _choose(f"recipe {recipe.name!r}", recipe, device, requested, {})
+    look_up("backend", requested, dict.fromkeys(("auto", *_NAMES)))
+    return Backend("xla", "cuBLAS" if device.compute_capability else "XLA")
+
+
+def choose_own_backend(
+    kind: str, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str, block: int = scale_tiles.ROWS
+) -> Backend:
+    """The same for a `kind` of product that cuBLAS does not have, so that even unquantised it is ours.
+
+    `block` is the side of a sparse weight's blocks.
+    """
+    if not recipe.products:
+        obstacles = {} if jnp.dtype(dtype).itemsize == 2 else dict.fromkeys(_NAMES[:4], "needs bfloat16 or float16")
+        return _choose(f"a {kind} {jnp.dtype(dtype)} product", recipe, device, requested, obstacles)
+    (_, w), (_, w_again), along_tokens = recipe.products
+    if any(each.format.per_row for each in (w, w_again, *along_tokens)):
+        raise ValueError(f"A {kind} product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
+    splits_tiles = block % scale_tiles.ROWS and any(storage("blackwell", each).is_tiled for each in recipe.quantizers)
+    obstacles = {"blackwell": f"scales sparse blocks of {scale_tiles.ROWS} only"} if splits_tiles else {}
+    return _choose(f"recipe {recipe.name!r}", recipe, device, requested, obstacles)
+
+
+def _choose(operation: str, recipe: Recipe, device: Device, requested: str, obstacles: dict[str, str]) -> Backend:
+    """On Hopper, every quantised recipe is meant to have a kernel, so one that has none is an error."""
+    candidates = [
+        Backend(name, _label(name, recipe), _obstacle(name, recipe, device) or obstacles.get(name)) for name in _NAMES
+    ]
+    automatic = ["hopper", "blackwell", "blackwell_exact", "reference"]
+    automatic = automatic[:1] if device.is_hopper and recipe.products else automatic
+    return backends.choose(f"{operation} on {device.kind}", requested, candidates, automatic)
+
+
+def _label(backend: str, recipe: Recipe) -> str:
+    storages = [storage(backend, quantizer) for quantizer in recipe.quantizers]
+    is_folded = any(each.is_folded for each in storages)
+    if backend.startswith("reference"):
+        return "reference, folded" if is_folded else "reference"
+    label = "folded" if is_folded else "exact emulation" if any(x.is_premultiplied for x in storages) else "native"
+    return label + _UNTRIED * backend.startswith("blackwell")
+
+
+def _obstacle(backend: str, recipe: Recipe, device: Device) -> str | None:
+    family = backend.partition("_")[0]
+    if family == "reference":
+        return None
+    gemm, is_there = {"hopper": (hopper, device.is_hopper), "blackwell": (blackwell, device.is_blackwell)}[family]
+    if not is_there:
+        return f"needs a {family.title()} GPU"
+    for product in recipe.products:
+        left, right = (storage(backend, quantizer) for quantizer in product)
+        if (
+            obstacle := quantizer_kernel.obstacle(left)
+            or quantizer_kernel.obstacle(right)
+            or gemm.obstacle(left, right)
+        ):
+            return obstacle
+    return None

@@ -1,0 +1,46 @@
+"""Products whose rows or depth fall into groups. `groups.py` explains the packed and aligned layouts."""
+
+import dataclasses
+
+import jax
+from jax.typing import DTypeLike
+
+from nybble.framework import floats
+from nybble.framework.activations import swiglu
+from nybble.pallas_kernels.gemm import with_row_scales
+from nybble.pallas_kernels.groups import Groups, take_rows
+from nybble.pallas_kernels.linear.grouped import kernel, reference
+from nybble.pallas_kernels.operand import Operand
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedGemm:
+    groups: Groups
+    in_kernel: bool
+    packed_operands: bool = False
+    """Whether the operands that have the groups' rows are packed. Only unquantised ones can be."""
+    packed_output: bool = False
+
+    def by_rows(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> jax.Array:
+        """Each group's rows of `a` times its own b[group].T, as [rows, width]. Spare rows come out as zeros."""
+        implementation = kernel if self.in_kernel else reference
+        packed = self.packed_operands, self.packed_output
+
+        def multiply(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
+            return implementation.by_rows(a, b, self.groups, packed, dtype)[:, :width]
+
+        if a.row_scales is not None and self.packed_output:
+            a = dataclasses.replace(a, row_scales=take_rows(a.row_scales, self.groups.places()))
+        return with_row_scales(multiply, a, b, dtype)
+
+    def with_swiglu(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
+        """The same for aligned rows, and its SwiGLU."""
+        if self.in_kernel and kernel.can_fuse_swiglu(a, width):
+            return kernel.with_swiglu(a, b, self.groups, dtype)
+        product = self.by_rows(a, b, width, dtype)
+        return product, swiglu(floats.as_stored(product))
+
+    def by_depth(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+        """a @ b.T over each group of the depth, as [groups, *shape]."""
+        implementation = kernel if self.in_kernel else reference
+        return implementation.by_depth(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]

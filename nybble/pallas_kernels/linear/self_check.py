@@ -1,0 +1,115 @@
+"""Kernels that no hardware has run try themselves against the reference, before anything relies on them."""
+
+import dataclasses
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.backends import KernelFault
+from nybble.pallas_kernels.groups import Groups, take_rows
+from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role
+from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
+from nybble.pallas_kernels.linear.sparse import SparseGemm
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
+from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.quantize.job import Grouping
+
+SHAPE = 4500, 1280, 2560
+"""Tokens, inputs and outputs: enough that rings wrap round, and that each multiprocessor takes several wide tiles."""
+_TOLERANCE = 2e-2
+"""A near tie that rounds the other way in FP4 stays well below this, and a scale out of place does not."""
+
+
+def before_first_use(passes: Quantization, sparse_block: int | None = None) -> None:
+    """Raises KernelFault if these are Blackwell kernels, and wrong. It may be called while tracing."""
+    if passes.backend.startswith("blackwell") and not devices.current().is_imaginary:
+        _check_once(type(passes)(passes.recipe, passes.backend), sparse_block, jax.default_device.value)
+
+
+@functools.cache
+def _check_once(passes: Quantization, sparse_block: int | None, device: Any) -> None:
+    def run() -> None:
+        with jax.default_device(device):
+            check(passes, sparse_block)
+
+    with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's trace and mesh.
+        pool.submit(run).result()
+
+
+def check(passes: Quantization, sparse_block: int | None = None) -> None:
+    products: Any
+    if isinstance(passes, GroupedPasses):
+        kind, products = "grouped", _grouped
+    elif sparse_block:
+        kind, products = "block-sparse", functools.partial(_sparse, block=sparse_block)
+    else:
+        kind, products = "dense", _dense
+    tokens, inputs, outputs = SHAPE
+    arrays = [
+        _uneven(seed, *shape) for seed, shape in enumerate([(tokens, inputs), (inputs, outputs), (tokens, outputs)])
+    ]
+    actual, expected = (
+        jax.device_get(jax.jit(functools.partial(products, each))(*arrays))
+        for each in (passes, dataclasses.replace(passes, backend="reference"))
+    )
+    for name, theirs in expected.items():
+        ours, theirs = np.asarray(actual[name], np.float64), np.asarray(theirs, np.float64)
+        if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) <= _TOLERANCE:
+            raise KernelFault(
+                f"Backend {passes.backend!r} failed its check on this {devices.current().kind}: its {kind} {name} in "
+                f"recipe {passes.recipe.name!r} differs from the reference by {error:.1e}. Please report this. Backend "
+                "'reference' gives the right results, slowly."
+            )
+
+
+def _uneven(seed: int, rows: int, columns: int) -> np.ndarray:
+    """Rows and columns differ in scale, so that one in another's place shows. A bounded format has room for them."""
+    random = np.random.default_rng(seed)
+    scales = np.exp2(random.uniform(-4, -1, (rows, 1)) + random.uniform(-4, -1, columns))
+    return (random.standard_normal((rows, columns)) * scales).astype(jnp.bfloat16)
+
+
+def _occasion() -> Occasion:
+    return Occasion(jnp.uint32(1), jnp.uint32(2))
+
+
+def _operands(passes: Quantization, *arrays: jax.Array) -> list[Any]:
+    return [passes.quantize(x, role, _occasion(), (True, True)) for x, role in zip(arrays, Role, strict=True)]
+
+
+def _dense(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
+    of_x, of_w, of_dy = _operands(passes, x, w, dy)
+    return {
+        "fprop": passes.multiply(of_x[0], of_w[1], dy.shape, x.dtype),  # type: ignore[arg-type]
+        "dgrad": passes.multiply(of_dy[0], of_w[0], x.shape, x.dtype),  # type: ignore[arg-type]
+        "wgrad": passes.multiply(of_x[1], of_dy[1], w.shape, jnp.float32),  # type: ignore[arg-type]
+    }
+
+
+def _grouped(passes: GroupedPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
+    groups, w = Groups(jnp.array([5, 0, len(x) - 30]), len(x)), jnp.stack([w, w[::-1], w[:, ::-1]])
+    of_w: Any = passes.quantize(w, Role.WEIGHT, _occasion(), (True, True))
+    y, of_x = passes.forward(x, of_w[1], groups, _occasion(), dy.shape[1], for_backward=True)
+    assert of_x is not None
+    dx, dw = passes.backward(dy, of_x, of_w[0], groups, _occasion(), x.shape[1])
+    fused = dataclasses.replace(passes, swiglu=True)
+    rows: Any = fused.quantize(x, Role.INPUT, _occasion(), (True, False), Grouping(groups, groups.sources()))[0]
+    kernels: Any = fused.quantize(w, Role.WEIGHT, _occasion(), (False, True))[1]
+    activation = fused.gemm(groups).with_swiglu(rows, kernels, dy.shape[1], x.dtype)[1]
+    return {"fprop": y, "dgrad": dx, "wgrad": dw, "SwiGLU": take_rows(activation, groups.places())}
+
+
+def _sparse(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array, block: int) -> dict[str, jax.Array]:
+    rows, columns = np.indices((w.shape[0] // block, w.shape[1] // block))
+    pattern = Pattern.of(jnp.asarray(((rows + columns) % 3 > 0) & (columns > 0)), block, 1)
+    gemm, (of_x, of_w, of_dy) = SparseGemm(passes.in_kernel), _operands(passes, x, w, dy)
+    return {
+        "fprop": gemm.by_weight(of_x[0], Weight.in_place(pattern, of_w[1]), len(x), x.dtype),
+        "dgrad": gemm.by_weight(of_dy[0], Weight.in_place(pattern.transposed(), of_w[0]), len(x), x.dtype),
+        "wgrad": gemm.kept_blocks(of_x[1], of_dy[1], pattern, jnp.float32),
+    }

@@ -1,0 +1,57 @@
+"""The products of a layer whose weight is block-sparse."""
+
+import dataclasses
+from types import ModuleType
+
+import jax
+from jax.typing import DTypeLike
+
+from nybble.framework.activations import swiglu
+from nybble.framework.padding import join_last_axes, split_last_axis
+from nybble.framework.recipes import Recipe
+from nybble.pallas_kernels.backends import Backend
+from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.gemm import with_row_scales
+from nybble.pallas_kernels.linear import backends
+from nybble.pallas_kernels.linear.sparse import kernel, reference
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
+from nybble.pallas_kernels.operand import Operand
+
+
+def choose_backend(recipe: Recipe, block: int, dtype: DTypeLike, device: Device, requested: str = "auto") -> Backend:
+    if run := next((run for run in recipe.blocks[:2] if block % run), None):
+        raise ValueError(
+            f"Recipe {recipe.name!r} scales {run} elements together, which sparse blocks of {block} split."
+        )
+    return backends.choose_own_backend("block-sparse", recipe, dtype, device, requested, block)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseGemm:
+    in_kernel: bool
+
+    def by_weight(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> jax.Array:
+        """a @ w, less any padding of its `rows`."""
+        return with_row_scales(
+            lambda a, _, dtype: self._implementation.by_weight(a, b, dtype)[:rows], a, b.operand, dtype
+        )
+
+    def with_swiglu(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+        """The same where each block is gates and then values, and its SwiGLU if the epilogue can compute that."""
+        if not self.in_kernel or a.row_scales is not None:
+            return self.by_weight(a, b, rows, dtype), None
+        product, activation = kernel.with_swiglu(a, b, dtype)
+        return product[:rows], activation[:rows]
+
+    def kept_blocks(self, a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
+        """Of a @ b.T, as [slots, block, width], with zeros in the spare ones."""
+        return self._implementation.kept_blocks(a, b, pattern, dtype)
+
+    @property
+    def _implementation(self) -> ModuleType:
+        return kernel if self.in_kernel else reference
+
+
+def swiglu_by_blocks(x: jax.Array, block: int) -> jax.Array:
+    """Along the last axis, each `block` of gates is followed by its values."""
+    return join_last_axes(swiglu(split_last_axis(x, 2 * block)))

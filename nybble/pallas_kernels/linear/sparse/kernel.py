@@ -1,0 +1,85 @@
+"""The block-sparse products on a GPU: the GEMM's main loop, under the schedules of `schedule.py`.
+
+Tokens are the 128 rows of a tile in fprop and dgrad, and its depth in wgrad. A tile is as wide as a block. Under a
+block of 128 bytes, the steps and the swizzle narrow to fit it, and the rings lengthen.
+
+Tiles of 128 x 128 load more than the L2 cache can deliver, and only their columns can grow. So where blocks are that
+size, Hopper computes the transposed product, with 256 tokens as the columns, and turns each tile back on its way out.
+In wgrad, it puts two blocks of one row side by side.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from nybble.framework.padding import pad_to_multiple
+from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.gemm import promotion
+from nybble.pallas_kernels.gemm.epilogue import Epilogue
+from nybble.pallas_kernels.gemm.kernel import fit, multiply
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
+from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
+from nybble.pallas_kernels.linear.sparse.schedule import KeptBlocks, SparseDepth
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.operand import Operand
+
+_RING_BYTES = 192 * 1024
+_MOST_STAGES = 16
+
+
+def by_weight(a: Operand, b: Weight, dtype: DTypeLike) -> jax.Array:
+    return _by_weight(a, b, Epilogue(), dtype)[0]
+
+
+def with_swiglu(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
+    return _by_weight(a, b, Epilogue(swiglu=True, interleaved=True), dtype)
+
+
+def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
+    if a.depth_first and pattern.block < TILE_ROWS:  # A tile's blocks can be loaded only one below another.
+        a = dataclasses.replace(a, data=a.data.T, depth_first=False)
+    a, b = _with_whole_steps(a), _with_whole_steps(b)
+    step = pattern.width if b.depth_first else mosaic.SWIZZLE_BYTES
+    tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.span == step)
+    if _can_widen(pattern) and pattern.capacity > devices.current().cores:
+        tiles = dataclasses.replace(tiles, panels=2)
+    schedule, places = KeptBlocks.plan(tiles, a.depth // tiles.step, pattern)
+    out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, tiles.columns), dtype)
+    (product,), across = multiply("kept_blocks", a, b, schedule, Epilogue(), out), tiles.columns // pattern.width
+    blocks = product.reshape(-1, pattern.block, across, pattern.width)
+    return blocks.at[places // across, :, places % across].get(mode="fill", fill_value=0)
+
+
+def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike) -> list[jax.Array]:
+    a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
+    transposed = _runs_transposed(a.rows, pattern, dtype)
+    tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.span is not None)
+    schedule = SparseDepth.plan(tiles, a.rows, b, promotion.span_of(a), transposed)
+    out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
+    operands = (b.operand, a) if transposed else (a, b.operand)
+    return multiply("sparse_depth", *operands, schedule, dataclasses.replace(epilogue, transposed=transposed), out)
+
+
+def _runs_transposed(tokens: int, pattern: Pattern, dtype: DTypeLike) -> bool:
+    fills_device = 2 * tokens // WIDE_COLUMNS * pattern.grid[1] > devices.current().cores
+    return _can_widen(pattern) and tokens % WIDE_COLUMNS == 0 and fills_device and jnp.dtype(dtype).itemsize == 2
+
+
+def _can_widen(pattern: Pattern) -> bool:
+    return devices.current().is_hopper and pattern.block == pattern.width == TILE_ROWS
+
+
+def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: bool) -> Tiles:
+    """With no clusters: blocks gain less from sharing a narrow load than they lose by waiting for each other."""
+    itemsize, step = a.data.dtype.itemsize, min(mosaic.swizzle_width(a.data.dtype), longest_step)
+    panel = min(columns, TILE_ROWS * itemsize)
+    stage_bytes = (TILE_ROWS + panel) * (step * itemsize + 4 * scales_in_every_stage)
+    stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
+    return fit(Tiles(panel, columns // panel, stages, step, lead=2), a)
+
+
+def _with_whole_steps(x: Operand) -> Operand:
+    """Its rows are whole blocks, and need no padding."""
+    return dataclasses.replace(x, data=pad_to_multiple(x.data, mosaic.ALIGNMENT, *[1] * x.depth_first))

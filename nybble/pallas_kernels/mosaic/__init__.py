@@ -1,0 +1,173 @@
+"""What all of our Mosaic GPU kernels share."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from nybble.pallas_kernels.mosaic import private_jax
+
+SWIZZLE_BYTES = 128
+WARPGROUP_ROWS = 64
+"""The rows of one `wgmma`, and so of every array that a warpgroup holds."""
+
+ALIGNMENT = 128
+"""Kernels take matrices whose sides are padded to multiples of this."""
+
+type Ref = Any
+
+MATRIX = plgpu.Layout.WGMMA
+PER_ROW = MATRIX.reduce(1)
+PER_COLUMN = MATRIX.reduce(0)
+
+# The registers of `MATRIX`, without its demand that neighbours in a row be neighbours in memory.
+_UNPAIRED = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
+)
+
+# Layouts are stated rather than inferred, and each kernel places its own barriers. Reductions along a row stay within a
+# warp, and need none of the shared memory.
+COMPILER_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+)
+
+
+def swizzle_width(dtype: DTypeLike) -> int:
+    return 8 * SWIZZLE_BYTES // jax.dtypes.itemsize_bits(dtype)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, depth: int | None = None) -> Any:
+    """Shared memory in the layout that TMA, `wgmma` and `ldmatrix` all read without bank conflicts.
+
+    A product's `depth` must be a multiple of the swizzle's width, so a shallow one narrows it.
+    """
+    width = math.gcd(shape[-1], swizzle_width(dtype), depth or shape[-1])
+    tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
+    swizzle = plgpu.SwizzleTransform(width * jax.dtypes.itemsize_bits(dtype) // 8)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class AnyRow:
+    """A `swizzled` buffer with rows of 128 bytes, which TMA can move to or from any row of an array.
+
+    Through the tiled view it reaches only every eighth row, and rounds others down in silence. But at this width the
+    tiles lie just where plain rows would, so it is given a second view. A narrower buffer has only the first.
+    """
+
+    views: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def allocate(shape: tuple[int, ...], dtype: DTypeLike) -> "AnyRow":
+        if shape[-1] < swizzle_width(dtype):
+            return AnyRow([swizzled(shape, dtype)], shape)
+        swizzle = plgpu.SwizzleTransform(SWIZZLE_BYTES)  # type: ignore[abstract]
+        return AnyRow(plgpu.RefUnion(swizzled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(swizzle,))), shape)
+
+    @property
+    def at(self) -> Any:
+        return next(iter(self.views)).at
+
+    @property
+    def for_tma(self) -> Ref:
+        return list(self.views)[-1]
+
+
+def along_rows(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, (0,)), MATRIX)
+
+
+def along_columns(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcast_in_dim(per_column, shape, (1,)), MATRIX)
+
+
+def scale_rows(x: jax.Array, factor: jax.Array | float) -> jax.Array:
+    """By one number, or by one for each row."""
+    return x * (along_rows(jnp.asarray(factor), x.shape) if jnp.ndim(factor) else factor)
+
+
+def load_scalar(source: Ref, *index: jax.Array | int) -> jax.Array:
+    """Inside a caller's `shard_map`, JAX 0.11 types a bare load as varying and any sum as not, which breaks loops."""
+    return source[index] + 0
+
+
+def load_rows(source: Ref) -> jax.Array:
+    """A vector with an entry for each row of a matrix in registers."""
+    return plgpu.load(source, layout=PER_ROW, optimized=False)
+
+
+def load_columns(source: Ref) -> jax.Array:
+    return plgpu.load(source, layout=PER_COLUMN, optimized=False)
+
+
+def load_tile(tile: Ref, transposed: bool) -> jax.Array:
+    """`ldmatrix` transposes 16-bit elements for free; wider ones are read one by one."""
+    source = tile.transpose((1, 0)) if transposed else tile
+    if transposed and tile.dtype.itemsize > 2:
+        return plgpu.layout_cast(plgpu.load(source, layout=_UNPAIRED, optimized=False), MATRIX)
+    return plgpu.load(source, layout=MATRIX)
+
+
+def split_columns(x: jax.Array, width: int) -> list[jax.Array]:
+    return [x[:, start : start + width] for start in range(0, x.shape[1], width)]
+
+
+def filled(value: float, shape: tuple[int, ...], layout: Any = MATRIX) -> jax.Array:
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
+def first_product(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
+    """`plgpu.wgmma` into a new accumulator, which then needs no zeroing."""
+    plgpu.wgmma(accumulator, left, right)
+    private_jax.overwrite_with_last_product()
+
+
+def without_delay(
+    function: Callable[[Any], Any], x: Any, counter: jax.Array, never: Callable[[Any], Any] = lambda x: x
+) -> Any:
+    """function(x), finished before what follows. ptxas moves arithmetic down past barriers, but not out of a branch.
+
+    `counter` is any number that is never negative, which ptxas cannot know. `never` only has to give the same type.
+    """
+    return lax.cond(lax.optimization_barrier(counter) >= 0, function, never, x)
+
+
+def stage(arrays_and_buffers: Iterable[tuple[jax.Array, Ref]], transposed: bool = False) -> None:
+    """Makes arrays ready for TMA to read, once earlier writes to global memory have left shared memory."""
+    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+    for x, staging in arrays_and_buffers:
+        if transposed:
+            staging.transpose((1, 0))[...] = plgpu.layout_cast(x, plgpu.Layout.WGMMA_TRANSPOSED)
+        else:
+            staging[...] = x
+    plgpu.commit_smem()
+
+
+def store(x: jax.Array, staging: Ref, destination: Ref, add: bool = False) -> None:
+    """Starts a write to global memory through `staging`."""
+    stage([(x, staging)])
+    plgpu.copy_smem_to_gmem(staging, destination, reduction_op="add" if add else None)
+
+
+def store_in_pieces(x: jax.Array, staging: Ref, out: Ref, rows: tuple[Any, ...]) -> None:
+    """As `store`, for a float32 `x` that may be wider than `staging`. `rows` indexes all axes of `out` but the last."""
+    width = staging.shape[-1]
+    for index, piece in enumerate(split_columns(x, width)):
+        store(piece.astype(staging.dtype), staging, out.at[*rows, pl.ds(index * width, width)])
+
+
+def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
+    coordinates = []
+    for size in reversed(shape):
+        index, coordinate = lax.div(index, size), lax.rem(index, size)
+        coordinates.append(coordinate)
+    return coordinates[::-1]

@@ -1,0 +1,150 @@
+"""The shape of our warp-specialised kernels: one producer warpgroup that loads, and two consumers that multiply."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
+
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic.ring import Ring
+
+CONSUMERS = 2
+TILE_ROWS = CONSUMERS * WARPGROUP_ROWS
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """The references that one warpgroup of a thread block works with, in the trees that `launch` was given."""
+
+    inputs: Any
+    outputs: Any
+    rings: Any
+    scratch: Any
+    warpgroup: jax.Array
+
+    @property
+    def rows(self) -> pl.Slice:
+        """A consumer's rows of the tile."""
+        return pl.ds(self.warpgroup * WARPGROUP_ROWS, WARPGROUP_ROWS)
+
+
+def launch(
+    name: str,
+    produce: Callable[[Block], None],
+    consume: Callable[[Block], None],
+    *,
+    inputs: Any,
+    out_types: Any,
+    rings: Any,
+    scratch: Any,
+    clusters: int,
+    cluster_size: int = 1,
+    approx_math: bool = False,
+) -> Any:
+    """Runs a persistent kernel, whose blocks find themselves on the axes "cluster" and "block"."""
+    flat_inputs, input_tree = jax.tree.flatten(inputs)
+    flat_out_types, output_tree = jax.tree.flatten(out_types)
+
+    def kernel(*refs: Ref, rings: Any, scratch: Any) -> None:
+        inputs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
+        outputs = jax.tree.unflatten(output_tree, refs[len(flat_inputs) :])
+        warpgroup = lax.axis_index("warpgroup")
+        block = Block(inputs, outputs, rings, scratch, warpgroup)
+        each_ring = jax.tree.leaves(rings, lambda node: isinstance(node, Ring))
+
+        def load() -> None:
+            produce(block)
+            for ring in each_ring:
+                ring.close()
+
+        @pl.when(warpgroup == CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(24, action="decrease")
+            # One warp is faster, as four take issue slots from the consumers. But `warp_map` refuses the arrays of a
+            # `shard_map` that tracks how they vary.
+            if any(jax.typeof(x).manual_axis_type.varying for x in flat_inputs):
+                load()
+            else:
+                plgpu.warp_map(lambda warp: pl.when(warp == 0)(load))
+
+        @pl.when(warpgroup < CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(240, action="increase")
+            for ring in each_ring:
+                ring.open()
+            consume(block)
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+    outputs = plgpu.kernel(
+        kernel,
+        out_type=flat_out_types,
+        scratch_types={"rings": rings, "scratch": scratch},
+        grid=(clusters,),
+        grid_names=("cluster",),
+        cluster=(cluster_size,),
+        cluster_names=("block",),
+        num_threads=CONSUMERS + 1,
+        thread_name="warpgroup",
+        kernel_name=f"nybble_{name}",
+        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, approx_math=approx_math),
+    )(*flat_inputs)
+    return jax.tree.unflatten(output_tree, outputs)
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """Keeps the consumers out of phase, so that one's products hide the other's arithmetic."""
+
+    barriers: Ref
+    warpgroup: jax.Array
+
+    @staticmethod
+    def allocate() -> Any:
+        return plgpu.Barrier(num_barriers=CONSUMERS)
+
+    def __enter__(self) -> None:
+        pl.when(self.warpgroup == 1)(lambda: plgpu.barrier_arrive(self.barriers.at[0]))
+
+    def __exit__(self, *_: object) -> None:
+        pl.when(self.warpgroup == 0)(lambda: plgpu.barrier_wait(self.barriers.at[0]))
+
+    def take(self) -> None:
+        plgpu.barrier_wait(self.barriers.at[self.warpgroup])
+
+    def give(self) -> None:
+        plgpu.barrier_arrive(self.barriers.at[1 - self.warpgroup])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Where the consumers put their rows of a tile together. They alternate between two slots, 0 and 1.
+
+    A consumer must be done with one slot before it shares the next. Then nobody writes a slot that is still being read.
+    """
+
+    tiles: Ref
+    shared: Ref
+
+    @classmethod
+    def allocate(cls, columns: int, dtype: DTypeLike) -> "Pool":
+        barriers = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=2)
+        return cls(mosaic.swizzled((2, TILE_ROWS, columns), dtype), barriers)
+
+    def spare(self, slot: jax.Array, rows: pl.Slice) -> Ref:
+        """A consumer's own part of the slot that it will share next, which is free for other uses until then."""
+        return self.tiles.at[slot, rows]
+
+    def share(self, slot: jax.Array, rows: pl.Slice, x: jax.Array) -> Ref:
+        """The whole tile, once both have written."""
+        self.tiles[slot, rows] = x
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.shared.at[slot])
+        plgpu.barrier_wait(self.shared.at[slot])
+        return self.tiles.at[slot]

@@ -1,0 +1,1 @@
+"""The `nybble` command and its subcommands."""

@@ -1,0 +1,105 @@
+"""`nybble bench`: our kernels and training step against their peers, on this machine's GPU."""
+
+import dataclasses
+import importlib.metadata
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import rich
+from rich.table import Table
+
+from nybble.pallas_kernels import devices
+from nybble.train.commands.bench.attention import measure_attention
+from nybble.train.commands.bench.grouped import measure_grouped
+from nybble.train.commands.bench.isolation import in_new_process
+from nybble.train.commands.bench.kernels import measure_kernels
+from nybble.train.commands.bench.result import Result
+from nybble.train.commands.bench.sparse import measure_sparse
+from nybble.train.commands.bench.steps import measure_steps
+from nybble.train.config import load_config
+from nybble.train.distributed.output import refuse_to_replace
+from nybble.train.errors import UserError
+
+
+def bench(
+    out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str] | None, rounds: int
+) -> None:
+    """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
+    refuse_to_replace(out, "a report of `nybble bench`", lambda head: head.startswith(b'{\n  "device": '))
+    device = in_new_process(devices.current)
+    if not (device.is_hopper or device.is_blackwell):
+        raise UserError(f"nybble bench needs a Hopper or Blackwell GPU, but JAX's default device is {device.kind}.")
+    if step_recipes is None:
+        step_recipes = ["mxfp8"] if device.is_hopper else ["mxfp8", "nvfp4"]
+    attention &= device.is_hopper  # Elsewhere it is cuDNN's.
+    steps = [
+        ("bench_dense", step_recipes),
+        ("bench_moe", list(dict.fromkeys(["bf16", *step_recipes])) if moe and step_recipes else []),
+        *(("bench_sparse", [recipe]) for recipe in step_recipes if sparse),
+    ]
+    configs = [
+        [load_config(preset, [f"precision.recipe={recipe}", "mesh.data=1"]) for recipe in recipes]
+        for preset, recipes in steps
+    ]
+    results: list[Result] = []
+    parts = {measure_kernels: kernels, measure_attention: attention, measure_grouped: moe, measure_sparse: sparse}
+    for measure, wanted in parts.items():
+        if wanted:
+            results = in_new_process(add_measures, measure, results, out, device.kind)
+    for of_one_model in filter(None, configs):
+        results += (_judged_on(device.kind, each) for each in measure_steps(of_one_model, rounds))
+        write_report(out, device.kind, results)
+    rich.print(tabulate(device.kind, results))
+
+
+def add_measures(
+    measure: Callable[[], Iterator[Result]], results: list[Result], out: Path, device: str
+) -> list[Result]:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leaves memory for PyTorch.
+    for result in measure():
+        results = [*results, _judged_on(device, result)]
+        write_report(out, device, results)
+    return results
+
+
+def _judged_on(device: str, result: Result) -> Result:
+    """The speed targets are Hopper's."""
+    return result if re.search(r"H\d00", device) else dataclasses.replace(result, target=None)
+
+
+def write_report(out: Path, device: str, results: list[Result]) -> None:
+    installed = {package.name: package.version for package in importlib.metadata.distributions()}
+    versions = {name: installed.get(name) for name in ("nybble", "jax", "torch")}
+    rows = [dataclasses.asdict(result) | {"ratio": result.ratio} for result in results]
+    out.parent.mkdir(parents=True, exist_ok=True)
+    out.write_text(json.dumps({"device": device, "versions": versions, "results": rows}, indent=2) + "\n")
+
+
+def tabulate(device: str, results: list[Result]) -> Table:
+    columns = ("Measure", "Error", "ms", "Rate", "Of limit", "Fastest peer", "Its ms", "Ratio", "Target")
+    table = Table(*columns, title=device, caption="A step's limit is the BF16 peak, so its share is the usual MFU.")
+    for result in results:
+        peer, ratio = result.fastest_peer, result.ratio
+        verdict = ""
+        if result.target is not None:
+            outcome = "not judged" if ratio is None else "met" if ratio >= result.target else "MISSED"
+            verdict = f"{result.target:.2f}x {outcome}"
+        if result.error_target is not None:
+            verdict = f"error {result.error_target:.0e} {'met' if result.error <= result.error_target else 'MISSED'}"
+        if result.peak_gib is not None:
+            verdict += f" ({' against '.join(f'{gib:.1f}' for gib in result.peak_gib.values())} GiB)"
+        table.add_row(
+            result.name,
+            f"{result.error:.1e}",
+            f"{result.milliseconds:.3f}",
+            f"{result.rate:,.0f} {result.unit}",
+            f"{result.rate / result.limit:.0%}" if result.limit else "",
+            peer or "needs PyTorch",
+            f"{result.peers[peer]:.3f}" if peer else "",
+            f"{ratio:.2f}x" if ratio else "",
+            verdict,
+        )
+    return table

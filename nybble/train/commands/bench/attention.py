@@ -1,0 +1,73 @@
+"""The Hopper attention kernels against cuDNN and FlexAttention: checked first, then timed in turns."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nybble.parallel.attention import attention
+from nybble.train.commands.bench import torch_peers
+from nybble.train.commands.bench.measuring import compare, compiled, normal, worst_error
+from nybble.train.commands.bench.result import Contender, Result, require
+
+LLAMA = (2, 8192, 32, 8, 128)
+"""Batch, length, heads, key-value heads and head size."""
+DOCUMENTS = (3000, 200, 1500, 92, 700, 2100, 600)
+_ERROR_OVER_CUDNN = 1.5
+_QUANTISED_ERROR = 5e-3  # Against the reference in the same precision.
+
+
+def measure_attention() -> Iterator[Result]:
+    yield from _measure("causal", LLAMA, targets=(1.0, 0.95))
+    yield from _measure("packed", LLAMA, DOCUMENTS, targets=(None, 1.4))
+    yield from _measure("causal, mxfp8", LLAMA, precision="mxfp8", backend="hopper_fp8", targets=(1.25, 1.10))
+    yield from _measure("causal, length 2k", (8, 2048, 32, 8, 128))
+    yield from _measure("causal, length 32k", (1, 32768, 32, 8, 128))
+    yield from _measure("causal, head size 64", (2, 8192, 32, 8, 64))
+
+
+def _measure(
+    case: str,
+    shape: tuple[int, ...],
+    documents: tuple[int, ...] | None = None,
+    precision: str = "bf16",
+    backend: str = "hopper",
+    targets: tuple[float | None, float | None] = (None, None),
+) -> list[Result]:
+    """The forward pass, and then both."""
+    batch, length, heads, kv_heads, size = shape
+    arrays = [normal(seed, batch, length, n, size) for seed, n in enumerate((heads, kv_heads, kv_heads, heads))]
+    ids = documents and jnp.asarray(np.tile(np.repeat(range(len(documents)), documents), (batch, 1)) + 1)
+
+    def contender(backend: str, both_passes: bool, dtype: Any = jnp.bfloat16) -> Contender:
+        def run(ids: jax.Array | None, *arrays: jax.Array) -> Any:
+            *qkv, dout = (x.astype(dtype) for x in arrays)
+            mode = "bf16" if backend == "cudnn" else precision
+            out, pull_back = jax.vjp(
+                functools.partial(attention, segment_ids=ids, precision=mode, backend=backend), *qkv
+            )
+            return (out, *pull_back(dout)) if both_passes else out
+
+        return compiled(run, ids, *arrays)
+
+    ours, cudnn = ([contender(name, both) for both in (False, True)] for name in (backend, "cudnn"))
+    exact: Any = contender("reference", True, jnp.float32).run()
+    errors, limits = jax.tree.map(worst_error, ours[1].run(), exact), [_QUANTISED_ERROR] * 4
+    if precision == "bf16":
+        theirs = jax.tree.map(worst_error, cudnn[1].run(), exact)
+        print(f"Attention, {case}, errors of out, dq, dk and dv: {np.round(errors, 5)}; cuDNN {np.round(theirs, 5)}")
+        limits = [_ERROR_OVER_CUDNN * error for error in theirs]
+    for error, limit in zip(errors, limits, strict=True):
+        require(f"Attention, {case}", error, limit)
+
+    results = []
+    forward_flops = 2 * batch * heads * size * sum(each**2 for each in documents or [length])
+    for both, target in zip((False, True), targets, strict=True):
+        name = f"Attention, {case}, {'both passes' if both else 'forward'}"
+        peers = torch_peers.attention(shape, documents, both) | ({} if documents else {"cuDNN from JAX": cudnn[both]})
+        error, flops = (max(errors), forward_flops * 7 // 2) if both else (errors[0], forward_flops)
+        results.append(compare(name, ours[both], peers, target, error, flops=flops, calls=10 if length < 2**15 else 2))
+    return results

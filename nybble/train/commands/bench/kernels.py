@@ -1,0 +1,102 @@
+"""A linear layer's kernels against their peers: checked first, then timed in turns."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nybble.framework.folding import POOL
+from nybble.framework.recipes import RECIPES
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.gemm import gemm
+from nybble.pallas_kernels.linear.backends import storage
+from nybble.pallas_kernels.operand import Operand, Storage
+from nybble.pallas_kernels.quantize import Request, quantize
+from nybble.parallel.matmul import matmul
+from nybble.train.commands.bench import torch_peers
+from nybble.train.commands.bench.measuring import both_passes, compare, compiled, normal, worst_error
+from nybble.train.commands.bench.result import Contender, Result, require
+
+M, K, N = 16384, 4096, 14336
+"""A batch of tokens through one projection of Llama-3-8B's MLP."""
+
+_FOLDED = Storage(RECIPES["mxfp8"].products[0][0], fold=True)
+
+
+def measure_kernels() -> Iterator[Result]:
+    if devices.current().is_blackwell:
+        yield _quantizer(storage("blackwell", _FOLDED.quantizer))
+        yield from (_linear(recipe, "blackwell") for recipe in ("mxfp8", "nvfp4", "quartet", "quartet2", "fp8"))
+        return
+    yield _quantizer(_FOLDED)
+    yield _gemm(pooled=False)
+    yield _gemm(pooled=True)
+    yield _long_gemm()
+    yield _linear("mxfp8", "hopper", target=1.35)
+    yield _linear("nvfp4", "hopper", target=0.80)
+    yield _linear("mxfp8", "hopper_exact")
+    yield from (_linear(recipe, "hopper") for recipe in ("fp8", "fp8_blockwise", "quartet", "quartet2"))
+
+
+def _quantizer(stored: Storage) -> Result:
+    def operands(stored: Storage, in_kernel: bool, x: jax.Array) -> list[Any]:
+        both: Any = quantize(x, Request(stored), Request(stored), in_kernel=in_kernel)
+        return [stored.unpack(each) for each in both]
+
+    name, x = "MXFP8 quantiser", normal(0, M, N)
+    ours = jax.jit(functools.partial(operands, stored, True))
+    # XLA tiles scales only on their way from another device.
+    reference = jax.jit(functools.partial(operands, dataclasses.replace(stored, travels=stored.is_tiled), False))
+    error = require(name, worst_error(ours(x), reference(x)), 0)
+    # Two bytes read and two written for each element: the traffic of a copy.
+    peers = {"XLA copy": compiled(jnp.negative, x), **torch_peers.copy(M, N)}
+    return compare(name, Contender(lambda: ours(x)), peers, 0.70, error, bytes=2 * x.nbytes, calls=30)
+
+
+def _gemm(pooled: bool) -> Result:
+    """With a scale of its own for every row, or with those of B shared as the quantiser pools them."""
+    name = "Scaled FP8 GEMM" + ", pooled bases" * pooled
+    a, b = (_with_random_scales(normal(seed, rows, K)) for seed, rows in enumerate((M, N)))
+    if pooled and b.span_scales is not None:
+        b = dataclasses.replace(b, span_scales=jnp.repeat(b.span_scales[:, ::POOL], POOL, 1))
+    ours = compiled(functools.partial(gemm, shape=(M, N), dtype=jnp.bfloat16, in_kernel=True), a, b)
+    error = require(name, worst_error(ours.run(), gemm(a, b, (M, N), jnp.float32, in_kernel=False)), 3e-3)
+    return compare(name, ours, torch_peers.fp8_gemm(M, K, N), 1.0, error, flops=2 * M * K * N, bits=8)
+
+
+def _long_gemm() -> Result:
+    """All-positive operands show the bias of an accumulator that is not promoted. Here the error is the measure."""
+    name, side, depth = "Scaled FP8 GEMM, positive, K = 65,536", 4096, 65536
+    a, b = (_with_random_scales(jnp.abs(normal(seed, side, depth))) for seed in range(2))
+    ours = compiled(functools.partial(gemm, shape=(side, side), dtype=jnp.float32, in_kernel=True), a, b)
+    error = worst_error(ours.run(), gemm(a, b, (side, side), jnp.float32, in_kernel=False))
+    peers = torch_peers.fp8_gemm(side, depth, side)
+    result = compare(name, ours, peers, None, error, flops=2 * side * depth * side, bits=8)
+    return dataclasses.replace(result, error_target=5e-3)
+
+
+def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
+    name = f"Linear, both passes, {recipe}" + (" exact" if backend == "hopper_exact" else "")
+    dy, arrays, key = normal(0, M, N), (normal(1, M, K), normal(2, K, N)), jax.random.key(3)
+
+    def product(backend: str, x: jax.Array, w: jax.Array, key: jax.Array) -> jax.Array:
+        return matmul(x, w, recipe, key, backend=backend)
+
+    ours, reference = (
+        both_passes(functools.partial(product, each), dy, arrays, key) for each in (backend, "reference")
+    )
+    # Quartet's scales rest on sums, and one that rounds the other way moves a whole block.
+    error = require(name, worst_error(ours.run(), reference.run()), 1e-2 if RECIPES[recipe].requantize else 3e-3)
+    peers = {"XLA BF16": both_passes(jnp.dot, dy, arrays), **torch_peers.linear(M, K, N)}
+    bits = jax.dtypes.itemsize_bits(storage(backend, RECIPES[recipe].quantizers[0]).dtype)
+    return compare(name, ours, peers, target, error, flops=6 * M * K * N, bits=bits)
+
+
+def _with_random_scales(x: jax.Array) -> Operand:
+    """The codes that the peer multiplies, under a scale per row and span."""
+    assert _FOLDED.span is not None
+    scales = jax.random.uniform(jax.random.key(len(x)), (-(-x.shape[1] // _FOLDED.span), len(x)))
+    return Operand(x.astype(_FOLDED.dtype), scales, span=_FOLDED.span)

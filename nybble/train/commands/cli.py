@@ -1,0 +1,217 @@
+"""The `nybble` command. Each subcommand imports what it needs, which takes seconds that `--help` should not."""
+
+import gc
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from nybble.train.distributed.output import survive_lost_output
+from nybble.train.errors import INTERRUPTED, UserError, outcome
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as quickstart.")]
+Source = Annotated[str, typer.Argument(metavar="RUN_DIR|MODEL", help="A run's folder, or a Hugging Face model.")]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Keys to override, such as run.steps=100.")
+]
+
+
+@app.callback()
+def _commands() -> None:
+    """Train language models in MXFP8 and NVFP4."""
+
+
+@app.command()
+def train(config: ConfigName, overrides: Overrides = None) -> None:
+    """Train a model. A second start resumes from the newest checkpoint."""
+    from nybble.train import trainer
+    from nybble.train.config.loading import load_config_and_origin
+    from nybble.train.distributed import job
+
+    survive_lost_output()
+    try:
+        with job.joined():
+            trainer.train(*load_config_and_origin(config, overrides or ()))
+    except KeyboardInterrupt:
+        print(INTERRUPTED, file=sys.stderr)
+        raise
+
+
+@app.command()
+def launch(
+    processes: Annotated[int, typer.Option("--processes", "-n", min=1, help="How many; they divide the GPUs.")],
+    config: ConfigName,
+    overrides: Overrides = None,
+    restarts: Annotated[int, typer.Option(min=0, help="How often to start again after a crash or a hang.")] = 3,
+) -> None:
+    """Train in several processes on this machine."""
+    from nybble.train.distributed.launch import launch
+
+    survive_lost_output()
+    command = [sys.executable, "-m", "nybble", "train", config, *(overrides or ())]
+    raise typer.Exit(launch(command, processes, restarts))
+
+
+@app.command()
+def prepare(
+    config: ConfigName,
+    overrides: Overrides = None,
+    show: Annotated[int, typer.Option(min=0, help="Print this many examples, with the learnt tokens marked.")] = 0,
+) -> None:
+    """Tokenise a config's data into the cache, as train otherwise does when it starts."""
+    from nybble.train import data
+    from nybble.train.config import load_config
+
+    settings = load_config(config, overrides or ()).data
+    for summary in data.prepare(settings):
+        print(summary)
+    for example in data.show(settings, show) if show else ():
+        print(example)
+
+
+@app.command("eval")
+def evaluate(
+    source: Source,
+    overrides: Overrides = None,
+) -> None:
+    """Give the loss and perplexity on data.valid, under any precision.recipe."""
+    from nybble.train.loop import evaluation
+
+    evaluation.evaluate(source, overrides or [])
+
+
+@app.command()
+def sample(
+    source: Source,
+    overrides: Overrides = None,
+    prompt: Annotated[str, typer.Option(help="The text to continue or, with --chat, the user's message.")] = "",
+    chat: Annotated[bool, typer.Option("--chat", help="Apply the chat template, and print the answer.")] = False,
+    system: Annotated[str | None, typer.Option(help="With --chat, a system message.")] = None,
+    tokens: Annotated[int, typer.Option(min=1, help="The most to add.")] = 200,
+    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
+    top_k: Annotated[int, typer.Option(min=1, help="How many of the likeliest to draw from.")] = 40,
+    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1)] = 0,
+) -> None:
+    """Generate text, on one device."""
+    from nybble.train import sampling
+
+    how = sampling.Sampling(tokens, temperature, top_k, seed)
+    if chat:
+        print(sampling.chat(source, overrides or [], prompt, system, how))
+    elif system is None:
+        print(sampling.sample(source, overrides or [], prompt, how))
+    else:
+        raise UserError("--system needs --chat")
+
+
+@app.command()
+def export(
+    run_dir: Annotated[str, typer.Argument(help="A run's folder.")],
+    out_dir: Annotated[Path, typer.Argument(help="A new or empty folder.")],
+    dtype: Annotated[Literal["float32", "bfloat16"], typer.Option(help="Of unquantised weights.")] = "float32",
+    quantize: Annotated[
+        Literal["nvfp4", "fp8"] | None, typer.Option(help="Pack the blocks' weights, as compressed-tensors does.")
+    ] = None,
+) -> None:
+    """Write a run's newest checkpoint and its tokenizer as a model that transformers loads."""
+    from nybble.train.commands.export import export
+    from nybble.train.storage.locations import parse_location
+
+    export(parse_location(run_dir), out_dir, dtype, quantize)
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a config file, for editors."""
+    from nybble.train.config.json_schema import render
+
+    print(render(), end="")
+
+
+@app.command()
+def compare(
+    sources: Annotated[
+        list[str], typer.Argument(metavar="CONFIG [KEY=VALUE]... | RUN_DIR...", help="What to train, or finished runs.")
+    ],
+    recipes: Annotated[
+        str | None, typer.Option(help="For a config, between commas.", show_default="bf16,mxfp8,nvfp4")
+    ] = None,
+    out: Annotated[Path, typer.Option(help="Where to write the page.")] = Path("compare.html"),
+) -> None:
+    """Train under several recipes, or read finished runs, and write one HTML page that compares them."""
+    from nybble.train.commands import compare
+
+    survive_lost_output()
+    compare.compare(sources, _listed(recipes), out)
+
+
+@app.command()
+def plan(
+    config: ConfigName,
+    gpus: Annotated[int, typer.Option(min=1, help="How many GPUs the job has.")],
+    overrides: Overrides = None,
+    gpu: Annotated[str, typer.Option(help="Their kind: h100 or h200.")] = "h100",
+    per_node: Annotated[int, typer.Option(min=1, help="How many share a node.")] = 8,
+    inside: Annotated[float, typer.Option(min=1, help="A GPU's GB/s each way within its node.")] = 450,
+    between: Annotated[float, typer.Option(min=0.1, help="A GPU's GB/s each way to other nodes.")] = 50,
+    search: Annotated[bool, typer.Option(help="Rank other layouts, or only estimate the config's own.")] = True,
+    top: Annotated[int, typer.Option(min=1, help="How many layouts to list.")] = 8,
+    compile: Annotated[bool, typer.Option(help="Check the first with the GPU compiler, which needs no GPU.")] = False,
+) -> None:
+    """Rank meshes, microbatches and remat policies by estimated step time. An override fixes its key."""
+    from nybble.train import planner
+    from nybble.train.planner.cluster import Cluster
+
+    cluster = Cluster.of(gpu, gpus, per_node, inside * 1e9, between * 1e9)
+    planner.plan(config, overrides or [], cluster, search, top, compile)
+
+
+@app.command()
+def bench(
+    out: Annotated[Path, typer.Option(help="Where to write the report as JSON.")] = Path("bench.json"),
+    kernels: Annotated[bool, typer.Option(help="Measure the linear layer's kernels.")] = True,
+    attention: Annotated[bool, typer.Option(help="Measure the attention kernels.")] = True,
+    moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and bench_moe beside bench_dense.")] = True,
+    sparse: Annotated[bool, typer.Option(help="Measure the block-sparse kernels, and bench_sparse.")] = True,
+    steps: Annotated[
+        str | None, typer.Option(help="Recipes for the training steps, between commas; '' for none.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How often the step and its peer alternate.")] = 2,
+) -> None:
+    """Check the kernels and the training step, then time them in turns with their peers."""
+    from nybble.train.commands import bench
+
+    bench.bench(out, kernels, attention, moe, sparse, _listed(steps), rounds)
+
+
+@app.command()
+def tune(
+    config: ConfigName,
+    overrides: Overrides = None,
+    out: Annotated[Path, typer.Option(help="The table to add to.")] = Path("tiles.json"),
+) -> None:
+    """Time the dense GEMM's tiles on a config's shapes, and write the fastest to a table."""
+    from nybble.train.commands.bench.tuning import tune
+    from nybble.train.config import load_config
+
+    tune(load_config(config, overrides or ()), out)
+
+
+def _listed(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
+
+
+def main() -> None:
+    """Run the command line, and report the user's own mistakes without a traceback."""
+    logging.basicConfig(format="%(message)s")  # Or absl would, in its own format, when Orbax first logs.
+    gc.set_threshold(100_000)  # Tracing makes millions of small objects, and collecting them takes a tenth of its time.
+    try:
+        app(prog_name="nybble")
+    except Exception as error:
+        status, message = outcome(error)
+        print(message, file=sys.stderr)
+        sys.exit(status)

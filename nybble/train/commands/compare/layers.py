@@ -1,0 +1,79 @@
+"""Which of a run's layers lose most to quantisation, and what would protect them."""
+
+import collections
+import dataclasses
+import io
+import math
+import statistics
+
+from ruamel.yaml import YAML
+
+from nybble.pallas_kernels.linear.dense import OPERANDS
+from nybble.train.commands.compare.runs import Run
+
+_PROTECTED_SHARE = 0.15
+"""About what NVIDIA's 12B run in NVFP4 kept in BF16."""
+_MXFP8_HELPS_BELOW_DB = 26
+"""Four bits give about 20 dB, and MXFP8 about 31."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    path: str
+    operands: dict[str, dict[str, float]]
+    """Each figure's mean over the run, where it was ever finite."""
+
+    @property
+    def snr_db(self) -> float:
+        """Of the mean relative noise of its operands."""
+        noises = [10 ** (-each["snr_db"] / 10) for each in self.operands.values() if "snr_db" in each]
+        return -10 * math.log10(statistics.fmean(noises)) if noises else math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Ranking:
+    run: Run
+    layers: list[Layer]
+    """The noisiest first."""
+
+    @classmethod
+    def of(cls, run: Run) -> "Ranking":
+        seen: dict[str, dict[str, dict[str, list[float]]]] = collections.defaultdict(dict)
+        for row in run.rows:
+            for path, operands in row.get("numerics", {}).items():
+                for operand, figures in operands.items():
+                    for name in (name for name, value in figures.items() if value is not None):
+                        seen[path].setdefault(operand, {}).setdefault(name, []).append(figures[name])
+        layers = [
+            Layer(path, {operand: _means(figures) for operand, figures in operands.items()})
+            for path, operands in seen.items()
+        ]
+        return cls(run, sorted(layers, key=lambda layer: layer.snr_db))
+
+    @property
+    def typical_db(self) -> dict[str, float]:
+        """For each operand, the median over the layers."""
+        columns = {name: [layer.operands.get(name, {}).get("snr_db") for layer in self.layers] for name in OPERANDS}
+        return {name: statistics.median([x for x in each if x is not None] or [0]) for name, each in columns.items()}
+
+    @property
+    def protected(self) -> list[Layer]:
+        return self.layers[: math.ceil(_PROTECTED_SHARE * len(self.layers))]
+
+    @property
+    def margin_db(self) -> float:
+        """How much noisier the worst layer is than the median one."""
+        return statistics.median(layer.snr_db for layer in self.layers) - self.layers[0].snr_db
+
+    @property
+    def overrides(self) -> str:
+        """As YAML: the run's own, and then the next wider recipe for the noisiest layers."""
+        wider = {layer.path: "mxfp8" if layer.snr_db < _MXFP8_HELPS_BELOW_DB else "bf16" for layer in self.protected}
+        own = self.run.config["precision"].get("overrides") or {}
+        text = io.StringIO()
+        YAML().dump({"precision": {"overrides": {key: own[key] for key in own if key not in wider} | wider}}, text)
+        return text.getvalue()
+
+
+def _means(figures: dict[str, list[float]]) -> dict[str, float]:
+    return {name: statistics.fmean(values) for name, values in figures.items()}

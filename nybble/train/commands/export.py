@@ -1,0 +1,118 @@
+"""`nybble export`: a run's newest checkpoint, as a folder that transformers loads."""
+
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from nybble.layers import Transformer
+from nybble.train.hugging_face import links
+from nybble.train.hugging_face.compressed import Compression, Scheme
+from nybble.train.hugging_face.destination import drafting
+from nybble.train.hugging_face.files import (
+    CONFIG,
+    FACTS,
+    GENERATION,
+    TOKENIZER,
+    read_json,
+    vocabulary,
+    write_json,
+    write_tensors,
+)
+from nybble.train.hugging_face.generation_config import with_tokens
+from nybble.train.hugging_face.model_config import config_of, vllm_differences
+from nybble.train.hugging_face.settings import Json, with_defaults
+from nybble.train.models.building import abstract_model
+from nybble.train.run.trained import Trained, open_run
+from nybble.train.storage.remote import Remote
+
+
+def export(run: Path | Remote, out: Path, dtype: str, scheme: Scheme | None = None) -> None:
+    with drafting(out) as draft:
+        trained = open_run(run)
+        notes = write_model(trained, draft, dtype, scheme)
+    print(f"Step {trained.step} of {run} is in {out}, as {read_json(out / CONFIG)['architectures'][0]}")
+    for note in notes:
+        print(note)
+
+
+def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | None = None) -> list[str]:
+    """Writes the configs, the tokenizer and the weights. Returns what the user should know about them."""
+    config, (parameters, buffers) = trained.config, trained.weights
+    source = {name: json.loads(content) for name, content in trained.source_files.items()}
+    vocab_size, facts = len(parameters["embedding"]), source.get(FACTS, {})
+    theirs = config_of(config, vocab_size, source.get(CONFIG))
+    # compressed-tensors unpacks NVFP4 to bfloat16, so a model that computed in another type would fail.
+    load_as = "bfloat16" if scheme == "nvfp4" else dtype
+    theirs |= dict.fromkeys([name for name in ("dtype", "torch_dtype") if name in theirs] or ["dtype"], load_as)
+    if facts.get("has_prediction_layers"):  # They were not trained, and the export does not hold them.
+        theirs |= {"num_nextn_predict_layers": 0} | {name: 0 for name in theirs if name == "num_mtp_layers"}
+    notes = [f"vLLM {difference}." for difference in vllm_differences(theirs)]
+
+    model, compression = abstract_model(config, vocab_size), None
+    if scheme is not None:
+        compression = Compression.of(model, scheme, config.precision.overrides)
+        theirs["quantization_config"] = compression.config(model, theirs)
+        if compression.unpacked:
+            notes.append(
+                f"These layers stay in {dtype}, since training kept them wider: {', '.join(compression.unpacked)}."
+            )
+        if compression.experts_scheme != scheme:
+            notes.append(
+                "Any other experts are in FP8, since transformers cannot read NVFP4 experts beside wider ones."
+            )
+
+    tokenizer = trained.tokenizer
+    tokenizer.save(folder)
+    ids = vocabulary(folder / TOKENIZER)
+    moved = {int(token): ids.get(spelling) for token, spelling in facts.get("spellings", {}).items()}
+    theirs, generation = with_tokens(
+        theirs,
+        source.get(GENERATION),
+        start=tokenizer.start_token,
+        stops=trained.stop_tokens,
+        pad=ids.get(tokenizer.special_tokens.get("pad_token", ""), tokenizer.end_token),
+        moved=moved,
+    )
+    _raise_tokenizer_limit(folder, with_defaults(theirs)["max_position_embeddings"], source.get(CONFIG))
+    write_json(folder / CONFIG, theirs)
+    write_json(folder / GENERATION, generation)
+    arrays = flatten_dict(parameters) | flatten_dict(buffers)
+    write_tensors(folder, _tensors(model, arrays, theirs, dtype, compression))
+    return notes
+
+
+def _raise_tokenizer_limit(folder: Path, length: int, source: Json | None) -> None:
+    """Where training lengthened the context, the tokenizer's old limit would still cut prompts short."""
+    settings = read_json(path := folder / "tokenizer_config.json")
+    is_longer = source is None or length > with_defaults(source)["max_position_embeddings"]
+    if is_longer and (settings.get("model_max_length") or length) < length:
+        write_json(path, settings | {"model_max_length": length})
+
+
+def _tensors(
+    model: Transformer,
+    arrays: Mapping[links.Path, np.ndarray],
+    config: Json,
+    dtype: str,
+    compression: Compression | None,
+) -> Iterator[tuple[str, np.ndarray]]:
+    """`arrays` are the model's by their paths, and `config` is its `config.json`."""
+
+    def read(path: links.Path) -> np.ndarray:
+        array, layer = np.asarray(arrays[path]), path[:-1]
+        # Under 2:4 the stored kernel is dense. Pruned blocks are zero already.
+        return array * arrays[*layer, "mask"] if arrays.get((*layer, "is_sparse")) else array
+
+    for path, link in links.links(model, config).items():
+        if compression and path in compression.formats:
+            yield from compression.tensors(path, link, read)
+            continue
+        array = read(path).astype(np.float32 if links.is_router_bias(path) else jnp.dtype(dtype))
+        for expert, matrix in enumerate(array if link.is_stacked else [array]):
+            yield from link.split(matrix, expert)
+    for name, shape in links.placeholders(model, config).items():
+        yield name, np.zeros(shape, np.float32)

@@ -1,0 +1,1 @@
+"""Jobs of several processes: joining, agreeing, signals and failures."""

@@ -1,0 +1,119 @@
+"""Joins this process to its job, and ends the whole job when any process fails."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+import jax
+
+from nybble.pallas_kernels.mosaic.private_jax import bind_cpu_collectives, coordination_client
+from nybble.train.distributed import cluster, launch, output, processes
+from nybble.train.distributed.watchdog import whereabouts
+from nybble.train.errors import CRASHED, REFUSED, outcome
+
+_OUTCOME = "nybble/outcome"
+_GRACE_SECONDS = 3
+
+
+@contextlib.contextmanager
+def joined() -> Iterator[None]:
+    """Run the block as one process of the job that the environment describes, if it describes one.
+
+    In a job only process 0 prints. An exception in the block is printed there, and every process exits.
+    """
+    launch.stop_with_launcher()
+    if (membership := cluster.detect()) is None:
+        yield
+        return
+    if membership.process_id:
+        _silence()
+    _connect(membership)
+    ending = _Ending(membership.process_id)
+    signal.signal(signal.SIGINT, _interrupt_once)
+    try:
+        yield
+        processes.wait_for_all()
+    except BaseException as error:
+        ending.fail(error)
+    ending.succeed()
+
+
+def _connect(membership: cluster.Membership) -> None:
+    # The service would swallow SIGTERM, which the training loop obeys.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.distributed.initialize(**dataclasses.asdict(membership))
+    if membership.coordinator_bind_address:
+        bind_cpu_collectives(cluster.LOOPBACK)
+
+
+def _interrupt_once(*_: object) -> NoReturn:
+    """Ctrl-C arrives twice, from the terminal and from the launcher, and the second would cut the cleanup short."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
+
+
+def _silence() -> None:
+    """Our output and warnings would repeat process 0's. Those of other libraries may be about this machine."""
+    logging.getLogger("nybble").setLevel(logging.ERROR)
+    output.discard(sys.stdout)
+
+
+class _Ending:
+    """The first process to fail leaves its message with the coordinator, where a thread of each process awaits it.
+
+    That thread ends its process, whose main thread may be stuck in a collective that will never finish.
+    """
+
+    def __init__(self, process_id: int) -> None:
+        self._process_id = process_id
+        self._client = coordination_client()
+        self._unwound = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="outcome", daemon=True)
+        self._watcher.start()
+
+    def succeed(self) -> None:
+        """Call it once every process has finished."""
+        self._report(0, "")
+        self._watcher.join()
+
+    def fail(self, error: BaseException) -> None:
+        """Does not return."""
+        self._unwound.set()
+        status, message = outcome(error)
+        is_fault = status in (REFUSED, CRASHED)
+        self._report(status, message + (f" (in process {self._process_id})" if self._process_id and is_fault else ""))
+        self._watcher.join()
+
+    def _report(self, status: int, message: str) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another was first, or the coordinator has gone.
+            self._client.key_value_set(_OUTCOME, json.dumps([status, message]))
+
+    def _watch(self) -> None:
+        try:
+            status, message = json.loads(self._client.blocking_key_value_get(_OUTCOME, processes.FOREVER_MS))
+        except jax.errors.JaxRuntimeError as error:
+            message = f"error: process {self._process_id} lost the coordinator: {error}\n{whereabouts()}"
+            print(message, file=sys.stderr, flush=True)
+            os._exit(CRASHED)
+        if status == 0:
+            return
+        # A fault that all processes meet should let each close its files, though another got there sooner.
+        self._unwound.wait(_GRACE_SECONDS)
+        try:
+            if self._process_id == 0:
+                print(message, file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            # A launcher ends the rest once one exits, so none may before the message is out.
+            self._client.wait_at_barrier(_OUTCOME, 2 * _GRACE_SECONDS * 1000)
+            if self._process_id == 0:
+                time.sleep(0.5)  # The coordinator goes last, or the others would abort on losing it.
+        finally:
+            os._exit(status)  # An orderly exit would wait for the stuck threads.

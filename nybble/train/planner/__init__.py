@@ -1,0 +1,61 @@
+"""`nybble plan`: which mesh to run a config on, worked out with no GPU."""
+
+import contextlib
+import itertools
+import shlex
+from collections.abc import Sequence
+
+import rich
+from rich.table import Table
+
+from nybble.train.config import Config, load_config
+from nybble.train.errors import UserError
+from nybble.train.models.building import flops_per_token
+from nybble.train.planner.cluster import Cluster
+from nybble.train.planner.offline import compile_step
+from nybble.train.planner.search import Layout, Search
+
+WITHOUT_DATA = "data.train=builtin:random", "data.valid=null"
+
+
+def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, top: int, compile: bool) -> None:
+    config = load_config(name, [*WITHOUT_DATA, *overrides])
+    options = Search(config, cluster, fixed={each.partition("=")[0] for each in overrides})
+    rows = {str(rank): each for rank, each in enumerate(itertools.islice(options.ranked() if search else [], top), 1)}
+    # Without another layout, the reason why the config's own will not do is the best help there is.
+    with contextlib.suppress(UserError) if rows else contextlib.nullcontext():
+        rows["config"] = options.own()
+
+    flops = flops_per_token(options.model, config.data.seq_len) * config.data.batch_size * config.data.seq_len
+    rich.print(_tabulate(rows, options, cluster, flops))
+    first = next(iter(rows.values()))
+    if search and not options.fits(first):
+        raise UserError(
+            f"No layout fits {cluster.count} × {cluster.gpu.kind}. Try more GPUs, or mesh.offload_optimizer=true."
+        )
+    chosen = [*overrides, *(_changes(config, first) if search else [])]
+    # JAX takes three quarters of a GPU's memory unless it is told otherwise.
+    more_memory = "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 " * (first.estimate.bytes > 0.7 * cluster.gpu.memory)
+    print(more_memory + shlex.join(["nybble", "train", name, *chosen]))
+    if compile:
+        print("Compiling, which takes minutes for a large model.", flush=True)
+        print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), options.model.vocab_size, cluster))
+
+
+def _changes(config: Config, layout: Layout) -> list[str]:
+    own = {f"{name}.{key}": value for name, section in config for key, value in section}
+    changed = {key: value for key, value in layout.settings.items() if value != own[key]}
+    return [f"{key}={'null' if value is None else value}" for key, value in changed.items()]
+
+
+def _tabulate(rows: dict[str, Layout], options: Search, cluster: Cluster, flops: int) -> Table:
+    title = f"Estimates for {cluster.count} × {cluster.gpu.kind}"
+    table = Table("", "Mesh", "Microbatches", "Remat", "Step, s", "TFLOP/s", "GB", title=title, box=None)
+    for label, layout in rows.items():
+        (seconds, bytes), axes = layout.estimate, [f"{name} {size}" for name, size in layout.sizes.items() if size > 1]
+        if layout.schedule.stages > 1:
+            axes.append(layout.settings["mesh.schedule"])
+        memory = f"{bytes / 1e9:.1f}" + ("" if options.fits(layout) else ", too much")
+        numbers = f"{seconds:.3g}", f"{flops / seconds / cluster.count / 1e12:.0f}", memory
+        table.add_row(label, ", ".join(axes) or "one GPU", str(layout.schedule.microbatches), layout.remat, *numbers)
+    return table

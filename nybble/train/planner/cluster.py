@@ -1,0 +1,100 @@
+"""The machines that a plan is for: what a GPU sustains, and what a collective takes."""
+
+import dataclasses
+import math
+
+from nybble.framework.names import look_up
+from nybble.parallel.axis import Axis
+from nybble.parallel.mesh import Axes
+from nybble.train.errors import UserError
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """Rates are those of our kernels on an H100, and not the datasheet's."""
+
+    kind: str
+    memory: int
+    bandwidth: float
+    """Bytes a second, in a kernel that does little else."""
+    fp8: float = 1320e12
+    """With one scale for a tensor, or with MX scales that neighbouring rows share."""
+    blockwise_fp8: float = 950e12
+    """With float32 scales that are applied after every 128 elements."""
+    grouped_fp8: float = 1090e12
+    bf16: float = 720e12
+    grouped_bf16: float = 585e12
+    attention: float = 545e12
+    major: int = 9
+    """Its compute capability."""
+    cores: int = 132
+
+
+GPUS = {
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 80 * 10**9, 2.64e12),
+    "h200": Gpu("NVIDIA H200", 141 * 10**9, 2.64e12 * 4.8 / 3.35),  # The same cores, on faster memory.
+}
+HOST_BANDWIDTH = 50e9
+"""Bytes a second each way over PCIe. Like the next two, it is assumed."""
+_LINK_EFFICIENCY = 0.8
+_HOP_SECONDS = 5e-6
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """The devices of one axis. Times are for an array of so many bytes once gathered, or before it is summed."""
+
+    size: int
+    in_node: int
+    """How many of them share a node."""
+    inside: float
+    between: float
+
+    @property
+    def latency(self) -> float:
+        return _HOP_SECONDS * (self.size - 1)
+
+    def gather(self, bytes: float) -> float:
+        """Also a reduce-scatter. The devices of a node pool their links to other nodes."""
+        rate = self.inside if self.in_node == self.size else min(self.inside, self.in_node * self.between)
+        return bytes * (self.size - 1) / self.size / rate
+
+    def exchange(self, bytes: float) -> float:
+        """Each device sends every other an equal part of its `bytes`."""
+        return bytes / self.size * max((self.in_node - 1) / self.inside, (self.size - self.in_node) / self.between)
+
+    @property
+    def nodes(self) -> int:
+        return self.size // self.in_node
+
+    def ragged_exchange(self, bytes: float) -> float:
+        """XLA does this within a node only, having first gathered the whole buffers of the other nodes."""
+        return bytes * ((self.nodes - 1) / self.between + (self.in_node - 1) / self.in_node / self.inside)
+
+    def ppermute(self, bytes: float) -> float:
+        return 0 if self.size == 1 else bytes / (self.inside if self.in_node == self.size else self.between)
+
+
+@dataclasses.dataclass(frozen=True)
+class Cluster:
+    gpu: Gpu
+    count: int
+    per_node: int = 8
+    inside: float = 450e9
+    between: float = 50e9
+
+    @classmethod
+    def of(cls, name: str, count: int, per_node: int, inside: float, between: float) -> "Cluster":
+        try:
+            return cls(look_up("GPU", name.lower(), GPUS), count, per_node, inside, between)
+        except ValueError as error:
+            raise UserError(str(error)) from error
+
+    def link(self, axes: Axes, axis: Axis) -> Link:
+        """The mesh's last axes are the ones inside a node."""
+        room, in_node = min(self.per_node, self.count), 1
+        for part in reversed(axes.all.parts):
+            fits = math.gcd(room, part[1])
+            in_node *= fits if part in axis.parts else 1
+            room = room // fits if fits == part[1] else 1
+        return Link(axis.size, in_node, _LINK_EFFICIENCY * self.inside, _LINK_EFFICIENCY * self.between)

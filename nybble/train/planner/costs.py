@@ -1,0 +1,212 @@
+"""What a block, or the embedding and the head, cost one device of a mesh. The layers' own splits say who does what."""
+
+import dataclasses
+import math
+import operator
+from typing import NamedTuple
+
+from nybble.framework.formats import Format
+from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.straight_through import clipping_format
+from nybble.layers import Block, MoE, Transformer
+from nybble.layers.linear import Linear, Projection
+from nybble.layers.sharding import block_splits
+from nybble.pallas_kernels.operand import Storage
+from nybble.parallel.axis import Axis
+from nybble.parallel.exchange import HEADROOM
+from nybble.parallel.mesh import Axes
+from nybble.parallel.weights import Split
+from nybble.train.config import Config
+from nybble.train.planner.cluster import Cluster, Link
+
+_ELEMENTWISE_PASSES = 1, 2
+"""How often norms, activations and sums read or write a product's inputs and outputs, forward and backward."""
+
+
+class Cost(NamedTuple):
+    """The parts of a model add up, field by field. A token is one of those that a device holds between products."""
+
+    products: float = 0
+    """Seconds a token, forward. This is what the `matmuls` policy does not repeat."""
+    forward: float = 0
+    """Seconds a token besides, with communication that nothing hides."""
+    backward: float = 0
+    fetching: float = 0
+    """Seconds a microbatch to gather the weights once."""
+    reducing: float = 0
+    """Seconds a microbatch to scatter their gradients."""
+    latency: float = 0
+    """Seconds a pass for starting the activations' collectives."""
+    summing: float = 0
+    """Seconds a step to sum the gradients over replicas."""
+    quantizing: float = 0
+    """Seconds a step for the passes over the weights that their recipe adds."""
+    kept: float = 0
+    """Bytes a token that the backward pass needs."""
+    outputs: float = 0
+    """Those that the `matmuls` policy keeps."""
+    scratch: float = 0
+    """Bytes a token that come and go within the backward pass."""
+    stored: float = 0
+    """Parameters."""
+    operands: float = 0
+    """Bytes of one orientation of those, as the products take them."""
+    gathered: float = 0
+    """Bytes of the same once gathered."""
+    unreduced: float = 0
+    """Bytes of their float32 gradients before those are scattered."""
+
+    def __add__(self, other: "Cost") -> "Cost":  # type: ignore[override]
+        return Cost(*map(operator.add, self, other))
+
+    def times(self, count: float) -> "Cost":
+        return Cost(*(count * each for each in self))
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    config: Config
+    cluster: Cluster
+    axes: Axes
+    _links: dict[Axis, Link] = dataclasses.field(default_factory=dict)
+
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.config.model.dtype == "float32" else 2
+
+    def link(self, axis: Axis) -> Link:
+        return self._links.get(axis) or self._links.setdefault(axis, self.cluster.link(self.axes, axis))
+
+    def of_block(self, block: Block) -> Cost:
+        cost = self._attention(block) + Cost(kept=2 * self.itemsize * self.config.model.width)
+        for layer, split in block_splits(block, self.axes):
+            cost += self._projection(block, layer, split)
+        return cost + self._routing(block.mlp) if isinstance(block.mlp, MoE) else cost
+
+    def of_ends(self, model: Transformer) -> Cost:
+        (vocabulary, width), split = model.embedding.shape, Split.by_columns(self.axes)
+        recipe = get_recipe("bf16") if model.head is None else model.head.recipe
+        cost, logits = self._dense(width, vocabulary, recipe, split), self.itemsize * vocabulary
+        cost = cost._replace(kept=logits, outputs=logits, scratch=logits)
+        return cost if model.head is None else cost + Cost(stored=cost.stored, summing=cost.summing)
+
+    def _projection(self, block: Block, layer: Projection, split: Split) -> Cost:
+        shape = layer.kernel.shape
+        k, n = shape[layer.is_stacked], math.prod(shape[1 + layer.is_stacked :])
+        if not layer.is_stacked:
+            cost = self._dense(k, n, layer.recipe, split)
+            for_swiglu = n if layer.recipe.narrow_slopes and type(layer) is Linear else cost.outputs
+            return cost._replace(kept=cost.kept + for_swiglu * (len(shape) > 2))
+        assert isinstance(block.mlp, MoE)
+        top_k, link = block.mlp.rules.top_k, self.link(self.axes.expert + self.axes.expert_tensor)
+        sent = top_k * self.axes.expert_tensor.size * self.config.model.width
+        cost = self._product(k, n, layer.recipe, top_k, is_grouped=True)
+        # Of the two projections, one takes rows from the wire and the other puts them on it.
+        is_up, wire = layer is block.mlp.up, _wire_bytes(layer.recipe) or self.itemsize
+        room = self.itemsize * (HEADROOM if link.size > 1 else 1)
+        return self._weights(shape[0] // split.experts.size * k * n, layer.recipe, split) + Cost(
+            forward=cost.products + cost.forward + link.ragged_exchange(sent * (wire if is_up else self.itemsize)),
+            backward=cost.backward + link.ragged_exchange(sent * (wire + self.itemsize * is_up)),
+            latency=link.latency,
+            kept=room * top_k * n * is_up,
+            outputs=room * top_k * n * is_up,
+            scratch=room * (sent + top_k * (n if is_up else k)) + self.itemsize * sent * link.nodes * (link.size > 1),
+        )
+
+    def _dense(self, k: int, n: int, recipe: Recipe, split: Split) -> Cost:
+        """Under a tensor axis, operands are gathered on one side of the product and sums scattered on the other."""
+        link, wire = self.link(split.inputs + split.outputs), _wire_bytes(recipe) or self.itemsize
+        side = k if split.outputs else n
+        gathering, scattering = (link.gather(link.size * side * size) for size in (wire, self.itemsize))
+        trading = link.exchange(side * self.itemsize) * bool(recipe.products)
+        # Unquantised, dy is gathered once for both gradients.
+        backward = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.products))
+        return (
+            self._product(k, n, recipe, 1, is_grouped=False)
+            + self._weights(k * n, recipe, split)
+            + Cost(
+                products=scattering * bool(split.inputs),
+                forward=gathering * bool(split.outputs),
+                backward=backward + trading,
+                latency=link.latency,
+                kept=k * ((_operand_bytes(recipe) or self.itemsize) + self.itemsize * bool(clipping_format(recipe, 0))),
+                outputs=n * self.itemsize,
+                scratch=(n + k + (link.size - 1) * side) * self.itemsize / 2,
+            )
+        )
+
+    def _product(self, k: int, n: int, recipe: Recipe, rows: int, is_grouped: bool) -> Cost:
+        gpu, operand = self.cluster.gpu, _operand_bytes(recipe)
+        if operand != 1:
+            rate = gpu.grouped_bf16 if is_grouped else gpu.bf16
+        elif (format := recipe.products[0][0].format).block and not format.is_microscaled:
+            rate = gpu.blockwise_fp8
+        else:
+            rate = gpu.grouped_fp8 if is_grouped else gpu.fp8
+        seconds, one_pass = 2 * rows * k * n / rate, rows * self.itemsize / gpu.bandwidth
+        quantizing = rows * (self.itemsize + 2 * operand) / gpu.bandwidth if operand else 0
+        forward, backward = (count * (k + n) * one_pass for count in _ELEMENTWISE_PASSES)
+        of_x, _, of_dy = (quantizing + count * one_pass for count in _extra_passes(recipe))
+        return Cost(seconds, forward + k * of_x, 2 * seconds + backward + n * of_dy)
+
+    def _weights(self, size: int, recipe: Recipe, split: Split) -> Cost:
+        used, link = size / (split.inputs + split.outputs).size, self.link(split.storage)
+        stored, operand = used / link.size, _operand_bytes(recipe) or self.itemsize
+        replicas = self.link(self.axes.tokens - sum(split.sides, split.experts))
+        return Cost(
+            fetching=link.gather(used * (_wire_bytes(recipe) or self.itemsize)) + link.latency,
+            reducing=link.gather(4 * used) + link.latency,
+            summing=2 * replicas.gather(4 * stored),
+            quantizing=_extra_passes(recipe)[1] * stored * self.itemsize / self.cluster.gpu.bandwidth,
+            stored=stored,
+            operands=stored * operand,
+            gathered=used * operand * (link.size > 1),
+            unreduced=used * 4 * (link.size > 1),
+        )
+
+    def _attention(self, block: Block) -> Cost:
+        attention, length, link = block.attention, self.config.data.seq_len, self.link(self.axes.context)
+        window, size = min(attention.options.window or length, length), sum(attention.sizes)
+        seconds = 2 * (window - window**2 / (2 * length)) * attention.heads * size / self.cluster.gpu.attention
+        queries, keys = (self.itemsize * heads * size for heads in (attention.heads, attention.kv_heads))
+        if self.axes.ring:  # A hop hides behind the one before. The keys' gradients go round too, in float32.
+            hops = (link.size - 1) * link.ppermute(keys)
+            merging = (link.size - 1) * 6 * queries / self.cluster.gpu.bandwidth
+            forward, backward = max(seconds, hops) + merging, max(2.5 * seconds, 3 * hops) + merging
+        else:
+            forward, backward = (each * seconds + link.exchange(queries + keys) for each in (1, 2.5))
+        kept = (queries + keys) * (1.5 if self.config.model.qk_norm else 1)
+        return Cost(0, forward, backward, latency=link.latency, kept=kept, scratch=queries + keys)
+
+    def _routing(self, moe: MoE) -> Cost:
+        kept = self.itemsize * self.config.model.width + 16 * moe.rules.experts
+        if self.config.model.scan or self.axes.pipeline:  # A loop keeps more than XLA would choose to.
+            kept *= 2
+        return Cost(kept=kept, outputs=4 * moe.rules.experts, stored=moe.router.size)
+
+
+def _operand_bytes(recipe: Recipe) -> int:
+    """0 if nothing is quantised."""
+    return 0 if not recipe.products else 2 if Storage(recipe.products[0][0], fold=True).is_premultiplied else 1
+
+
+def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
+    """How often x, w and dy are read or written, besides by the quantiser's one pass over each."""
+
+    def for_scales(format: Format) -> int:
+        """A tensor's scale takes one pass to measure. Scales per row add three, to make and read a scaled copy."""
+        return (format.has_tensor_scale and format.bound is None) + 3 * format.per_row
+
+    if not recipe.products:
+        return 0, 0, 0
+    (x, w), (dy, _), _ = recipe.products
+    # A basis takes two passes forward and three back. A rounded copy takes a read, a write and a second read.
+    of_operands = 5 * bool(recipe.basis) + 3 * recipe.requantize
+    return for_scales(x.format) + of_operands, for_scales(w.format) + of_operands, for_scales(dy.format)
+
+
+def _wire_bytes(recipe: Recipe) -> float:
+    if not recipe.products:
+        return 0
+    storage = Storage(recipe.products[0][0], fold=True, travels=True)
+    return storage.format.element.bits / 8 + (4 / storage.span if storage.span else 0)

@@ -1,0 +1,113 @@
+"""What a checkpoint says of the run that saved it: its settings, its data, its tokenizer and its pretrained model.
+
+Resuming, `eval`, `sample` and `export` all go by this, and never by the files beside the checkpoints, which a user may
+edit or lose.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from nybble.train.checkpoints import Checkpoints, Damaged
+from nybble.train.config import Config
+from nybble.train.config.keys import flatten
+from nybble.train.config.loading import config_from_settings
+from nybble.train.data import Data
+from nybble.train.distributed import processes
+from nybble.train.errors import UserError
+from nybble.train.hugging_face.files import Tensors, source_files
+from nybble.train.run import run_storage
+from nybble.train.storage.remote import Remote
+
+_TOKENIZER, _SOURCE = "tokenizer/", "source/"
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """The pretrained model that a run started from."""
+
+    name: str
+    sha256: str
+    """Of some of its weights, by which the model is recognised under another name."""
+    files: dict[str, bytes]
+    """Its configs, as `source_files` gives them."""
+
+    @classmethod
+    def fetch(cls, name: str) -> Self:
+        tensors, digest = Tensors(name), hashlib.sha256()
+        for tensor in sorted(tensors.shards):
+            if tensor.startswith(("model.layers.0.", "model.norm.")) and ".experts." not in tensor:
+                digest.update(tensors.read(tensor).tobytes())
+        return cls(name, digest.hexdigest(), source_files(name))
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedRun:
+    location: Path | Remote
+    step: int
+    description: dict[str, Any]
+    """As `describe` gave it."""
+    files: dict[str, bytes]
+
+    @classmethod
+    def read(cls, location: Path | Remote, checkpoints: Checkpoints, step: int) -> Self:
+        return cls(location, step, checkpoints.description(step), checkpoints.files(step))
+
+    @classmethod
+    def newest(cls, location: Path | Remote) -> Self | None:
+        """From the newest checkpoint whose record and files are sound. It reads no array and changes nothing."""
+        with contextlib.closing(run_storage.read_checkpoints(location)) as checkpoints:
+            for step in reversed(processes.gather(checkpoints.steps())[0]):
+                with contextlib.suppress(Damaged):  # Resuming meets the damage again, and reports it.
+                    return cls.read(location, checkpoints, step)
+        return None
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The config's values by dotted key. Keys that came with a later version are absent."""
+        return self.description["config"]
+
+    def config(self, overrides: Sequence[str] = ()) -> Config:
+        # The saved keys are complete, so the model that the run started from need not still be there.
+        return config_from_settings(self.settings | {"model.init_from": None}, str(self.location), overrides)
+
+    @property
+    def tokenizer_files(self) -> dict[str, bytes] | None:
+        """None for a checkpoint in format 1, which kept none."""
+        return None if self.description.get("data_format") == 1 else self._files_in(_TOKENIZER)
+
+    def source(self) -> Source | None:
+        """None for a run from random weights, and for a checkpoint in format 1 whose model is no longer there."""
+        if (source := self.description["source"]) is None:
+            return None
+        if source["sha256"] is not None:
+            return Source(source["name"], source["sha256"], self._files_in(_SOURCE))
+        with contextlib.suppress(UserError):
+            return Source.fetch(source["name"])
+        return None
+
+    def _files_in(self, folder: str) -> dict[str, bytes]:
+        return {name.removeprefix(folder): content for name, content in self.files.items() if name.startswith(folder)}
+
+
+def describe(config: Config, data: Data, origin: str | None, source: Source | None) -> dict[str, Any]:
+    """What each checkpoint of this run records. `origin` names the config file or preset that started it."""
+    description = {
+        "config": flatten(config),
+        "data": data.fingerprint,
+        "valid": data.valid_fingerprint,
+        "has_chats": data.has_chats,
+        "origin": origin,
+        "source": source and {"name": source.name, "sha256": source.sha256},
+    }
+    return json.loads(json.dumps(description))
+
+
+def files_to_keep(data: Data, source: Source | None) -> dict[str, bytes]:
+    """The files that each checkpoint of this run keeps, by name."""
+    folders = {_TOKENIZER: data.tokenizer.files, _SOURCE: source.files if source else {}}
+    return {folder + name: content for folder, files in folders.items() for name, content in files.items()}

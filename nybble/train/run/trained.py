@@ -1,0 +1,110 @@
+"""Reading a trained model: a run's newest checkpoint, while the run may still be training, or a Hugging Face model."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from nybble.train.config import Config, load_config
+from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, flatten
+from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
+from nybble.train.errors import UserError
+from nybble.train.run import run_storage
+from nybble.train.run.run_folder import CHECKPOINTS, RECORD
+from nybble.train.run.saved_run import SavedRun
+from nybble.train.storage.locations import parse_location
+from nybble.train.storage.remote import Remote, is_url
+
+# No training text is read, and all of the validation text is. A mesh that suited the run need not suit this machine.
+_FOR_READING = [
+    "data.train=builtin:random",
+    "validation.batches=null",
+    *(f"{key}={json.dumps(field.default)}" for key, field in KEYS.items() if key.startswith("mesh.")),
+]
+_TOKENIZER_KEYS = "data.tokenizer", "data.chat_template"
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A run's model, as its newest checkpoint has it."""
+
+    config: Config
+    """With the precision of the phase that `step` is in."""
+    step: int
+    weights: list[dict[Any, Any]]
+    """The parameters and the buffers, in host memory."""
+    tokenizer: Tokenizer
+    _saved: SavedRun
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Those with which it has learnt to end a text. A template's own count only if it may have trained on chats."""
+        on_text_alone = self._saved.description["has_chats"] is False
+        return (self.tokenizer.end_token,) if on_text_alone else self.tokenizer.stop_tokens
+
+    @property
+    def source_files(self) -> dict[str, bytes]:
+        """The configs of the pretrained model that the run started from, by name. Empty if there was none."""
+        source, recorded = self._saved.source(), self._saved.description["source"]
+        if recorded and not source:
+            raise UserError(
+                f"{self._saved.location} started from {recorded['name']}, whose config.json it has not kept and which "
+                "cannot be read now. Put that model back, or train one step more with model.init_from at its new place."
+            )
+        return source.files if source else {}
+
+
+def open_model(source: str, overrides: Sequence[str]) -> tuple[Config, Tokenizer, list[dict[Any, Any]] | None]:
+    """The config, tokenizer and weights of a run. A Hugging Face model's weights are None: they are yet to be read."""
+    if is_url(source) or (Path(source) / RECORD).exists() or _has_checkpoints(Path(source)):
+        run = open_run(parse_location(source), overrides)
+        return run.config, run.tokenizer, run.weights
+    model = [f"model.init_from={json.dumps(source)}", "precision.recipe=bf16"]
+    config = load_config("finetune", [*model, *_FOR_READING, *overrides])
+    return config, open_tokenizer(config.data), None
+
+
+def open_run(location: Path | Remote, overrides: Sequence[str] = ()) -> Trained:
+    with contextlib.closing(run_storage.read_checkpoints(location)) as checkpoints:
+        if not (steps := checkpoints.steps()):
+            raise UserError(f"{location} has no checkpoint")
+        saved = SavedRun.read(location, checkpoints, steps[-1])
+        config = _config_for_reading(saved, overrides)
+        tokenizer = _tokenizer(saved, config)
+        return Trained(config, saved.step, list(checkpoints.weights(saved.step)), tokenizer, saved)
+
+
+def _has_checkpoints(folder: Path) -> bool:
+    """A Hugging Face model's folder may have a `checkpoints` of another trainer's."""
+    return (folder / CHECKPOINTS).is_dir() and not (folder / "config.json").exists()
+
+
+def _config_for_reading(saved: SavedRun, overrides: Sequence[str]) -> Config:
+    trained = saved.config()
+    phases = trained.precision.phases(trained.run.steps)
+    phase = phases[max(first for first in phases if first <= saved.step)]
+    keys = "recipe", "overrides", "attention", "schedule"
+    precision = [f"precision.{key}={json.dumps(getattr(phase, key))}" for key in keys]
+    bias = f"model.moe.bias={json.dumps(trained.model.moe.has_bias)}"
+    config = saved.config([*_FOR_READING, *precision, bias, *overrides])
+    before, after = flatten(trained), flatten(config)
+    fixed = *ARCHITECTURE_DEFAULTS, *(key for key in KEYS if key.startswith("sparsity."))
+    changed = [key for key in fixed if before[key] != after[key]]
+    if trained.model.moe.has_bias != config.model.moe.has_bias:
+        changed.append("model.moe.bias")
+    if changed:
+        raise UserError(f"the weights of {saved.location} were trained with another {' and '.join(changed)}")
+    return config
+
+
+def _tokenizer(saved: SavedRun, config: Config) -> Tokenizer:
+    """The checkpoint's own, unless the command names other files."""
+    settings = flatten(config)
+    is_named = any(settings[key] != saved.settings[key] for key in _TOKENIZER_KEYS)
+    tokenizer = open_tokenizer(config.data, None if is_named else saved.tokenizer_files)
+    # Random tokens are trained on with no tokenizer.
+    if saved.description["data"].get("tokenizer", tokenizer.identity) != tokenizer.identity:
+        raise UserError(f"{config.data.tokenizer} is not the tokenizer that {saved.location} was trained with")
+    return tokenizer

@@ -1,0 +1,1 @@
+"""The compiled training and evaluation steps."""

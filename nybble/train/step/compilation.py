@@ -1,0 +1,48 @@
+"""Compiles a function ahead of its first call, by the quickest way there is."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+
+from nybble.pallas_kernels.mosaic.private_jax import kernel_compilers
+from nybble.train.step.step_cache import StoredStep
+
+
+class Compilation:
+    def __init__(self, lower: Callable[[], jax.stages.Lowered], stored: StoredStep | None) -> None:
+        self._lower, self._stored = lower, stored
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._compiled(*arguments)
+
+    def begin(self) -> None:
+        """Does Python's share of the work, which may overlap another compilation."""
+        _ = self._loaded_or_lowered
+
+    @functools.cached_property
+    def _loaded_or_lowered(self) -> jax.stages.Compiled | jax.stages.Lowered:
+        return (self._stored and self._stored.load()) or self._lower()
+
+    @functools.cached_property
+    def _compiled(self) -> jax.stages.Compiled:
+        if isinstance(stage := self._loaded_or_lowered, jax.stages.Compiled):
+            return stage
+        compiled = compile_with_kernels(stage)
+        if self._stored:
+            self._stored.store(compiled)
+        return compiled
+
+
+def compile_with_kernels(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """XLA compiles a program's kernels one by one, after all else. Other threads get there first."""
+    pool = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1), thread_name_prefix="kernel")
+    try:
+        for compile_kernel in kernel_compilers(lowered):
+            pool.submit(compile_kernel)  # XLA meets any fault of a kernel's again, and reports it.
+        return lowered.compile()
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,64 @@
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from nybble.train.config import load_config
+from nybble.train.optimizers.update import build_adamw, build_schedule, clipped
+
+
+def configure(steps=100, **settings):
+    settings = {"lr": 1, "warmup_steps": 10, "schedule": "cosine"} | settings
+    return load_config("quickstart", [f"run.steps={steps}", *(f"optimizer.{k}={v}" for k, v in settings.items())])
+
+
+def rates(config, counts):
+    return np.asarray(build_schedule(config)(jnp.asarray(counts)))
+
+
+def test_cosine_rises_from_zero_and_falls_to_zero():
+    expected = [n / 10 if n < 10 else (1 + math.cos(math.pi * (n - 10) / 90)) / 2 for n in range(101)]
+    np.testing.assert_allclose(rates(configure(), range(101)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"schedule": "stable_decay", "final_lr_fraction": 0.1}, {5: 0.5, 10: 1, 80: 1, 90: 0.55, 100: 0.1, 200: 0.1}),
+        ({"schedule": "stable_decay", "cooldown_fraction": 1}, {10: 1, 55: 0.5, 100: 0}),
+        ({"schedule": "constant", "warmup_steps": 0}, {0: 1, 1000: 1}),
+        ({"decay_steps": 50, "final_lr_fraction": 0.2}, {30: 0.6, 50: 0.2, 99: 0.2}),
+        ({"steps": 4}, {0: 0, 3: 0.3}),
+        ({"steps": 4, "schedule": "stable_decay"}, {0: 0, 3: 0.3}),
+    ],
+)
+def test_schedules(settings, expected):
+    np.testing.assert_allclose(rates(configure(**settings), list(expected)), list(expected.values()), atol=1e-6)
+
+
+def test_updates_equal_optax_s_clipped_adamw_with_decay_on_matrices():
+    ours = build_adamw(configure(schedule="constant", warmup_steps=0, lr=0.1))
+    theirs = optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.adamw(0.1, b2=0.95, weight_decay=0.1, mask={"matrix": True, "gain": False}),
+    )
+    weights = {"matrix": jnp.ones((3, 4)), "gain": jnp.ones(4)}
+
+    def updates_of(optimizer, limit=None):
+        random, state = np.random.default_rng(0), optimizer.init(weights)
+        for size in (0, 100, 0.01, 3):
+            gradients = {name: size * random.normal(size=w.shape).astype(np.float32) for name, w in weights.items()}
+            updates, state = optimizer.update(clipped(gradients, optax.tree.norm(gradients), limit), state, weights)
+            yield from jax.tree.leaves(updates)
+
+    for actual, expected in zip(updates_of(ours, 1.0), updates_of(theirs), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-8)
+
+
+def test_the_state_s_structure_does_not_depend_on_the_settings():
+    configs = configure(), configure(clip_norm="null", schedule="constant", weight_decay=0)
+    first, second = (jax.tree.structure(build_adamw(config).init({"w": jnp.ones(2)})) for config in configs)
+    assert first == second

@@ -1,0 +1,68 @@
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from nybble.train.config import load_config
+from nybble.train.errors import UserError
+from nybble.train.run.resume import check_start, rise_of_learning_rate
+from nybble.train.run.saved_run import SavedRun, describe
+
+
+def start(*overrides, tokens=100, valid="a"):
+    data = SimpleNamespace(fingerprint={"train": ({"tokens": tokens},), "seed": 0}, valid_fingerprint=[valid])
+    data.has_chats = False
+    return load_config("quickstart", ["run.steps=100", *overrides]), data
+
+
+def saved(step, *overrides):
+    return SavedRun(Path("run"), step, describe(*start(*overrides), None, None), {})
+
+
+def test_other_settings_may_change_and_are_listed():
+    assert check_start(saved(50), *start("run.steps=90", "model.remat=full", "precision.recipe=bf16")) == [
+        "run.steps was 100 and is now 90",
+        'model.remat was "none" and is now "full"',
+        'precision.recipe was "mxfp8" and is now "bf16"',
+    ]
+
+
+def test_another_model_or_other_data_is_refused_with_every_difference():
+    with pytest.raises(UserError) as caught:
+        check_start(saved(50), *start("model.rope_base=500", tokens=99))
+    assert "model.rope_base was 10000.0 and is now 500.0" in str(caught.value)
+    assert "the data's train[0] tokens was 100 and is now 99" in str(caught.value)
+
+
+def test_a_key_that_a_checkpoint_lacks_had_its_default():
+    old = saved(50)
+    del old.settings["model.qk_norm"]
+    assert check_start(old, *start()) == []
+    with pytest.raises(UserError, match=r"model\.qk_norm was false and is now true"):
+        check_start(old, *start("model.qk_norm=true"))
+
+
+def test_a_finished_run_notices_other_validation_text_and_reordered_overrides():
+    overrides = {"blocks/0": "bf16", "blocks/*/mlp": "nvfp4"}
+    given, reordered = (f"precision.overrides={json.dumps(dict(x(overrides.items())))}" for x in (list, reversed))
+    assert check_start(saved(100, given), *start(given, "run.dir=moved")) == []
+    with pytest.raises(UserError, match=r"the tokens of data\.valid have changed"):
+        check_start(saved(100, given), *start(given, valid="b"))
+    with pytest.raises(UserError, match=r"precision\.overrides was"):
+        check_start(saved(100, given), *start(reordered))
+
+
+@pytest.mark.parametrize(
+    ("step", "overrides", "expected"),
+    [
+        (100, ["run.steps=200"], "from 0.0002 to 0.004, as its schedule stretches"),
+        (50, ["optimizer.lr=8e-3"], "from 0.004 to 0.008"),
+        (100, ["run.steps=200", "optimizer.decay_steps=100"], None),
+        (10, ["run.steps=200"], None),
+        (50, ["optimizer.lr=1e-3"], None),
+    ],
+)
+def test_only_a_rise_that_was_not_planned_is_reported(step, overrides, expected):
+    lines = rise_of_learning_rate(saved(step), start(*overrides)[0], step)
+    assert [expected in line for line in lines] == [True] if expected else lines == []
