@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from nybble import layers
     from nybble.layers.conversion import convert
     from nybble.train.hugging_face.loading import from_pretrained
+    from nybble.train.loop.callbacks import Callback
+    from nybble.train.trainer import Trainer
 
 __all__ = [
     "BlockSparse",
+    "Callback",
     "QTensor",
     "Quantizer",
     "Recipe",
+    "Trainer",
     "attention",
     "attention_fn",
     "block_sparse_matmul",
@@ -34,7 +38,12 @@ __all__ = [
 ]
 
 
-_ON_FIRST_USE = {"convert": "nybble.layers.conversion", "from_pretrained": "nybble.train.hugging_face.loading"}
+_ON_FIRST_USE = {
+    "Callback": "nybble.train.loop.callbacks",
+    "Trainer": "nybble.train.trainer",
+    "convert": "nybble.layers.conversion",
+    "from_pretrained": "nybble.train.hugging_face.loading",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -52,3 +52,10 @@ def both_passes(function):
         return output, *pull_back(cotangent.astype(output.dtype))
 
     return run
+
+
+def train(config, origin=None):
+    """As `nybble train` does, on a config that has been loaded."""
+    from nybble.train.loop.training import Experiment
+
+    return Experiment(config, origin).train()

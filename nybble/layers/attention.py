@@ -1,7 +1,7 @@
 """The attention half of a block."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,30 +12,56 @@ from jax.typing import DTypeLike
 from nybble.framework.attention_modes import BLOCK, get_mode
 from nybble.framework.recipes import Recipe
 from nybble.layers.cache import KeyValueCache
+from nybble.layers.layer import Division, Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import Input, RMSNorm
+from nybble.layers.operations import Operation, SoftmaxAttention
 from nybble.layers.rope import Rope
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.parallel.attention import attend
-from nybble.parallel.mesh import ONE_DEVICE
+from nybble.parallel.context import options_for
+from nybble.parallel.mesh import Axes
 
 
-class SelfAttention(nnx.Module):
-    """What a block's kinds of attention have in common."""
+class SelfAttention(Layer):
+    """The base of softmax attention layers. A subclass makes the queries, keys and values, and calls `attend`.
+
+    Under tensor parallelism it must make them with `column` layers, so that it has whole sequences of some heads.
+    """
+
+    splits_sequences = True
 
     def __init__(
         self, heads: tuple[int, int], sizes: tuple[int, int], options: Options, backend: str, sinks: bool
     ) -> None:
         """`heads` are those of the queries and of the keys; `sizes` those of a key and of a value."""
         (self.heads, self.kv_heads), self.sizes = heads, sizes
-        self.options, self.attention_backend, self.axes = options, backend, ONE_DEVICE
-        self.sinks = nnx.Param(jnp.zeros(self.heads)) if sinks else nnx.data(None)
+        self.options, self.attention_backend = options, backend
+        self.sinks = nnx.Param(jnp.zeros(self.heads), weight_decay=False) if sinks else nnx.data(None)
         self.cache: KeyValueCache | None = nnx.data(None)
 
-    @property
-    def block_of_tokens(self) -> int:
-        """The tokens that share a scale."""
-        return 1 if get_mode(self.options.precision).values is None else BLOCK
+    def shard(self, axes: Axes) -> None:
+        self.axes, self.options = axes, options_for(self.options, axes)
+
+    def unsupported(self, axes: Axes) -> str | None:
+        if axes.context and axes.ring and (self.options.window is not None or not self.options.causal):
+            return "Ring attention has no sliding window, and is causal; mesh.context_method = ulysses takes any mask."
+        if axes.tensor and not any(split.outputs for split in self.splits(axes).values()):
+            return "under tensor parallelism, its `tensor_parallel` must name the column layers that make the heads."
+        return None
+
+    def divisions(self, axes: Axes, seq_len: int) -> Iterator[Division]:
+        yield Division("the key-value heads", self.kv_heads, axes.tensor)
+        yield Division("the heads", self.heads, axes.tensor if axes.ring else axes.sequence)
+        if axes.ring and get_mode(self.options.precision).values is not None:  # Tokens share the values' scales.
+            yield Division("a sequence", seq_len, axes.context, 2 * BLOCK)
+
+    def operations(self) -> Iterable[Operation]:
+        has_qk_norm = getattr(self, "k_norm", None) is not None
+        return [SoftmaxAttention(self.heads, self.kv_heads, sum(self.sizes), self.options.window, has_qk_norm)]
+
+    def start_cache(self, batch: int, length: int, dtype: DTypeLike) -> None:
+        self.cache = KeyValueCache(batch, length, self.kv_heads, self.sizes, dtype)
 
     def call(self, dtype: DTypeLike) -> Call:
         return Call(self.options, dtype, *self.sizes, self.sinks is not None)
@@ -57,6 +83,8 @@ class Attention(SelfAttention):
     `recipe` and `backend` apply to the two projections. `attention_backend` and the keywords that `nybble.attention`
     also has apply to attention itself; with `sinks`, each head learns one.
     """
+
+    tensor_parallel = {"qkv": "column", "out": "row"}
 
     def __init__(
         self,

@@ -4,19 +4,20 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from nybble.framework.overrides import covers, match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.layers.linear import Projection, layers_of
-from nybble.layers.mode import HasMode
-from nybble.parallel.matmul import matmul
+from nybble.layers.layer import HasMode, layers_of
+from nybble.layers.linear import Probe, Projection
+from nybble.parallel.matmul import split_matmul
 
 _NNX_LINEAR, _LINEN_LINEAR = (nnx.Linear, nnx.LinearGeneral), (nn.Dense, nn.DenseGeneral)
 _NNX_OTHERS, _LINEN_OTHERS = (nnx.Einsum, nnx.Conv, nnx.ConvTranspose), (nn.Einsum, nn.Conv, nn.ConvTranspose)
@@ -62,13 +63,15 @@ class _Product(HasMode):
 
     def __init__(self, recipe: Recipe, backend: str, deterministic: bool) -> None:
         self.recipe, self.backend, self.deterministic = recipe, backend, deterministic
+        self.probe: Probe | None = nnx.data(None)
 
     def __call__(self, x: jax.Array, w: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
         of_x, of_w = map(tuple, dimension_numbers[0])
         x, w = jnp.moveaxis(x, of_x, range(-len(of_x), 0)), jnp.moveaxis(w, of_w, range(len(of_w)))
         matrix = w.reshape(math.prod(w.shape[: len(of_w)]), -1)
         recipe = self.recipe.for_evaluation() if self.deterministic else self.recipe
-        y = matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, recipe, backend=self.backend)
+        probe = None if self.probe is None else self.probe[...]
+        y, _ = split_matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, recipe, None, self.backend, probe=probe)
         y = y.reshape(*y.shape[:-1], *w.shape[len(of_w) :]).astype(options.get("preferred_element_type") or y.dtype)
         return y if options.get("out_sharding") is None else jax.reshard(y, options["out_sharding"])
 
@@ -130,6 +133,44 @@ def _convert_nnx(model: Any, plan: _Plan) -> Any:
         for layer in layers_of(model, HasMode).values():
             layer.deterministic = True
     return model
+
+
+class StockMatmul(NamedTuple):
+    inputs: int
+    outputs: int
+    recipe: Recipe
+    layer: nnx.Linear | nnx.LinearGeneral
+
+
+def stock_matmuls(model: nnx.Module) -> Iterator[StockMatmul]:
+    """Flax's own linear layers in an NNX model, whether converted or not."""
+    layers: dict[str, nnx.Linear | nnx.LinearGeneral] = layers_of(model, _NNX_LINEAR)  # type: ignore[arg-type]
+    for layer in layers.values():
+        inputs, outputs = (int(np.prod(each)) for each in (layer.in_features, layer.out_features))
+        yield StockMatmul(inputs, outputs, _recipe_of(layer), layer)
+
+
+def recipes_of(model: nnx.Module) -> dict[str, Recipe]:
+    """The present recipe of every layer of an NNX model that `convert` can change, by its path."""
+    layers: dict[str, Any] = layers_of(model, (Projection, *_NNX_LINEAR))
+    return {path: _recipe_of(layer) for path, layer in layers.items() if not _obstacle(layer)}
+
+
+def probed_layers(model: nnx.Module) -> dict[str, Projection | _Product]:
+    """What holds the recipe and the probe of each of nybble's linear layers, and of each converted one."""
+    holders: dict[str, Projection | _Product] = layers_of(model, (Projection, _Product))
+    return {path.removesuffix("/dot_general"): holder for path, holder in holders.items()}
+
+
+def unconvertible(model: nnx.Module) -> dict[str, str]:
+    """Why `convert` skips each of an NNX model's other layers that multiply by a weight."""
+    layers: dict[str, Any] = layers_of(model, (*_NNX_LINEAR, *_NNX_OTHERS))
+    return {path: reason for path, layer in layers.items() if (reason := _obstacle(layer))}
+
+
+def _recipe_of(layer: Projection | nnx.Linear | nnx.LinearGeneral) -> Recipe:
+    holder = layer if isinstance(layer, Projection) else layer.dot_general
+    return holder.recipe if isinstance(holder, Projection | _Product) else get_recipe("bf16")
 
 
 def _convert_linen(model: Any, plan: _Plan) -> Any:

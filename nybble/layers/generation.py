@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nybble.layers.cache import KeyValueCache
+from nybble.layers.layer import Layer, modules_of
 from nybble.layers.transformer import Transformer
 
 
@@ -17,8 +17,8 @@ def generate(
     """The next `count` tokens, each drawn from the `top_k` likeliest of the first `vocab_size`."""
     model = nnx.clone(model, variables=False)
     model.eval()
-    for attention in (block.attention for block in model.blocks):
-        attention.cache = KeyValueCache(1, len(prompt) + count, attention.kv_heads, attention.sizes, model.dtype)
+    for layer in modules_of(model, Layer).values():
+        layer.start_cache(1, len(prompt) + count, model.dtype)
     graph, (caches, rest) = nnx.graphdef(model), nnx.state(model, nnx.Cache, ...)
 
     @jax.jit(donate_argnums=0)
@@ -26,7 +26,7 @@ def generate(
         model = nnx.merge(graph, caches, rest, copy=True)
         x = model.embed(tokens[None])
         for block in model.blocks:
-            x = block(x, positions=first + jnp.arange(len(tokens))[None])
+            x = block(x, None, first + jnp.arange(len(tokens))[None], None)
         logits = model.logits(x[:, -1:])[0, 0, :vocab_size].astype(jnp.float32)
         best, choices = jax.lax.top_k(logits, min(top_k, vocab_size))
         rank = jax.random.categorical(jax.random.fold_in(key, first), best / temperature) if temperature else 0

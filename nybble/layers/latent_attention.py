@@ -24,6 +24,8 @@ class LatentAttention(SelfAttention):
     `epsilon`, if given, replaces `norm_epsilon`, so that a block's latent norms can differ from its other norms.
     """
 
+    tensor_parallel = {"q_up": "column", "kv_up": "column", "out": "row"}
+
     def __init__(
         self,
         width: int,

@@ -1,7 +1,8 @@
 """A linear layer under a recipe, and what can be done to all such layers of a model."""
 
 import abc
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ from jax.typing import DTypeLike
 
 from nybble.framework.overrides import match_overrides
 from nybble.framework.recipes import Recipe, get_recipe
-from nybble.layers.mode import HasMode
+from nybble.layers.layer import Division, HasMode, layers_of
 from nybble.layers.norm import Input, as_branch
+from nybble.layers.operations import Matmul, Operation
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
@@ -46,6 +48,8 @@ class Projection(HasMode):
     """And it stores a multiple of this."""
     is_stacked = False
     """Whether the kernel has a matrix for each expert."""
+    pads_outputs = False
+    """Whether the outputs are a vocabulary, which the loss can pad to suit the mesh."""
 
     def __init__(self, kernel: jax.Array, parts: int, recipe: str | Recipe, backend: str) -> None:
         super().__init__()
@@ -80,6 +84,20 @@ class Projection(HasMode):
         """What splits each axis of the kernel. A device has its share of every part."""
         (k, n), of_parts = split.sides, [NO_AXIS] * (self.kernel.ndim - 2 - self.is_stacked)
         return (*[split.experts] * self.is_stacked, k, *of_parts, n)
+
+    def sharded_variables(self) -> dict[str, tuple[Axis, ...]]:
+        return {"kernel": self.sides(self.split)}
+
+    def divisions_under(self, split: Split, name: str) -> Iterator[Division]:
+        """The sizes that a split must divide, so that no device has a part of a scale's block."""
+        (fprop, dgrad, _), k, n = self.recipe.blocks, self.kernel.shape[self.is_stacked], self.kernel.shape[-1]
+        if self.is_stacked:
+            yield Division("the experts", self.kernel.shape[0], split.experts)
+        yield Division(f"the inputs of {name}", k, split.inputs, max(fprop, self.block))
+        if not self.pads_outputs or dgrad > 1:
+            yield Division(f"the outputs of {name}", n, split.outputs, max(dgrad, self.block))
+        side, size = [("inputs", k), ("outputs", n)][split.storage_side]
+        yield Division(f"the {side} of {name}", size, split.storage, max(self.recipe.weight_tile, self.piece))
 
     @abc.abstractmethod
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend: ...
@@ -123,6 +141,12 @@ class Linear(Projection):
             y += self.split.outputs.local_slice(by_part, by_part.ndim - 1).ravel().astype(y.dtype)
         return checkpoint_name(y, OUTPUT_NAME)
 
+    def operations(self) -> Iterable[Operation]:
+        inputs, *outputs = self.kernel.shape
+        # Parts are gates and values, of which the backward pass keeps the SwiGLU derivatives or else both.
+        saved = 0 if len(outputs) == 1 else 1 if self.recipe.narrow_slopes and type(self) is Linear else None
+        return [Matmul(inputs, math.prod(outputs), self.recipe, self.split, saved)]
+
     @property
     def structure(self) -> Structure:
         return DENSE
@@ -145,11 +169,6 @@ class Linear(Projection):
 def is_plain_linear(layer: nnx.Module) -> bool:
     """Whether calling the layer does nothing but multiply, so that a fused operation may stand in for the call."""
     return type(layer) is Linear and layer.bias is None
-
-
-def layers_of[T](model: nnx.Module, kind: type[T]) -> dict[str, T]:
-    """Every layer of a kind in `model` by its path, such as `blocks/0/mlp/down`."""
-    return {"/".join(map(str, path)): layer for path, layer in nnx.iter_modules(model) if isinstance(layer, kind)}
 
 
 def linear_layers(model: nnx.Module) -> dict[str, Projection]:

@@ -11,6 +11,15 @@ import flax.linen as nn
 from flax import nnx
 
 from nybble import layers
+from nybble.layers.variables import ROLE_KEYS
+
+
+def _to_linen(variable: nnx.Variable) -> object:
+    """Linen would box a parameter for the metadata that only our trainer reads."""
+    variable = variable.copy()
+    for key in set(ROLE_KEYS) & set(variable.get_metadata()):
+        variable.del_metadata(key)
+    return nnx.bridge.variables.to_linen_var(variable)
 
 
 def _wrapped(kind: type[nnx.Module]) -> Callable[..., nn.Module]:
@@ -21,7 +30,9 @@ def _wrapped(kind: type[nnx.Module]) -> Callable[..., nn.Module]:
 
     def build(*arguments: Any, name: str | None = None, evaluation: bool = False, **keywords: Any) -> nn.Module:
         make = in_evaluation if evaluation else kind
-        return nnx.bridge.to_linen(make, *arguments, name=name, skip_rng=kind is layers.RMSNorm, **keywords)
+        return nnx.bridge.to_linen(
+            make, *arguments, name=name, skip_rng=kind is layers.RMSNorm, metadata_fn=_to_linen, **keywords
+        )
 
     return build
 

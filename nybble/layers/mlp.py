@@ -9,6 +9,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import swiglu
 from nybble.framework.recipes import Recipe
+from nybble.layers.layer import Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
 from nybble.layers.norm import Input, as_branch
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
@@ -16,12 +17,14 @@ from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.structure import Gated
 
 
-class MLP(nnx.Module):
+class MLP(Layer):
     """SwiGLU: down(silu(gate) * value). `up` gives the gate and then the value, in one product.
 
     Given 32, 64 or 128 as its `sparsity`, both are a `BlockSparseLinear` with such blocks, and `up` applies the
     activation itself. Given "2:4", they have the numerics of that.
     """
+
+    tensor_parallel = {"up": "column", "down": "row"}
 
     def __init__(
         self,

@@ -1,6 +1,8 @@
 """A mixture of experts, in place of a block's MLP."""
 
 import dataclasses
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,17 +12,21 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
+from nybble.layers.layer import HasMode
 from nybble.layers.linear import DEFAULT_INIT, Projection, subkey
 from nybble.layers.mlp import MLP
-from nybble.layers.mode import HasMode
+from nybble.layers.operations import ExpertMatmul, Operation, Routing
 from nybble.layers.remat import keeps_only_inputs
+from nybble.layers.statistics import token_mask
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.dense import Quantization
 from nybble.pallas_kernels.linear.grouped.passes import choose_backend
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
 from nybble.parallel.matmul import matmul
-from nybble.parallel.mesh import ONE_DEVICE
+from nybble.parallel.mesh import Axes
+from nybble.parallel.weights import Split
 
 
 class RouterBias(nnx.Variable):
@@ -83,6 +89,8 @@ class MoE(HasMode):
         bias: Whether the router has a bias even at a `bias_rate` of 0, which then keeps it as it is.
     """
 
+    has_statistics = True
+
     def __init__(
         self,
         width: int,
@@ -123,7 +131,7 @@ class MoE(HasMode):
             z_loss,
             group_best,
         )
-        self.bias_rate, self.axes = bias_rate, ONE_DEVICE
+        self.bias_rate = bias_rate
         common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
         self.router = nnx.Param(kernel_init(rngs.params(), (width, experts), jnp.float32))
         self.bias = RouterBias(jnp.zeros(experts)) if bias or bias_rate else nnx.data(None)
@@ -139,7 +147,8 @@ class MoE(HasMode):
         self, x: jax.Array, key: jax.Array | None = None, *, mask: ArrayLike | None = None
     ) -> tuple[jax.Array, RouterStatistics]:
         """The output, and what training needs: the auxiliary loss, and the load for `update_bias`."""
-        x, mask = self._masked(jnp.asarray(x), mask)
+        x, given = jnp.asarray(x), token_mask(self)
+        x, mask = self._masked(x, given if mask is None and given is not None and given.shape == x.shape[:-1] else mask)
         rules = self.rules
         if self.deterministic:  # Under either rule, a token's experts depend on other tokens.
             rules = dataclasses.replace(rules, token_rounding=False, capacity_factor=None)
@@ -152,12 +161,37 @@ class MoE(HasMode):
         y = mix_experts(x, kept, weights, rules, self.up.kernels(x.dtype), self.down.kernels(x.dtype), subkey(key, 0))
         if self.shared is not None:
             y += self.shared(x, subkey(key, 1))
-        return y, rules.statistics(logits, routing, kept, mask, self.axes.sequence.names)
+        self.report(statistics := rules.statistics(logits, routing, kept, mask, self.axes.sequence.names))
+        return y, statistics
 
     def update_bias(self, load: jax.Array) -> None:
         """Favours the experts that had less than the mean of a whole step's `load`, and the others less."""
         if self.bias is not None:
             self.bias[...] += self.bias_rate * jnp.sign(jnp.sum(load) / len(load) - load)
+
+    def after_update(self, statistics: RouterStatistics | None) -> None:
+        if statistics is not None:
+            self.update_bias(statistics.load)
+
+    def splits(self, axes: Axes) -> dict[str, Split]:
+        # What the experts leave of the axes that shard the dense weights shards each expert, as FSDP does.
+        storage = axes.fsdp + axes.tensor - axes.expert - axes.expert_tensor
+        common = Split(axes.tokens, storage=storage, experts=axes.expert)
+        return {
+            "up": dataclasses.replace(common, outputs=axes.expert_tensor),
+            "down": dataclasses.replace(common, inputs=axes.expert_tensor, storage_side=1),
+        }
+
+    def sharded_variables(self) -> dict[str, tuple[Axis, ...]]:
+        """The router is too small to be worth a collective."""
+        return {"router": (NO_AXIS, NO_AXIS)}
+
+    def operations(self) -> Iterator[Operation]:
+        yield Routing(*self.router.shape)
+        for layer in (self.up, self.down):
+            experts, inputs, *outputs = layer.kernel.shape
+            sizes = experts, self.rules.top_k, inputs, math.prod(outputs)
+            yield ExpertMatmul(*sizes, layer.recipe, layer.split, is_first=layer is self.up)
 
     def _masked(self, x: jax.Array, mask: ArrayLike | None) -> tuple[jax.Array, jax.Array]:
         if x.ndim < 2 or x.shape[-1] != len(self.router) or not x.size:

@@ -29,7 +29,7 @@ class Gain(nnx.Module):
     """A learned vector that starts at `value`, and is stored as if it started at `stored`, which sets its pace."""
 
     def __init__(self, size: int, value: float, stored: float) -> None:
-        self.factor, self.scale = value / stored, nnx.Param(jnp.full(size, stored, jnp.float32))
+        self.factor, self.scale = value / stored, nnx.Param(jnp.full(size, stored, jnp.float32), weight_decay=False)
 
     def __call__(self) -> jax.Array:
         return self.scale[...] * self.factor
@@ -68,25 +68,22 @@ class NormalizedMLP(MLP):
 class NormalizedBlock(Block):
     """Attention and the MLP each propose a point on the sphere, and the stream takes a learned step towards it."""
 
+    forward_order = {"attention": ("attention", "attention_step"), "mlp": ("mlp", "mlp_step")}
+
     def __init__(self, width: int, heads: int, ffn: int, **options: Any) -> None:
         others = {name: options.pop(name, None) for name in ("moe", "latent", "sparsity", "qk_norm")}
         if unsupported := [name for name, value in others.items() if value]:
             raise ValueError(f"nGPT has no {' and no '.join(unsupported)}.")
         shared = {name: options[name] for name in ("recipe", "backend", "kernel_init", "rngs") if name in options}
         self.attention, self.mlp = NormalizedAttention(width, heads, **options), NormalizedMLP(width, ffn, **shared)
+        self.width = width
         self.attention_step, self.mlp_step = (Gain(width, _FIRST_STEP_SIZE, width**-0.5) for _ in range(2))
 
-    def with_statistics(
-        self,
-        x: jax.Array,
-        segment_ids: jax.Array | None = None,
-        positions: jax.Array | None = None,
-        key: jax.Array | None = None,
-        *,
-        mask: jax.Array | None = None,
-    ) -> tuple[jax.Array, None]:
+    def _forward(
+        self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None, key: jax.Array | None
+    ) -> jax.Array:
         x = _step(x, self.attention(x, segment_ids, positions, subkey(key, 0)), self.attention_step())
-        return _step(x, self.mlp(x, subkey(key, 1)), self.mlp_step()), None
+        return _step(x, self.mlp(x, subkey(key, 1)), self.mlp_step())
 
 
 class NormalizedTransformer(Transformer):

@@ -34,7 +34,7 @@ class RMSNorm(nnx.Module):
 
     def __init__(self, features: int, *, epsilon: float = 1e-6) -> None:
         self.epsilon = epsilon
-        self.scale = nnx.Param(jnp.ones(features))
+        self.scale = nnx.Param(jnp.ones(features), weight_decay=False)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return _normalize(x, self.scale[...], self.epsilon)

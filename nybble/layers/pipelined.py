@@ -1,113 +1,154 @@
 """A Transformer as the stages of a pipeline, inside `shard_map`."""
 
 import dataclasses
-import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jax.typing import DTypeLike
 
 from nybble.layers.linear import quantize_weights, subkey
 from nybble.layers.remat import rematerialized
-from nybble.layers.statistics import call_with_statistics
-from nybble.layers.transformer import Block, Transformer, cast_matrices
+from nybble.layers.stack import Found, Tokens, run_block
+from nybble.layers.statistics import auxiliary_loss
+from nybble.layers.transformer import Transformer
+from nybble.layers.variables import Arrays, castable, is_trained, random_state
 from nybble.parallel.pipeline import Pipeline, Stack
 from nybble.parallel.placement import Placement
 from nybble.parallel.schedules import Stages
 
 
+class Microbatch(NamedTuple):
+    """One device's part of a microbatch. Apart from `targets`, each field is [sequences, length] or None."""
+
+    inputs: jax.Array
+    targets: Any
+    """Whatever the loss needs, which is a tree of arrays."""
+    segment_ids: jax.Array | None
+    positions: jax.Array | None
+    is_token: jax.Array | None
+
+
+type HeadLoss = Callable[[Transformer, Microbatch, jax.Array, jax.Array | None], jax.Array]
+"""This device's share of the loss, from a model without its blocks' arrays, the last block's output and a key."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipelined:
-    """States are nested dicts of each device's stored pieces."""
+    """Parameters and buffers are each device's stored shards."""
 
     model: Transformer
     """Sharded, and with only the types of its arrays."""
-    placements: tuple[Any, Any]
+    placements: tuple[Arrays, Arrays]
     """Of the parameters, and of the buffers."""
     stages: Stages
+    head_loss: HeadLoss
 
     def run(
         self,
-        parameters: Any,
-        buffers: Any,
-        microbatches: Any,
-        target_count: jax.Array | int = 1,
+        parameters: Arrays,
+        buffers: Arrays,
+        microbatches: tuple[Microbatch, jax.Array | None],
         auxiliary_scale: jax.Array | None = None,
         key: jax.Array | None = None,
-    ) -> tuple[jax.Array, dict[int, Any], Any]:
-        """This device's share of the summed loss, of each mixture's statistics and, given a `key`, of the gradients.
+    ) -> tuple[jax.Array, Found, Arrays | None]:
+        """This device's share of the loss, of the layers' statistics and, given a `key`, of the gradients.
 
-        `microbatches` are (rows, key) pairs, stacked. Rows have `inputs`, `targets`, `segment_ids`, `positions` and
-        `is_token`. The loss is divided by `target_count`. The gradients include `auxiliary_scale` times the mixtures'
+        The microbatches and their keys are stacked. The gradients include `auxiliary_scale` times the layers' own
         losses.
         """
-        without_blocks = nnx.clone(self.model)
-        without_blocks.blocks = nnx.List()
-        ends_graph, of_ends = (
-            nnx.graphdef(without_blocks),
-            {name: buffers[name] for name in buffers if name != "blocks"},
-        )
 
-        def embed(ends: Any, microbatch: Any) -> jax.Array:
-            return nnx.merge(ends_graph, ends, of_ends).embed(microbatch[0].inputs)
+        def embed(ends: Arrays, microbatch: tuple[Microbatch, jax.Array | None]) -> jax.Array:
+            return self.ends(ends, buffers, microbatch[1]).embed(microbatch[0].inputs)
 
-        def loss_of(ends: Any, microbatch: Any, y: jax.Array) -> jax.Array:
-            (rows, key), model = microbatch, nnx.merge(ends_graph, ends, of_ends)
-            return model.summed_loss(y, rows.targets, subkey(key, len(self.model.blocks))) / target_count
+        def loss_of(ends: Arrays, microbatch: tuple[Microbatch, jax.Array | None], y: jax.Array) -> jax.Array:
+            return self.head_loss(self.ends(ends, buffers, microbatch[1]), microbatch[0], y, microbatch[1])
 
-        (ends, _), to_pieces = jax.vjp(self._distribute, parameters)
+        (ends, _), to_shards = jax.vjp(self._distribute, parameters)
         stacks = [self._stack(kind, parameters, buffers, auxiliary_scale, key) for kind in self._kinds]
         pipeline = Pipeline(self.model.axes.pipeline, self.stages, embed, loss_of, ends, stacks, microbatches)
         sums = pipeline.run(with_gradients=key is not None)
-        of_layers = ((layer, sums.statistics[kind]) for layer, kind in enumerate(self.stages.kinds))
-        statistics = {layer: each._make(x[layer] for x in each) for layer, each in of_layers if each is not None}
-        return sums.loss, statistics, None if key is None else to_pieces((sums.of_ends, sums.of_stacks))[0]
+        statistics: Found = {
+            ("blocks", layer, *path): jax.tree.map(lambda x, layer=layer: x[layer], of_layers)
+            for layer, kind in enumerate(self.stages.kinds)
+            for path, of_layers in sums.statistics[kind].items()
+        }
+        return sums.loss, statistics, None if key is None else to_shards((sums.of_ends, sums.of_stacks))[0]
+
+    def take_ends(self, arrays: Arrays, placements: Arrays) -> Arrays:
+        """Every stage has all that lies outside the blocks, so a tied embedding is one table."""
+        return {
+            name: jax.tree.map(Placement.take, placements[name], arrays[name]) for name in arrays if name != "blocks"
+        }
+
+    def ends(self, parameters: Arrays, buffers: Arrays, key: jax.Array | None) -> Transformer:
+        """The model with the arrays from `take_ends`. Its blocks have no arrays, so that using one is an error."""
+        model = nnx.clone(self.model)
+        for placements, arrays in zip(
+            self.placements, (parameters, self.take_ends(buffers, self.placements[1])), strict=True
+        ):
+            nnx.update(
+                model, {name: jax.tree.map(Placement.for_module, placements[name], arrays[name]) for name in arrays}
+            )
+        nnx.update(model, random_state(model, key, self.model.axes.tokens))
+        return model
 
     @property
     def _kinds(self) -> range:
         return range(max(self.stages.kinds) + 1)
 
-    def _distribute(self, parameters: Any) -> tuple[Any, list[Any]]:
+    def _distribute(self, parameters: Arrays) -> tuple[Arrays, list[Arrays]]:
         """This is linear, and its transpose takes the gradients back to where the parameters are stored."""
-        placements, names = self.placements[0], [name for name in parameters if name != "blocks"]
-        ends = {name: jax.tree.map(Placement.take, placements[name], parameters[name]) for name in names}
-        return ends, [self._deal(kind, placements, parameters) for kind in self._kinds]
+        ends = self.take_ends(parameters, self.placements[0])
+        return ends, [self._to_stage(kind, self.placements[0], parameters) for kind in self._kinds]
 
-    def _deal(self, kind: int, placements: Any, state: Any, dtypes: Any = None) -> Any:
-        """This stage's layers of one kind, stacked, and cast before they travel."""
+    def _of_kind(self, kind: int, tree: Arrays) -> Arrays:
+        return tree.get("blocks", {}).get(self.stages.kinds.index(kind), {})
 
-        def deal(placement: Placement, dtype: Any, *pieces: jax.Array) -> jax.Array:
-            return placement.deal([[pieces[layers.index(layer)].astype(dtype) for layer in stack] for stack in stacks])
+    def _to_stage(self, kind: int, placements: Arrays, arrays: Arrays, dtypes: Arrays | None = None) -> Arrays:
+        """This stage's blocks of one kind, stacked, and cast before they travel."""
+
+        def send(placement: Placement, dtype: DTypeLike, *shards: jax.Array) -> jax.Array:
+            return placement.to_stages(
+                [[shards[layers.index(layer)].astype(dtype) for layer in stack] for stack in stacks]
+            )
 
         stacks = self.stages.stacks(kind)
         layers = [layer for stack in stacks for layer in stack]
-        blocks = [state.get("blocks", {}).get(layer, {}) for layer in layers]
-        dtypes = jax.tree.map(lambda each: each.dtype, dtypes or blocks[0])
-        return jax.tree.map(deal, placements.get("blocks", {}).get(layers[0], {}), dtypes, *blocks)
+        blocks = [arrays.get("blocks", {}).get(layer, {}) for layer in layers]
+        dtypes = dtypes or jax.tree.map(lambda each: each.dtype, blocks[0])
+        return jax.tree.map(send, self._of_kind(kind, placements), dtypes, *blocks)
 
-    def _stack(self, kind: int, parameters: Any, buffers: Any, auxiliary_scale: Any, key: jax.Array | None) -> Stack:
-        def prepare(entry: tuple[jax.Array, Any, Any]) -> Any:
-            number, *state = entry
-            block = nnx.merge(graph, *state, copy=True)
+    def _stack(
+        self, kind: int, parameters: Arrays, buffers: Arrays, auxiliary_scale: jax.Array | None, key: jax.Array | None
+    ) -> Stack:
+        def prepare(entry: tuple[jax.Array, Arrays, Arrays]) -> tuple[nnx.GraphDef, nnx.State]:
+            number, weights, fixed = entry
+            fixed = jax.tree.map(Placement.for_module, self._of_kind(kind, self.placements[1]), fixed)
+            block = nnx.merge(graph, weights, fixed, random_state(example, None), copy=True)
             if key is not None:
                 quantize_weights(block, model.dtype, jax.random.fold_in(key, number))
-            return nnx.graphdef(block), nnx.state(block, nnx.Not(nnx.Param))
+            return nnx.graphdef(block), nnx.state(block, nnx.Not((is_trained, nnx.RngState)))
 
-        def run(weights: Any, fixed: Any, x: jax.Array) -> Any:
-            (graph, rest), layer, (rows, key) = fixed
-            block = nnx.merge(graph, weights, rest, copy=True)
-            y, found = call_with_statistics(
-                block, Block, x, rows.segment_ids, rows.positions, subkey(key, layer), mask=rows.is_token
-            )
-            return (y, jnp.float32(0) if found is None or key is None else auxiliary_scale * found.loss), found
+        def run(weights: Arrays, fixed: Any, x: jax.Array) -> tuple[tuple[jax.Array, jax.Array], Found]:
+            (graph, rest), layer, (microbatch, key) = fixed
+            weights = jax.tree.map(Placement.for_module, self._of_kind(kind, self.placements[0]), weights)
+            tokens, key = Tokens(*microbatch[2:]), subkey(key, layer)
+            block = nnx.merge(graph, weights, rest, random_state(example, key, model.axes.tokens), copy=True)
+            y, found = run_block(block, x, tokens, key)
+            if not found or auxiliary_scale is None:
+                return (y, jnp.float32(0)), found
+            return (y, auxiliary_scale * auxiliary_loss(found)), found
 
         model, stacks = self.model, self.stages.stacks(kind)
         example = model.blocks[self.stages.kinds.index(kind)]
-        graph, types = nnx.graphdef(example), nnx.state(example, nnx.Param)
-        dtypes = nnx.to_pure_dict(jax.eval_shape(functools.partial(cast_matrices, dtype=model.dtype), types))
-        weights = self._deal(kind, self.placements[0], parameters, dtypes)
+        graph, narrowed, own = nnx.graphdef(example), castable(example), flatten_dict(self._of_kind(kind, parameters))
+        dtypes = unflatten_dict({path: model.dtype if path in narrowed else x.dtype for path, x in own.items()})
+        weights = self._to_stage(kind, self.placements[0], parameters, dtypes)
         numbers = jnp.array([np.resize(stack or 0, max(map(len, stacks))) for stack in stacks])
-        entries = numbers[model.axes.pipeline.index()], weights, self._deal(kind, self.placements[1], buffers)
+        entries = numbers[model.axes.pipeline.index()], weights, self._to_stage(kind, self.placements[1], buffers)
         return Stack(rematerialized(run, model.remat, in_loop=True), weights, jax.lax.map(prepare, entries))

@@ -17,7 +17,7 @@ from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear import sparse
-from nybble.parallel.axis import NO_AXIS
+from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.block_masks import block_norms, spread
 from nybble.parallel.matmul import OUTPUT_NAME
 from nybble.parallel.structure import Masked, TwoFour
@@ -125,6 +125,9 @@ class TwoFourLinear(Linear):
         super().__init__(in_features, out_features, parts=parts, **linear)
         self.parts, self.mask = parts, SparsityState(two_four.transposable_mask(self.kernel[...]))
         self.is_sparse, self.flip_rate = SparsityState(jnp.ones((), bool)), SparsityState(jnp.zeros(()))
+
+    def sharded_variables(self) -> dict[str, tuple[Axis, ...]]:
+        return dict.fromkeys(["kernel", "mask"], self.sides(self.split))
 
     @property
     def structure(self) -> TwoFour:

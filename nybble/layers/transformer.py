@@ -1,8 +1,6 @@
 """A Llama-style decoder."""
 
-import itertools
-import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -16,27 +14,37 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
 from nybble.layers.latent_attention import LatentAttention
+from nybble.layers.layer import Division, Layer, call_with, modules_of, name_of
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
 from nybble.layers.norm import Branch, RMSNorm, branch_off
-from nybble.layers.remat import REMAT_POLICIES, rematerialized
+from nybble.layers.operations import Matmul, Operation, Work
+from nybble.layers.remat import REMAT_POLICIES
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
-from nybble.layers.statistics import call_with_statistics
+from nybble.layers.stack import Stack, Tokens
+from nybble.layers.statistics import collect, lacks_token_mask
+from nybble.parallel.axis import Axis
 from nybble.parallel.embedding import embed
 from nybble.parallel.fused_loss import chunked_cross_entropy, fused_cross_entropy
 from nybble.parallel.loss import summed_cross_entropy
 from nybble.parallel.matmul import split_matmul
-from nybble.parallel.mesh import ONE_DEVICE
+from nybble.parallel.mesh import Axes
 from nybble.parallel.weights import Split
 
 
-class Block(nnx.Module):
+class Block(Layer):
     """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`.
 
     Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`. Given `latent`,
     keywords for `LatentAttention`, attention is that. `sparsity` goes to a dense `MLP`.
+
+    Either sublayer may be replaced by any module. `attention` is called with `(x, segment_ids, positions, key)`.
+    `mlp` must treat each token by itself, and is called with `x`, and with `key` if it takes one.
     """
+
+    splits_sequences = True
+    forward_order = {"attention": ("attention_norm", "attention"), "mlp": ("mlp_norm", "mlp")}
 
     def __init__(
         self,
@@ -55,7 +63,7 @@ class Block(nnx.Module):
         **attention: Any,
     ) -> None:
         shared: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
-        self.attention_norm, self.backend = RMSNorm(width, epsilon=norm_epsilon), backend
+        self.attention_norm, self.backend, self.width = RMSNorm(width, epsilon=norm_epsilon), backend, width
         kind = Attention if latent is None else LatentAttention
         self.attention = kind(width, heads, norm_epsilon=norm_epsilon, **shared, **attention, **latent or {})
         self.mlp_norm = RMSNorm(width, epsilon=norm_epsilon)
@@ -81,17 +89,50 @@ class Block(nnx.Module):
         *,
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, RouterStatistics | None]:
-        """The experts get no token where `mask` is false or, without one, whose segment id is negative."""
+        """The output, and the statistics of an MLP that has any.
+
+        The experts get no token where `mask` is false or, without one, whose segment id is negative.
+        """
+        mask = is_token(segment_ids) if mask is None and lacks_token_mask(self) else mask
+        y, found = collect(self, lambda block: block._forward(x, segment_ids, positions, key), mask)
+        return y, found.get(("mlp",))
+
+    def _forward(
+        self, x: jax.Array, segment_ids: jax.Array | None, positions: jax.Array | None, key: jax.Array | None
+    ) -> jax.Array:
         x, branch = branch_off(x, self.attention_norm, self.backend)
         x += self.attention(_input(self.attention, branch), segment_ids, positions, subkey(key, 0))
         x, branch = branch_off(x, self.mlp_norm, self.backend)
-        if not isinstance(self.mlp, MoE):
-            return x + self.mlp(_input(self.mlp, branch), subkey(key, 1)), None
-        if mask is None and segment_ids is not None:
-            mask = jnp.asarray(segment_ids) >= 0
-        mask = None if mask is None else self.mlp.axes.tensor.local_slice(mask, 1)
-        y, statistics = call_with_statistics(self.mlp, MoE, branch.value, subkey(key, 1), mask=mask)
-        return x + y, statistics
+        return x + call_with(self.mlp, _input(self.mlp, branch), key=subkey(key, 1))
+
+    def unsupported(self, axes: Axes) -> str | None:
+        return _cannot_split("attention", self.attention) if axes.sequence else None
+
+    def operations(self) -> Iterable[Operation]:
+        """Each sublayer's norm keeps its input."""
+        return [Work(saved=2 * self.width)]
+
+    def start_cache(self, batch: int, length: int, dtype: DTypeLike) -> None:
+        _require_cache(self.attention)
+
+
+def is_token(segment_ids: jax.Array | None) -> jax.Array | None:
+    """False for padding."""
+    return None if segment_ids is None else jnp.asarray(segment_ids) >= 0
+
+
+def _require_cache(mixer: nnx.Module) -> None:
+    if not isinstance(mixer, Layer) or type(mixer).start_cache is Layer.start_cache:
+        raise ValueError(f"To generate text, {type(mixer).__name__} must be a Layer with a `start_cache`.")
+
+
+def _cannot_split(name: str, mixer: nnx.Module) -> str | None:
+    if getattr(mixer, "splits_sequences", False):
+        return None
+    return (
+        f"context and tensor parallelism give each device a part of each sequence, and its {name}, a "
+        f"{type(mixer).__name__}, is not a Layer that `splits_sequences`."
+    )
 
 
 def _input(layer: nnx.Module, branch: Branch) -> Any:
@@ -100,16 +141,21 @@ def _input(layer: nnx.Module, branch: Branch) -> Any:
     return branch if type(first) in (Linear, BlockSparseLinear, TwoFourLinear) else branch.value
 
 
-class Transformer(nnx.Module):
+class Transformer(Layer):
     """Token ids to logits. Further keywords go to each `Block`.
 
     `recipe` applies to the blocks; the embedding and the head are not quantised. `overrides` maps path patterns to
     other recipes. `scan` and `remat` trade speed for compile time and memory, and leave the parameter tree as it is.
     Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts. Given
     `loss_chunk`, `summed_loss` holds the logits of only so many tokens at a time.
+
+    The blocks may be replaced by any modules that take `(x, segment_ids, positions, key)`, and may all differ. `scan`
+    loops over each repeating pattern of them.
     """
 
     block_type = Block
+    tensor_parallel = {"head": "column"}
+    forward_order = {"embedding": ("embedding",), "blocks": ("blocks",), "head": ("norm", "head", "gain")}
 
     def __init__(
         self,
@@ -137,7 +183,7 @@ class Transformer(nnx.Module):
     ) -> None:
         look_up("remat policy", remat, REMAT_POLICIES)
         self.dtype, self.scan, self.remat = jnp.dtype(dtype), scan, remat
-        self.vocab_size, self.loss_chunk, self.axes = vocab_size, loss_chunk, ONE_DEVICE
+        self.vocab_size, self.loss_chunk = vocab_size, loss_chunk
         init = nnx.initializers.normal(init_std)
         shared: dict[str, Any] = {"backend": backend, "kernel_init": init, "rngs": rngs}
         self.embedding = nnx.Param(init(rngs.params(), (vocab_size, width), jnp.float32))
@@ -151,6 +197,9 @@ class Transformer(nnx.Module):
         )
         self.norm = RMSNorm(width, epsilon=norm_epsilon)
         self.head = None if tie_embeddings else Linear(width, vocab_size, **shared)
+        if self.head is not None:
+            self.head.pads_outputs = True
+            self.head.kernel.set_metadata(muon=False)
         override_recipes(self, overrides or {})
         if loss_chunk is not None and loss_chunk < 1:
             raise ValueError(f"loss_chunk must be at least 1, not {loss_chunk}.")
@@ -192,12 +241,9 @@ class Transformer(nnx.Module):
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, RouterStatistics]]:
         """As `with_statistics`, with the last block's output in place of the logits."""
-
-        def run_block(block: Block, index: jax.Array, x: jax.Array) -> tuple[jax.Array, Any]:
-            return call_with_statistics(block, Block, x, segment_ids, positions, subkey(key, index), mask=mask)
-
-        x, of_blocks = self._run_blocks(run_block, self.embed(token_ids))
-        return x, {index: each for index, each in enumerate(of_blocks) if each is not None}
+        tokens = Tokens(segment_ids, positions, is_token(segment_ids) if mask is None else mask)
+        x, of_blocks = Stack(self.blocks, self.dtype, self.scan, self.remat)(self.embed(token_ids), tokens, key)
+        return x, {index: found["mlp",] for index, found in enumerate(of_blocks) if ("mlp",) in found}
 
     def embed(self, token_ids: jax.Array) -> jax.Array:
         return embed(self.embedding[...], as_int32("Token ids", token_ids), self.vocab_size, self.dtype, self.axes)
@@ -235,33 +281,27 @@ class Transformer(nnx.Module):
     def constrain(self) -> None:
         """For after each update. These weights may take any values, so there is nothing to do."""
 
-    def _run_blocks(self, run_block: Callable[..., tuple[jax.Array, Any]], x: jax.Array) -> tuple[jax.Array, list[Any]]:
-        """Neighbours of one kind, with the same recipes, share one traced function and, with `scan`, one loop."""
-        split, statistics = [(index, *nnx.split(block)) for index, block in enumerate(self.blocks)], []
-        for graph, run in itertools.groupby(split, lambda entry: entry[1]):
+    def after_update(self, statistics: None) -> None:
+        self.constrain()
 
-            def apply(x: jax.Array, block: tuple[Any, Any], graph: Any = graph) -> tuple[jax.Array, Any]:
-                index, state = block
-                return run_block(nnx.merge(graph, state, copy=True), index, x)
+    def sharded_variables(self) -> dict[str, tuple[Axis, ...]]:
+        return {"embedding": (self.axes.tensor, self.axes.fsdp)}
 
-            apply = rematerialized(apply, self.remat, in_loop=self.scan)
-            blocks = [(jnp.int32(index), state) for index, _, state in run]
-            if self.scan:
-                blocks = [(index, cast_matrices(state, self.dtype)) for index, state in blocks]
-                x, stacked = jax.lax.scan(apply, x, jax.tree.map(lambda *leaves: jnp.stack(leaves), *blocks))
-                statistics += [jax.tree.map(operator.itemgetter(index), stacked) for index in range(len(blocks))]
-            else:
-                traced_once = jax.jit(apply)
-                for block in blocks:
-                    x, of_block = traced_once(x, block)
-                    statistics.append(of_block)
-        return x, statistics
+    def unsupported(self, axes: Axes) -> str | None:
+        layers = modules_of(self, Layer) if axes.pipeline else {}
+        if outside := [path for path, layer in layers.items() if layer.has_statistics and path[:1] != ("blocks",)]:
+            return f"a pipeline collects statistics from the blocks alone, and {name_of(outside[0])} reports some."
+        reasons = (_cannot_split(f"block {index}", block) for index, block in enumerate(self.blocks))
+        return next(filter(None, reasons), None) if axes.sequence else None
 
+    def divisions(self, axes: Axes, seq_len: int) -> Iterator[Division]:
+        yield Division("the width", self.embedding.shape[1], axes.fsdp)
+        yield Division("a sequence", seq_len, axes.sequence)
 
-def cast_matrices(state: nnx.State, dtype: DTypeLike) -> nnx.State:
-    """Linear layers would do this themselves, but only after a copy in float32 had been stacked.
+    def operations(self) -> Iterator[Operation]:
+        if self.head is None:
+            yield Matmul(self.embedding.shape[1], self.vocab_size, get_recipe("bf16"), Split.by_columns(self.axes))
 
-    A router is used in float32, whatever the model's dtype.
-    """
-    parameters, rest = nnx.split_state(state, nnx.All(nnx.Param, nnx.Not(nnx.PathContains("router"))), ...)
-    return nnx.merge_state(jax.tree.map(lambda leaf: leaf.astype(dtype) if leaf.ndim > 1 else leaf, parameters), rest)
+    def start_cache(self, batch: int, length: int, dtype: DTypeLike) -> None:
+        for block in self.blocks:
+            _require_cache(block)

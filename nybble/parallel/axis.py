@@ -45,6 +45,10 @@ class Axis:
     def sum[T](self, tree: T) -> T:
         return lax.psum(tree, self.names) if self else tree
 
+    def mean(self, x: jax.Array) -> jax.Array:
+        """Of floats. Integers, such as counters, take their maximum."""
+        return self.sum(x) / self.size if jnp.issubdtype(x.dtype, jnp.floating) else self.max(x)
+
     def max[T](self, tree: T) -> T:
         return lax.pmax(tree, self.names) if self else tree
 

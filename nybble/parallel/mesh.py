@@ -90,6 +90,10 @@ class Axes:
         """The inverse of `own_tokens`."""
         return self._reorder(self.sequence.gather(tokens, 1), np.argsort(self._order))
 
+    def whole_context(self, part: jax.Array) -> jax.Array:
+        """The inverse of `context_part`."""
+        return self._reorder(self.context.gather(part, 1), np.argsort(self._order))
+
     def mesh(self, devices: Sequence[jax.Device]) -> Mesh:
         """The first devices, node by node. With one device, the mesh has an axis that nothing uses."""
         ordered = sorted(devices, key=lambda each: (getattr(each, "slice_index", 0), each.process_index, each.id))

@@ -22,6 +22,21 @@ class Placement:
     used: tuple[Axis, ...]
     """What splits each side when a layer uses it. A side that is no multiple, as a vocabulary may be, is padded."""
     axes: Axes
+    is_gathered: bool = False
+    """Whether its module knows nothing of that split, and must be given the whole array."""
+
+    @classmethod
+    def replicated(cls, shape: tuple[int, ...], axes: Axes) -> "Placement":
+        return cls(shape, (NO_AXIS,) * len(shape), axes)
+
+    @classmethod
+    def gathered(cls, shape: tuple[int, ...], axes: Axes) -> "Placement":
+        """FSDP splits the longest side that it divides. A vector is too small to be worth a collective."""
+        sides = [side for side, length in enumerate(shape) if length % axes.fsdp.size == 0]
+        if len(shape) < 2 or not sides or not axes.fsdp:
+            return cls.replicated(shape, axes)
+        longest = max(sides, key=shape.__getitem__)
+        return cls(shape, tuple(axes.fsdp if side == longest else NO_AXIS for side in range(len(shape))), axes, True)
 
     @property
     def staged_side(self) -> int | None:
@@ -60,11 +75,21 @@ class Placement:
                 piece = axis.local_slice(pad_to_multiple(piece, axis.size, *[1] * (piece.ndim - side - 1)), side)
         return piece
 
+    def whole(self, part: jax.Array) -> jax.Array:
+        """The array itself, from the parts that `take` gives."""
+        for side, (axis, length) in enumerate(zip(self.used, self.shape, strict=True)):
+            part = jax.lax.slice_in_dim(axis.gather(part, side), 0, length, axis=side) if axis else part
+        return part
+
+    def for_module(self, part: jax.Array) -> jax.Array:
+        """What its module computes with."""
+        return self.whole(part) if self.is_gathered else part
+
     def keep(self, part: jax.Array) -> jax.Array:
         """The inverse of `take`, where that pads nothing."""
         return part if self.staged_side is None else self.axes.pipeline.local_slice(part, self.staged_side)
 
-    def deal(self, pieces: list[list[jax.Array]]) -> jax.Array:
+    def to_stages(self, pieces: list[list[jax.Array]]) -> jax.Array:
         """Given the pieces of each stage's layers, this stage's layers, stacked. Zeros fill any shorter stack."""
         pipeline, depth = self.axes.pipeline, max(map(len, pieces))
         blank = jnp.zeros_like(max(pieces, key=len)[0])

@@ -43,6 +43,16 @@ class Split:
         return cls(axes.batch + axes.context, outputs=axes.tensor, storage=axes.fsdp)
 
     @classmethod
+    def by_rows(cls, axes: Axes) -> "Split":
+        """The second matmul of Megatron's pair. FSDP splits the side that the tensor axis does not."""
+        return cls(axes.batch + axes.context, inputs=axes.tensor, storage=axes.fsdp, storage_side=1)
+
+    @classmethod
+    def by_tokens(cls, axes: Axes) -> "Split":
+        """Each device multiplies its own tokens by the whole weight."""
+        return cls(axes.tokens, storage=axes.fsdp)
+
+    @classmethod
     def from_types(cls, mesh: AbstractMesh, x: jax.Array, w: jax.Array, recipe: Recipe) -> "Split":
         """For arrays on explicit axes. A weight that does not suit FSDP as it is sharded gets no `storage`."""
         tokens = Axis.of(axes_in(*spec_of(x)), mesh.shape)

@@ -26,6 +26,10 @@ class Stopped(Exception):
         self.signal_number = signal_number
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
+
+
 def outcome(error: BaseException) -> tuple[int, str]:
     """The exit status, and the message as the command line prints it."""
     match error:

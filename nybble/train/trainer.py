@@ -1,163 +1,92 @@
-"""From a config to a finished run: put the parts together, and start or resume."""
+"""`nybble.Trainer`: what `nybble train` does, from Python, with any model, loss, optimizer and data."""
 
 import contextlib
-import hashlib
-import json
-import signal
-import textwrap
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
+import optax
+from flax import nnx
 
-from nybble.pallas_kernels.devices import peak_flops
-from nybble.train import data as datasets
-from nybble.train.config import Config
-from nybble.train.config.keys import flatten
-from nybble.train.config.loading import Origin
-from nybble.train.distributed import gpus, processes, xla_flags
-from nybble.train.distributed.watchdog import Watchdog
-from nybble.train.errors import Stopped, UserError
-from nybble.train.loop.loop import Loop, Records
-from nybble.train.loop.snapshots import Snapshots
-from nybble.train.monitoring import dashboards
-from nybble.train.monitoring.metrics import MetricsLog
-from nybble.train.monitoring.progress import Progress
-from nybble.train.optimizers.update import updates_made
-from nybble.train.run import resume, run_storage
-from nybble.train.run.run_folder import RunFolder
-from nybble.train.run.saved_run import SavedRun, describe, files_to_keep
-from nybble.train.sampling import Sampling, continue_text
-from nybble.train.step import exhaustion
-from nybble.train.step.compile_cache import use_compile_cache
-from nybble.train.step.program import Program
-
-# Machines may keep these in places of their own; the tokens are compared instead.
-_LOCAL_KEYS = "data.train", "data.valid", "data.tokenizer", "data.chat_template", "data.cache_dir", "run.compile_cache"
+from nybble.layers import Transformer
+from nybble.layers.variables import Arrays
+from nybble.train.config.loading import ConfigSource, load_config_and_origin
+from nybble.train.distributed import job
+from nybble.train.errors import UserError
+from nybble.train.loop.callbacks import Callbacks
+from nybble.train.loop.examples import Dataset
+from nybble.train.loop.training import Experiment
+from nybble.train.models.building import abstract
+from nybble.train.models.user_model import build_user_model
+from nybble.train.objectives import Loss
+from nybble.train.planner import WITHOUT_DATA, changes, show_layouts
+from nybble.train.planner.cluster import Cluster
+from nybble.train.planner.search import Search
+from nybble.train.step.user_code import UserCode
 
 
-def train(config: Config, origin: Origin | None = None) -> None:
-    """Train until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it.
+class Trainer:
+    """A training run. Whatever is not given comes from the config.
 
-    With the config's `origin`, a default `run.dir` is kept to the config that started the run in it.
+    Args:
+        config: A YAML file, a preset's name, or a mapping such as that file would hold.
+        overrides: Settings as on the command line, such as `["run.steps=100"]`.
+        model: Maps an `nnx.Rngs` to an `nnx.Module`. Its linear layers are converted to `precision.recipe`. Under the
+            default loss, it maps token ids to logits.
+        loss: Maps `(model, batch, key)` to `(sum, count)` for one device's part of one microbatch. The logged loss and
+            the gradient are of the sum of the sums over the sum of the counts.
+        optimizer: Any Optax transformation, in place of the whole `optimizer` section.
+        data: A Grain `MapDataset` of examples, each any tree of arrays, in place of `data.train`.
+        valid_data: The same in place of `data.valid`, which a run on its own `data` does not read.
+        callbacks: `Callback`s, or functions of `(step, metrics)`.
     """
-    with exhaustion.explained(config):
-        _train(config, origin)
 
+    def __init__(
+        self,
+        config: ConfigSource,
+        overrides: Sequence[str] = (),
+        *,
+        model: Callable[[nnx.Rngs], nnx.Module] | None = None,
+        loss: Loss | None = None,
+        optimizer: optax.GradientTransformation | None = None,
+        data: Dataset | None = None,
+        valid_data: Dataset | None = None,
+        callbacks: Iterable[object] = (),
+    ) -> None:
+        if isinstance(overrides, str):
+            raise UserError(f"`overrides` is a list of key=value, as in [{overrides!r}]")
+        if isinstance(model, nnx.Module):
+            raise UserError("`model` is a function that builds the model, as in `lambda rngs: Model(rngs)`")
+        if optimizer is not None and not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+            raise UserError("`optimizer` is an Optax transformation, as in `optax.adamw(1e-3)`")
+        if valid_data is not None and data is None:
+            raise UserError("`valid_data` goes with `data`; text is validated on the config's data.valid")
+        self.config, origin = load_config_and_origin(config, [*overrides, *(() if data is None else WITHOUT_DATA)])
+        user = UserCode(model, loss, optimizer)
+        self._experiment = Experiment(self.config, origin, user, data, valid_data, Callbacks(callbacks))
+        self._given_keys = {each.partition("=")[0] for each in overrides}
 
-def _train(config: Config, origin: Origin | None) -> None:
-    xla_flags.apply_defaults(config.mesh)
-    gpus.refuse_cpu_fallback()
-    cache, location = use_compile_cache(config.run.compile_cache), config.run.dir
-    owner = origin and origin.seen_from(location)
-    if saved := SavedRun.newest(location):
-        resume.check_owner(saved.description["origin"], origin, location)
-        config, owner = resume.continuing(config, saved), saved.description["origin"] or owner
-    # The others then find the tokens in the cache or, where each node has its own, one of each node writes them.
-    with processes.leader_first():
-        data = datasets.load(config.data, seed=config.run.seed, vocab_size=config.model.vocab_size)
-    _check_processes_agree(config, data)
-    changes = resume.check_start(saved, config, data) if saved else []
-    source = resume.source_of(config, saved)
-    phases = config.precision.phases(config.run.steps)
-    programs = {
-        first: Program(config.model_copy(update={"precision": precision}), data.vocab_size, cache=cache)
-        for first, precision in phases.items()
-    }
-    program = programs[1]  # They all have one mesh, and one kind of state.
+    def fit(self) -> nnx.Module:
+        """Trains or resumes, as `nybble train` does, and returns the model, in evaluation."""
+        with job.joined():
+            return self._experiment.train()
 
-    with contextlib.ExitStack() as stack:
-        watchdog = stack.enter_context(Watchdog(config.run))
-        folder = stack.enter_context(run_storage.open_folder(location)) if processes.is_leader() else None
-        if folder and folder.starts and not saved:
-            resume.check_owner(folder.starts[-1].get("config"), origin, location)
-        checkpoints = stack.enter_context(contextlib.closing(run_storage.open_checkpoints(location, config)))
-        for first in programs:
-            if first > (saved.step if saved else 0) + 1:
-                watchdog.watch(f"trying the precision that begins at step {first}")
-                exhaustion.rehearse(programs[first], config, data, first)
-        if config.model.init_from is None or saved:
-            watchdog.watch("its start")
-        else:
-            watchdog.wait_for("downloading the model")
-        snapshots = Snapshots(checkpoints, program, describe(config, data, owner, source), files_to_keep(data, source))
-        now = snapshots.resume()
-        if now.step > (saved.step if saved else 0):
-            raise UserError(f"another run has saved a checkpoint in {location} since this one began; start it again")
-        if now.step >= config.run.steps:
-            print(f"{location} has already finished, at step {now.step}. Raise run.steps to train it further.")
-            return
-        if saved:
-            changes += resume.rise_of_learning_rate(saved, config, int(updates_made(now.state.optimizer)))
-            print(f"Resuming {location} from step {now.step}", *changes, sep="\n  ")
-        elif folder and (attempt := folder.set_aside_attempt()):
-            print(f"{location} has no checkpoint, so the run starts over; its earlier metrics are in {attempt}")
+    def gradients(self) -> tuple[float, Arrays]:
+        """The first step's loss and raw gradients, as nested dicts of NumPy arrays. Nothing is saved.
 
-        records = None
-        if folder:
-            _announce(config, programs, data, folder, now.step, owner)
-            copies = stack.enter_context(dashboards.opened(config, folder))
-            log = stack.enter_context(contextlib.closing(MetricsLog(folder.metrics, now.step, copies)))
-            records = Records(folder, log)
-        if config.checkpoint.enabled:
-            checkpoints.prepare(now.state)
-        with Progress(now.step, config.run.steps, _peak_tokens_per_s(program)) as progress:
-            loop = Loop(config, programs, data, now, snapshots, progress, records, watchdog)
-            loop.run()
-    if number := loop.stops.signal_number:
-        processes.wait_for_all()  # The first to raise ends the job, so all must have closed their files.
-        then = f"resumes from step {snapshots.newest}" if snapshots.newest else "starts over"
-        raise Stopped(
-            f"Stopped by {signal.Signals(number).name} after step {loop.now.step}. The same command {then}.", number
-        )
-    if config.log.sample_tokens and jax.process_count() == 1:
-        last = config.model_copy(update={"precision": phases[max(phases)]})
-        weights = jax.device_get([loop.now.state.parameters, loop.now.state.buffers])
-        text = continue_text(last, data.tokenizer, weights, "", Sampling(config.log.sample_tokens))
-        print("A sample:", textwrap.indent(text, "  | "), sep="\n")
-    print(f"Finished {config.run.steps} steps; the run is in {location}")
+        They are the same on every mesh, to rounding, which is the test of a layer's sharding.
+        """
+        experiment, data = self._experiment.with_data()
+        program = experiment.programs(data.vocab_size)[1]
+        with contextlib.closing(data.train_batches(0, program.local_rows)) as batches:
+            loss, gradients = program.gradients(program.initial_state(), next(batches))
+        return float(loss), jax.device_get(gradients)
 
-
-def _check_processes_agree(config: Config, data: datasets.Data) -> None:
-    """Processes that differ would hang in a collective, or silently train on other batches."""
-    facts = {key: value for key, value in flatten(config).items() if key not in _LOCAL_KEYS}
-    facts |= {"training data": data.fingerprint, "validation data": data.valid_fingerprint}
-    digests = {name: hashlib.sha256(json.dumps(value).encode()).hexdigest()[:8] for name, value in facts.items()}
-    first, *others = processes.gather(digests)
-    for index, other in enumerate(others, start=1):
-        if differing := [name for name in first | other if first.get(name) != other.get(name)]:
-            raise UserError(f"process {index} differs from process 0 in its {', '.join(differing)}")
-
-
-def _announce(
-    config: Config, programs: dict[int, Program], data: datasets.Data, folder: RunFolder, start: int, owner: str | None
-) -> None:
-    """Print what will run where, and save the same with the run."""
-    program, backends = programs[1], dict[str, str]()
-    for first, each in programs.items():
-        backends |= {name + f", from step {first}" * (first > 1): choice for name, choice in each.backends.items()}
-    devices = f"{program.mesh.size} × {program.mesh.devices.flat[0].device_kind}"
-    mesh, count = program.mesh_sizes, jax.process_count()
-    facts = {
-        "config": owner,
-        "devices": devices,
-        "processes": count,
-        "mesh": mesh,
-        "parameters": program.parameter_count,
-    }
-    folder.record_start(config, start, facts | {"backends": backends, "xla_flags": xla_flags.current()})
-
-    if count > 1:
-        devices += f" in {count} processes"
-    lines = {
-        "model": f"{program.parameter_count:,} parameters, recipe {config.precision.recipe}",
-        "batch": f"{config.data.batch_size} × {config.data.seq_len} tokens",
-        "devices": ", ".join([devices, *(f"{axis} {size}" for axis, size in mesh.items() if size > 1)]),
-    }
-    rows = [*lines.items(), *backends.items()]
-    width = max(len(name) for name, _ in rows)
-    table = (f"{name:<{width}}  {text}" for name, text in rows)
-    print(*table, *data.summary(config.run.steps), *program.notes, sep="\n", flush=True)
-
-
-def _peak_tokens_per_s(program: Program) -> float | None:
-    peak = peak_flops(program.mesh.devices.flat[0])
-    return None if peak is None else peak * program.mesh.size / program.flops_per_token
+    def plan(self, gpus: int, gpu: str = "h100", per_node: int = 8) -> list[str]:
+        """Prints what `nybble plan` does, and returns the overrides that give the fastest layout."""
+        config, make = self.config, self._experiment.user.model
+        model = make and abstract(lambda: build_user_model(make, config, config.run.seed))
+        if not isinstance(model, Transformer | None):
+            raise UserError(f"the planner needs a layers.Transformer, and this model is a {type(model).__name__}")
+        cluster = Cluster.of(gpu, gpus, per_node)
+        options = Search(config, cluster, self._given_keys, model)
+        return changes(config, show_layouts(config, options, cluster, search=True, top=8))

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jax
 import pytest
+from helpers import train
 from jobs import TIMEOUT, finish, machine, start
 
 from nybble.train.config import load_config
-from nybble.train.trainer import train
 
 pytestmark = pytest.mark.slow
 
@@ -64,7 +64,7 @@ def test_a_run_that_two_processes_uploaded_in_format_1_goes_on_as_it_did_then(s3
     for name, content in objects.items():
         (run / name).write_bytes(content)
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/format_1", tmp_path / "copy"))
-    monkeypatch.setattr("nybble.train.trainer.use_compile_cache", lambda _: None)
+    monkeypatch.setattr("nybble.train.loop.training.use_compile_cache", lambda _: None)
 
     train(load_config("run/config.yaml", [f"run.dir={run}", "mesh.fsdp=1"]))
     assert f"Resuming {run} from step 2" in capsys.readouterr().out

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
+from helpers import train
 
 from nybble.train.commands.compare import compare
 from nybble.train.config import load_config
@@ -19,7 +20,6 @@ from nybble.train.config.loading import load_config_and_origin
 from nybble.train.errors import Diverged, Stopped, UserError
 from nybble.train.run.trained import open_run
 from nybble.train.step.program import Program
-from nybble.train.trainer import train
 
 TINY = """
 run: {steps: 7}
@@ -327,7 +327,7 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
 
 def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):
     prepared = []
-    monkeypatch.setattr("nybble.train.trainer.use_compile_cache", lambda _: tmp_path)
+    monkeypatch.setattr("nybble.train.loop.training.use_compile_cache", lambda _: tmp_path)
     monkeypatch.setattr(
         "nybble.train.checkpoints.Checkpoints.prepare", lambda _, state: prepared.append(int(state.step))
     )

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import jax
 import pytest
+from helpers import train
 from jobs import rows_of
 
 from nybble.train import checkpoints
 from nybble.train.config import load_config
 from nybble.train.data import cache
 from nybble.train.run import run_folder
-from nybble.train.trainer import train
 
 STORED = sorted((Path(__file__).parents[1] / "stored").iterdir())
 
@@ -35,7 +35,7 @@ def test_a_token_cache_opens(folder):
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
 def test_a_run_goes_on_as_it_did_then(folder, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(folder, tmp_path / "copy"))
-    monkeypatch.setattr("nybble.train.trainer.use_compile_cache", lambda _: None)
+    monkeypatch.setattr("nybble.train.loop.training.use_compile_cache", lambda _: None)
     train(load_config("run/config.yaml", ["mesh.fsdp=1"]))
     assert "Resuming run from step 2" in capsys.readouterr().out
     for then, now in zip(rows_of(folder / "run"), rows_of(Path("run")), strict=True):

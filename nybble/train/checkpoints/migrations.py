@@ -18,6 +18,7 @@ def upgrade_description(description: dict[str, Any], from_format: int) -> dict[s
             "valid": None,
             "has_chats": None,
             "origin": None,
+            "code": {"parts": []},
             "source": source,
         }
     return description

@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from nybble.train.distributed.xla_flags import HOST_LIMIT
-from nybble.train.errors import UserError
-from nybble.train.step.exhaustion import is_out_of_memory
+from nybble.train.errors import UserError, is_out_of_memory
 
 _PINNED = "pinned_host"
 _PIECE_BYTES = 1 << 28

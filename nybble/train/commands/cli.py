@@ -28,14 +28,13 @@ def _commands() -> None:
 @app.command()
 def train(config: ConfigName, overrides: Overrides = None) -> None:
     """Train a model. A second start resumes from the newest checkpoint."""
-    from nybble.train import trainer
-    from nybble.train.config.loading import load_config_and_origin
     from nybble.train.distributed import job
+    from nybble.train.trainer import Trainer
 
     survive_lost_output()
     try:
-        with job.joined():
-            trainer.train(*load_config_and_origin(config, overrides or ()))
+        with job.joined():  # So that only one process of a job reports a mistake in the config.
+            Trainer(config, overrides or ()).fit()
     except KeyboardInterrupt:
         print(INTERRUPTED, file=sys.stderr)
         raise
@@ -79,9 +78,9 @@ def evaluate(
     overrides: Overrides = None,
 ) -> None:
     """Give the loss and perplexity on data.valid, under any precision.recipe."""
-    from nybble.train.loop import evaluation
+    from nybble.train.commands.evaluate import evaluate
 
-    evaluation.evaluate(source, overrides or [])
+    evaluate(source, overrides or [])
 
 
 @app.command()

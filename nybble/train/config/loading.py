@@ -1,5 +1,6 @@
 """Merge a config's sources and check the result."""
 
+import hashlib
 import os
 import re
 import reprlib
@@ -12,7 +13,7 @@ from pydantic_core import ErrorDetails
 
 from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, nest
 from nybble.train.config.schema import Config
-from nybble.train.config.sources import PRESETS, Setting, locate, read_file, read_override
+from nybble.train.config.sources import MAPPING, PRESETS, Setting, locate, read_file, read_mapping, read_override
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import read_config
@@ -20,6 +21,10 @@ from nybble.train.hugging_face.settings import settings_of
 from nybble.train.storage.remote import Remote
 
 PLACEHOLDER = "???"
+
+
+type ConfigSource = str | Path | Mapping[str, Any]
+"""A YAML file, a preset's name, or the mapping that such a file would hold."""
 
 
 class Origin(NamedTuple):
@@ -38,20 +43,27 @@ class Origin(NamedTuple):
         return os.path.relpath(file, run_dir.resolve()) if isinstance(run_dir, Path) else str(file)
 
 
-def load_config(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> Config:
+def load_config(source: ConfigSource, overrides: Sequence[str] = ()) -> Config:
     """Read a YAML file or a preset, with its bases, and apply `key=value` overrides in order.
 
     Raises:
         UserError: for any fault in them, naming the key and where it was written.
     """
-    return load_config_and_origin(path_or_preset, overrides)[0]
+    return load_config_and_origin(source, overrides)[0]
 
 
-def load_config_and_origin(path_or_preset: str | Path, overrides: Sequence[str] = ()) -> tuple[Config, Origin]:
-    path = locate(path_or_preset)
-    written = [*read_file(path), *_read_overrides(overrides)]
-    config = _validate([Setting("run.dir", f"runs/{path.stem}", str(path)), *written], str(path))
-    return config, Origin(path, has_default_dir=all(setting.key != "run.dir" for setting in written))
+def load_config_and_origin(source: ConfigSource, overrides: Sequence[str] = ()) -> tuple[Config, Origin | None]:
+    """A mapping has no origin. Its default folder is named by its content, so that no two mappings share one."""
+    if isinstance(source, Mapping):
+        path, written = None, read_mapping(source)
+        values = sorted((each.key, each.entry or "", repr(each.value)) for each in written if each.key != "run.steps")
+        name = "run-" + hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+    else:
+        path = locate(source)
+        written, name = read_file(path), path.stem
+    written, place = [*written, *_read_overrides(overrides)], str(path or MAPPING)
+    config = _validate([Setting("run.dir", f"runs/{name}", place), *written], place)
+    return config, Origin(path, all(setting.key != "run.dir" for setting in written)) if path else None
 
 
 def config_from_settings(values: Mapping[str, Any], origin: str, overrides: Sequence[str] = ()) -> Config:

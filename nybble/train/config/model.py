@@ -37,7 +37,8 @@ class MoEConfig(Section):
     group_best: PositiveInt | None = None
     """A group is ranked by the sum of so many of its best scores; null takes `top_k / top_groups`, rounded up."""
     capacity_factor: PositiveFloat | None = None
-    """An expert takes at most this many times its even share of a row, and drops the later tokens; null drops none."""
+    """An expert takes at most this many times its even share of a row, and in training drops the later tokens; null
+    drops none."""
     token_rounding: bool = False
     """In training, each expert drops or adds tokens to reach the nearest multiple of 128 on each device."""
     balance_loss: NonNegativeFloat = 0.01

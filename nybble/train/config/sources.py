@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -18,6 +18,8 @@ from nybble.train.errors import UserError
 _PACKAGE = Path(__file__).parents[2]
 # The wheel carries the presets inside the package; a source checkout has them beside it.
 PRESETS = _PACKAGE / "presets" if (_PACKAGE / "presets").is_dir() else _PACKAGE.parent / "configs"
+MAPPING = "the config"
+"""Where a setting is said to have been written, if not in a file or on the command line."""
 _MOST_BYTES, _MOST_VALUES, _MOST_DEPTH = 2**20, 100_000, 50
 
 
@@ -59,24 +61,38 @@ def read_file(path: Path, heirs: tuple[Path, ...] = ()) -> list[Setting]:
     tree = _parse(content, str(path))
     if not isinstance(tree, dict | None):
         raise UserError(f"{path}: expected sections such as `model:`, found {reprlib.repr(tree)}")
-    lines = dict(_key_lines(_yaml().compose(content)))
+    lines = {key: f"{path}, line {line}" for key, line in _key_lines(_yaml().compose(content))}
+    return _read_tree(tree, lambda key: lines.get(key, str(path)), path.parent, (*heirs, path))
 
+
+def read_mapping(mapping: Mapping[str, Any]) -> list[Setting]:
+    """As `read_file`, for a config that a program has made. Its keys may be nested or dotted."""
+
+    def plain(value: Any) -> Any:
+        return {key: plain(each) for key, each in value.items()} if isinstance(value, Mapping) else value
+
+    return _read_tree(plain(mapping), lambda _: MAPPING, Path(), ())
+
+
+def _read_tree(
+    tree: dict[str, Any] | None, origin_of: Callable[[str], str], folder: Path, heirs: tuple[Path, ...]
+) -> list[Setting]:
     settings: dict[tuple[str, str | None], Setting] = {}
     for key, value in _leaves("", tree):
-        setting = _setting(key, value, f"{path}, line {lines[key]}" if key in lines else str(path))
+        setting = _setting(key, value, origin_of(key))
         if settings.setdefault((setting.key, setting.entry), setting) is not setting:
             raise UserError(f"{setting.origin}: duplicate key {key}")
 
     base = settings.pop(("base", None), None)
     if base is None:
         return list(settings.values())
-    if not isinstance(base.value, str):
+    if not isinstance(base.value, str | Path):
         raise UserError(f"{base.origin}: base takes one file or preset, not {reprlib.repr(base.value)}")
     try:
-        base_path = locate(base.value, path.parent)
+        base_path = locate(base.value, folder)
     except UserError as error:
         raise UserError(f"{base.origin}: {error}") from error
-    return [*read_file(base_path, (*heirs, path)), *settings.values()]
+    return [*read_file(base_path, heirs), *settings.values()]
 
 
 def read_override(argument: str) -> list[Setting]:

@@ -141,7 +141,7 @@ def shared_length(a: str, b: str) -> int:
 class _GenerationTag(jinja2.ext.Extension):
     """Accepts `{% generation %}`, with which transformers marks answers. As there, the block is a scope of its own."""
 
-    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so.)
+    tags = {"generation"}
 
     def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
         next(parser.stream)

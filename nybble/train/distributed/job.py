@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -19,27 +20,33 @@ from nybble.train.distributed import cluster, launch, output, processes
 from nybble.train.distributed.watchdog import whereabouts
 from nybble.train.errors import CRASHED, REFUSED, outcome
 
-_OUTCOME = "nybble/outcome"
 _GRACE_SECONDS = 3
+
+_serials = itertools.count()
+_within = threading.Lock()
+"""Held while a block of `joined` runs."""
 
 
 @contextlib.contextmanager
 def joined() -> Iterator[None]:
     """Run the block as one process of the job that the environment describes, if it describes one.
 
-    In a job only process 0 prints. An exception in the block is printed there, and every process exits.
+    In a job only process 0 prints. An exception in the block is printed there, and every process exits. A
+    process may run several such blocks in turn, and one within another is part of the outer one.
     """
     launch.stop_with_launcher()
-    if (membership := cluster.detect()) is None:
+    if _within.locked() or (membership := cluster.detect()) is None:
         yield
         return
     if membership.process_id:
         _silence()
-    _connect(membership)
+    if not jax.distributed.is_initialized():
+        _connect(membership)
     ending = _Ending(membership.process_id)
     signal.signal(signal.SIGINT, _interrupt_once)
     try:
-        yield
+        with _within:
+            yield
         processes.wait_for_all()
     except BaseException as error:
         ending.fail(error)
@@ -73,7 +80,7 @@ class _Ending:
     """
 
     def __init__(self, process_id: int) -> None:
-        self._process_id = process_id
+        self._process_id, self._key = process_id, f"nybble/outcome/{next(_serials)}"
         self._client = coordination_client()
         self._unwound = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="outcome", daemon=True)
@@ -94,11 +101,11 @@ class _Ending:
 
     def _report(self, status: int, message: str) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # Another was first, or the coordinator has gone.
-            self._client.key_value_set(_OUTCOME, json.dumps([status, message]))
+            self._client.key_value_set(self._key, json.dumps([status, message]))
 
     def _watch(self) -> None:
         try:
-            status, message = json.loads(self._client.blocking_key_value_get(_OUTCOME, processes.FOREVER_MS))
+            status, message = json.loads(self._client.blocking_key_value_get(self._key, processes.FOREVER_MS))
         except jax.errors.JaxRuntimeError as error:
             message = f"error: process {self._process_id} lost the coordinator: {error}\n{whereabouts()}"
             print(message, file=sys.stderr, flush=True)
@@ -112,7 +119,7 @@ class _Ending:
                 print(message, file=sys.stderr, flush=True)
                 sys.stdout.flush()
             # A launcher ends the rest once one exits, so none may before the message is out.
-            self._client.wait_at_barrier(_OUTCOME, 2 * _GRACE_SECONDS * 1000)
+            self._client.wait_at_barrier(self._key, 2 * _GRACE_SECONDS * 1000)
             if self._process_id == 0:
                 time.sleep(0.5)  # The coordinator goes last, or the others would abort on losing it.
         finally:

@@ -4,15 +4,16 @@ from nybble.train.config import Config
 
 
 class Cadence:
-    def __init__(self, config: Config) -> None:
-        self._config, self._last = config, config.run.steps
+    def __init__(self, config: Config, evaluates: bool) -> None:
+        """`evaluates` says whether there is validation data, or a callback that evaluates the model."""
+        self._config, self._last, self._evaluates = config, config.run.steps, evaluates
         self._phases = set(config.precision.phases(self._last))
 
     def logs(self, step: int) -> bool:
         return self._is_due(step, self._config.log.every) or self.validates(step) or self.measures(step)
 
     def validates(self, step: int) -> bool:
-        return bool(self._config.data.valid) and self._is_due(step, self._config.validation.every)
+        return self._evaluates and self._is_due(step, self._config.validation.every)
 
     def saves(self, step: int) -> bool:
         return self._config.checkpoint.enabled and self._is_due(step, self._config.checkpoint.every)

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import jax
 
 from nybble.train.config import Config
-from nybble.train.data import Batch, Data
 from nybble.train.distributed.stops import Stops
 from nybble.train.distributed.watchdog import Watchdog
 from nybble.train.errors import Diverged
 from nybble.train.loop.cadence import Cadence
-from nybble.train.loop.evaluation import validate
+from nybble.train.loop.callbacks import Callbacks
+from nybble.train.loop.examples import Inputs
 from nybble.train.loop.snapshots import Snapshot, Snapshots
+from nybble.train.loop.validation import validate
 from nybble.train.monitoring.metrics import MetricsLog
 from nybble.train.monitoring.profile import Profiler
 from nybble.train.monitoring.progress import Progress
 from nybble.train.monitoring.throughput import Throughput
+from nybble.train.objectives.objective import Batch
 from nybble.train.run.run_folder import RunFolder
 from nybble.train.step.dispatch import run_ahead
 from nybble.train.step.nan_search import find_nan
@@ -46,20 +48,24 @@ class Loop:
     config: Config
     programs: dict[int, Program]
     """By the first step of each."""
-    data: Data
+    data: Inputs
+    validates: bool
+    """Whether it has data to validate on."""
+    tokens_per_step: int
     now: Snapshot
     snapshots: Snapshots
     progress: Progress
     records: Records | None
     """Only the leader has them."""
     watchdog: Watchdog
+    callbacks: Callbacks
 
     def __post_init__(self) -> None:
-        self.stops, self._cadence = Stops(), Cadence(self.config)
-        self._throughput = Throughput(self.config.data.batch_size * self.config.data.seq_len)
+        self.stops, self._cadence = Stops(), Cadence(self.config, self.validates or self.callbacks.evaluates)
+        self._throughput = Throughput(self.tokens_per_step)
         self._profiler = Profiler(self.records.folder.tensorboard if self.records else None)
         self._numerics: dict[int, Numerics] = {}
-        self._skipped_in_a_row, self._culprit = 0, ""
+        self._skipped_in_a_row, self._nan_source = 0, ""
         self._unexplained: int | None = None
         """A skipped step whose cause is yet to be sought."""
         self._spike: float | None = None
@@ -104,7 +110,7 @@ class Loop:
                 if self._skipped_in_a_row >= self.config.run.max_skipped_steps:
                     raise Diverged(
                         f"stopped at step {self.now.step}: the loss or the gradient was not finite in "
-                        f"{self._skipped_in_a_row} steps in a row. {self._culprit}\n{_REMEDIES}"
+                        f"{self._skipped_in_a_row} steps in a row. {self._nan_source}\n{_REMEDIES}"
                     )
                 if self._cadence.saves(self.now.step) and self._spike is None and not self.stops.has_refused:
                     self._save()
@@ -155,20 +161,31 @@ class Loop:
         self.snapshots.checkpoints.check()
 
     def _log(self, step: int, metrics: dict[str, Any], numerics: Numerics | None) -> None:
-        values = {name: float(metrics[name]) for name in ("loss", "grad_norm", "lr")}
+        values: dict[str, float] = {
+            name: float(metrics[name]) for name in ("loss", "grad_norm", "lr") if name in metrics
+        }
         values["tokens_per_s"] = self._throughput.read()
+        row = values | {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
         if self._cadence.validates(step) and self._spike is None:
-            program = self._program(step)
-
-            def watch() -> None:
-                self.watchdog.watch(f"validating step {step}", (program, "validation"))
-
-            watch()
-            values["valid_loss"] = validate(program, self.now.state, self.data, self.config, watch).loss
-        others = {name: value.tolist() for name, value in metrics.items() if name not in (*values, "skipped")}
+            values |= (evaluations := self._evaluate(step, row))
+            row |= evaluations
         if self.records:
-            self.records.log.write(step, values | others | ({"numerics": numerics} if numerics else {}))
+            self.records.log.write(step, row := row | ({"numerics": numerics} if numerics else {}))
+            self.callbacks.log(step, row)
         self.progress.report(step, values)
+
+    def _evaluate(self, step: int, row: dict[str, Any]) -> dict[str, float]:
+        def watch() -> None:
+            self.watchdog.watch(f"validating step {step}", (program, "validation"))
+
+        program, found = self._program(step), {}
+        if self.validates:
+            watch()
+            found["valid_loss"] = validate(program, self.now.state, self.data, self.config, watch).loss
+        if self.callbacks.evaluates:
+            self.watchdog.wait_for(f"the callbacks of step {step}")
+            found |= self.callbacks.evaluate(step, program.module(self.now.state), [*row, *found])
+        return found
 
     def _save(self) -> None:
         if self._skipped_in_a_row and self.now.step < self.config.run.steps:
@@ -184,9 +201,9 @@ class Loop:
     def _explain(self, step: int) -> None:
         self.watchdog.watch(f"seeking the cause of step {step}")
         with self._batches_from(step) as batches:
-            self._culprit = find_nan(self._program(step), self.now.state, next(batches), step)
+            self._nan_source = find_nan(self._program(step), self.now.state, next(batches), step)
         self._unexplained = None
-        self.progress.say(f"step {step}: {self._culprit}")
+        self.progress.say(f"step {step}: {self._nan_source}")
 
     def _roll_back(self) -> None:
         step, history = self.now.step, self.now.history

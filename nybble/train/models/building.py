@@ -1,6 +1,6 @@
-"""The model that a config describes, and what there is to say about it."""
+"""The model that a config describes."""
 
-import collections
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,9 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 
-from nybble.layers import MoE, NormalizedTransformer, Transformer
-from nybble.layers.linear import layers_of, linear_layers
-from nybble.pallas_kernels import attention, devices
+from nybble.layers import NormalizedTransformer, Transformer
+from nybble.layers.conversion import recipes_of
 from nybble.train.config import Config
 from nybble.train.config.model import GROUPED_HEADS_KEYS, ModelConfig
 from nybble.train.errors import UserError
@@ -63,43 +62,16 @@ def build_model(config: Config, vocab_size: int, seed: ArrayLike | None = None) 
 
 
 def abstract_model(config: Config, vocab_size: int) -> Transformer:
-    """With only the types of its arrays. The layers check their arguments, and run no forward pass."""
+    return abstract(lambda: build_model(config, vocab_size))
+
+
+def abstract[M: nnx.Module](build: Callable[[], M]) -> M:
+    """A model with only the types of its arrays. The layers check their arguments, and run no forward pass."""
     try:
-        model = nnx.eval_shape(lambda: build_model(config, vocab_size))
+        model = nnx.eval_shape(build)
     except ValueError as error:
         raise UserError(str(error)) from error
-    for layer in linear_layers(model).values():
-        if config.model.architecture != "ngpt" and any(each.format.bound for each in layer.recipe.quantizers):
-            raise UserError(
-                f"Recipe {layer.recipe.name} clips all values beyond 1, so it needs model.architecture=ngpt."
-            )
+    for recipe in recipes_of(model).values():
+        if not isinstance(model, NormalizedTransformer) and any(each.format.bound for each in recipe.quantizers):
+            raise UserError(f"Recipe {recipe.name} clips all values beyond 1, so it needs model.architecture=ngpt.")
     return model
-
-
-def describe_backends(model: Transformer) -> dict[str, str]:
-    """What will run each operation. These are the choices that the layers make when traced, so a bad one raises."""
-    device, layer = devices.current(), model.blocks[0].attention
-    counts = collections.Counter(
-        (each.kind, each.recipe.name, each.choose_backend(model.dtype, device))
-        for each in linear_layers(model).values()
-    )
-    choices = {f"{kind} {recipe} x{count}": backend for (kind, recipe, backend), count in counts.items()}
-    call = layer.call(model.dtype)
-    choices[f"attention {call.mode.name}"] = attention.choose_backend(call, device, layer.attention_backend)
-    return {operation: str(backend) for operation, backend in choices.items()}
-
-
-def flops_per_token(model: Transformer, seq_len: int) -> int:
-    """Forward and backward. Scores outside the causal window, idle experts and recomputation do not count.
-
-    Removed blocks do, so that a sparse run's rate compares with a dense one's.
-    """
-    weights = sum(layer.kernel.size for layer in linear_layers(model).values())
-    for moe in layers_of(model, MoE).values():
-        idle = (moe.up.kernel.size + moe.down.kernel.size) // moe.rules.experts * (moe.rules.experts - moe.rules.top_k)
-        weights += moe.router.size - idle
-    tied_head = model.embedding.size if model.head is None else 0
-    attention_width = sum(block.attention.heads * sum(block.attention.sizes) for block in model.blocks)
-    window = min(model.blocks[0].attention.options.window or seq_len, seq_len)
-    mean_keys = window - window**2 / (2 * seq_len)
-    return 6 * (weights + tied_head + round(mean_keys * attention_width))

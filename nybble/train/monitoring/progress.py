@@ -5,6 +5,8 @@ from typing import Self
 import rich.console
 import rich.progress
 
+_OF_EVERY_STEP = "loss", "grad_norm", "lr", "tokens_per_s"
+
 
 class Progress:
     """Shows the steps from `start` to `total`. Use it in a `with` block.
@@ -45,7 +47,7 @@ class Progress:
         self._bar.update(self._task, completed=step)
 
     def report(self, step: int, values: dict[str, float]) -> None:
-        """Show a row of metrics. A terminal keeps a line for it only if it has a validation loss."""
+        """Show a row of metrics. A terminal keeps a line for it only if the model was evaluated."""
         rate = values["tokens_per_s"]
         summary = f"loss {values['loss']:.4f}  {rate:,.0f} tokens/s"
         if self._peak_tokens_per_s is not None:
@@ -53,7 +55,8 @@ class Progress:
         self._bar.update(self._task, description=summary)
 
         line = f"step {step:>{len(str(self._total))}}/{self._total}  {summary}"
-        if "valid_loss" in values:
-            self.say(f"{line}  validation loss {values['valid_loss']:.4f}")
+        if evaluations := {name: value for name, value in values.items() if name not in _OF_EVERY_STEP}:
+            labels = {"valid_loss": "validation loss"}
+            self.say("  ".join([line, *(f"{labels.get(name, name)} {x:.4f}" for name, x in evaluations.items())]))
         elif not self._console.is_interactive:
             self.say(line)

@@ -1,1 +1,25 @@
-"""The update rules and the learning rate's schedule."""
+"""The update rules, with one to a file, and the learning rate's schedule."""
+
+import optax
+from jax.sharding import AbstractMesh
+
+from nybble.layers.sharded import ShardedModel
+from nybble.layers.variables import roles
+from nybble.train.config import Config
+from nybble.train.errors import UserError
+from nybble.train.optimizers.adamw import AdamW
+from nybble.train.optimizers.muon import Muon, Orthogonalizer
+from nybble.train.optimizers.optimizer import Optimizer
+from nybble.train.optimizers.transformation import Transformation
+
+
+def build_optimizer(
+    config: Config, sharded: ShardedModel, mesh: AbstractMesh, given: optax.GradientTransformation | None
+) -> Optimizer:
+    if given is not None:
+        if config.mesh.offload_optimizer or config.sparsity.pattern is not None:
+            raise UserError("mesh.offload_optimizer and sparsity need the config's optimizer, whose state they know")
+        return Transformation(given)
+    if config.optimizer.name == "muon":
+        return Muon(config, roles(sharded.plain), Orthogonalizer.of(sharded, mesh))
+    return AdamW(config, roles(sharded.plain))

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import rich
 from rich.table import Table
 
+from nybble.layers.cost import flops_per_token
 from nybble.train.config import Config, load_config
 from nybble.train.errors import UserError
-from nybble.train.models.building import flops_per_token
 from nybble.train.planner.cluster import Cluster
 from nybble.train.planner.offline import compile_step
 from nybble.train.planner.search import Layout, Search
@@ -21,6 +21,18 @@ WITHOUT_DATA = "data.train=builtin:random", "data.valid=null"
 def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, top: int, compile: bool) -> None:
     config = load_config(name, [*WITHOUT_DATA, *overrides])
     options = Search(config, cluster, fixed={each.partition("=")[0] for each in overrides})
+    first = show_layouts(config, options, cluster, search, top)
+    chosen = [*overrides, *(changes(config, first) if search else [])]
+    # JAX takes three quarters of a GPU's memory unless it is told otherwise.
+    more_memory = "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 " * (first.estimate.bytes > 0.7 * cluster.gpu.memory)
+    print(more_memory + shlex.join(["nybble", "train", name, *chosen]))
+    if compile:
+        print("Compiling, which takes minutes for a large model.", flush=True)
+        print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), options.model.vocab_size, cluster))
+
+
+def show_layouts(config: Config, options: Search, cluster: Cluster, search: bool, top: int) -> Layout:
+    """Prints a table of the best layouts and of the config's own, and returns the first in it."""
     rows = {str(rank): each for rank, each in enumerate(itertools.islice(options.ranked() if search else [], top), 1)}
     # Without another layout, the reason why the config's own will not do is the best help there is.
     with contextlib.suppress(UserError) if rows else contextlib.nullcontext():
@@ -33,16 +45,11 @@ def plan(name: str, overrides: Sequence[str], cluster: Cluster, search: bool, to
         raise UserError(
             f"No layout fits {cluster.count} × {cluster.gpu.kind}. Try more GPUs, or mesh.offload_optimizer=true."
         )
-    chosen = [*overrides, *(_changes(config, first) if search else [])]
-    # JAX takes three quarters of a GPU's memory unless it is told otherwise.
-    more_memory = "XLA_PYTHON_CLIENT_MEM_FRACTION=0.92 " * (first.estimate.bytes > 0.7 * cluster.gpu.memory)
-    print(more_memory + shlex.join(["nybble", "train", name, *chosen]))
-    if compile:
-        print("Compiling, which takes minutes for a large model.", flush=True)
-        print(compile_step(load_config(name, [*WITHOUT_DATA, *chosen]), options.model.vocab_size, cluster))
+    return first
 
 
-def _changes(config: Config, layout: Layout) -> list[str]:
+def changes(config: Config, layout: Layout) -> list[str]:
+    """The overrides that give the config this layout."""
     own = {f"{name}.{key}": value for name, section in config for key, value in section}
     changed = {key: value for key, value in layout.settings.items() if value != own[key]}
     return [f"{key}={'null' if value is None else value}" for key, value in changed.items()]

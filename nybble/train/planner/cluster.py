@@ -84,9 +84,10 @@ class Cluster:
     between: float = 50e9
 
     @classmethod
-    def of(cls, name: str, count: int, per_node: int, inside: float, between: float) -> "Cluster":
+    def of(cls, name: str, count: int, per_node: int, *links: float) -> "Cluster":
+        """`links` are the rates inside a node and between nodes, if not the usual ones."""
         try:
-            return cls(look_up("GPU", name.lower(), GPUS), count, per_node, inside, between)
+            return cls(look_up("GPU", name.lower(), GPUS), count, per_node, *links)
         except ValueError as error:
             raise UserError(str(error)) from error
 

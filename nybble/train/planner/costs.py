@@ -1,16 +1,18 @@
-"""What a block, or the embedding and the head, cost one device of a mesh. The layers' own splits say who does what."""
+"""What a block, or the embedding and the head, cost one device of a mesh. The layers say what they do."""
 
 import dataclasses
-import math
 import operator
 from typing import NamedTuple
+
+from flax import nnx
 
 from nybble.framework.formats import Format
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.straight_through import clipping_format
-from nybble.layers import Block, MoE, Transformer
-from nybble.layers.linear import Linear, Projection
-from nybble.layers.sharding import block_splits
+from nybble.layers import Transformer
+from nybble.layers.cost import operations
+from nybble.layers.operations import ExpertMatmul, Matmul, Operation, Routing, SoftmaxAttention, Work
+from nybble.layers.sharding import shard
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
 from nybble.parallel.exchange import HEADROOM
@@ -77,34 +79,41 @@ class Costs:
     def link(self, axis: Axis) -> Link:
         return self._links.get(axis) or self._links.setdefault(axis, self.cluster.link(self.axes, axis))
 
-    def of_block(self, block: Block) -> Cost:
-        cost = self._attention(block) + Cost(kept=2 * self.itemsize * self.config.model.width)
-        for layer, split in block_splits(block, self.axes):
-            cost += self._projection(block, layer, split)
-        return cost + self._routing(block.mlp) if isinstance(block.mlp, MoE) else cost
+    def of_block(self, block: nnx.Module) -> Cost:
+        shard(block := nnx.clone(block), self.axes)
+        return sum(map(self._of, operations(block, self.axes)), Cost())
 
-    def of_ends(self, model: Transformer) -> Cost:
-        (vocabulary, width), split = model.embedding.shape, Split.by_columns(self.axes)
-        recipe = get_recipe("bf16") if model.head is None else model.head.recipe
-        cost, logits = self._dense(width, vocabulary, recipe, split), self.itemsize * vocabulary
+    def of_ends(self, without_blocks: Transformer) -> Cost:
+        """Of all that lies outside the blocks. The logits are kept for the loss, and then overwritten."""
+        shard(ends := nnx.clone(without_blocks), self.axes)
+        cost, logits = sum(map(self._of, operations(ends, self.axes)), Cost()), self.itemsize * ends.vocab_size
         cost = cost._replace(kept=logits, outputs=logits, scratch=logits)
-        return cost if model.head is None else cost + Cost(stored=cost.stored, summing=cost.summing)
+        table = self._weights(ends.embedding.size, get_recipe("bf16"), Split.by_columns(self.axes))
+        return cost if ends.head is None else cost + Cost(stored=table.stored, summing=table.summing)
 
-    def _projection(self, block: Block, layer: Projection, split: Split) -> Cost:
-        shape = layer.kernel.shape
-        k, n = shape[layer.is_stacked], math.prod(shape[1 + layer.is_stacked :])
-        if not layer.is_stacked:
-            cost = self._dense(k, n, layer.recipe, split)
-            for_swiglu = n if layer.recipe.narrow_slopes and type(layer) is Linear else cost.outputs
-            return cost._replace(kept=cost.kept + for_swiglu * (len(shape) > 2))
-        assert isinstance(block.mlp, MoE)
-        top_k, link = block.mlp.rules.top_k, self.link(self.axes.expert + self.axes.expert_tensor)
-        sent = top_k * self.axes.expert_tensor.size * self.config.model.width
-        cost = self._product(k, n, layer.recipe, top_k, is_grouped=True)
-        # Of the two projections, one takes rows from the wire and the other puts them on it.
-        is_up, wire = layer is block.mlp.up, _wire_bytes(layer.recipe) or self.itemsize
-        room = self.itemsize * (HEADROOM if link.size > 1 else 1)
-        return self._weights(shape[0] // split.experts.size * k * n, layer.recipe, split) + Cost(
+    def _of(self, operation: Operation) -> Cost:
+        match operation:
+            case Matmul(k, n, recipe, split, saved):
+                return self._dense(k, n, recipe, split) + Cost(kept=n * (self.itemsize if saved is None else saved))
+            case ExpertMatmul():
+                return self._experts(operation)
+            case SoftmaxAttention():
+                return self._attention(operation)
+            case Routing():
+                return self._routing(operation)
+            case Work(flops, saved):
+                seconds = flops / self.cluster.gpu.bf16
+                return Cost(forward=seconds, backward=2 * seconds, kept=saved * self.itemsize)
+
+    def _experts(self, matmul: ExpertMatmul) -> Cost:
+        top_k, k, n, is_up = matmul.top_k, matmul.inputs, matmul.outputs, matmul.is_first
+        recipe, split = matmul.recipe, matmul.split
+        link = self.link(self.axes.expert + self.axes.expert_tensor)
+        sent = top_k * self.axes.expert_tensor.size * (k if is_up else n)
+        cost = self._product(k, n, recipe, top_k, is_grouped=True)
+        # Of the two matmuls, one takes tokens from the wire and the other puts them on it.
+        wire, room = _wire_bytes(recipe) or self.itemsize, self.itemsize * (HEADROOM if link.size > 1 else 1)
+        return self._weights(matmul.experts // split.experts.size * k * n, recipe, split) + Cost(
             forward=cost.products + cost.forward + link.ragged_exchange(sent * (wire if is_up else self.itemsize)),
             backward=cost.backward + link.ragged_exchange(sent * (wire + self.itemsize * is_up)),
             latency=link.latency,
@@ -164,10 +173,9 @@ class Costs:
             unreduced=used * 4 * (link.size > 1),
         )
 
-    def _attention(self, block: Block) -> Cost:
-        attention, length, link = block.attention, self.config.data.seq_len, self.link(self.axes.context)
-        window, size = min(attention.options.window or length, length), sum(attention.sizes)
-        seconds = 2 * (window - window**2 / (2 * length)) * attention.heads * size / self.cluster.gpu.attention
+    def _attention(self, attention: SoftmaxAttention) -> Cost:
+        size, link = attention.size, self.link(self.axes.context)
+        seconds = attention.flops(self.config.data.seq_len) / self.cluster.gpu.attention
         queries, keys = (self.itemsize * heads * size for heads in (attention.heads, attention.kv_heads))
         if self.axes.ring:  # A hop hides behind the one before. The keys' gradients go round too, in float32.
             hops = (link.size - 1) * link.ppermute(keys)
@@ -175,14 +183,14 @@ class Costs:
             forward, backward = max(seconds, hops) + merging, max(2.5 * seconds, 3 * hops) + merging
         else:
             forward, backward = (each * seconds + link.exchange(queries + keys) for each in (1, 2.5))
-        kept = (queries + keys) * (1.5 if self.config.model.qk_norm else 1)
+        kept = (queries + keys) * (1.5 if attention.has_qk_norm else 1)
         return Cost(0, forward, backward, latency=link.latency, kept=kept, scratch=queries + keys)
 
-    def _routing(self, moe: MoE) -> Cost:
-        kept = self.itemsize * self.config.model.width + 16 * moe.rules.experts
+    def _routing(self, routing: Routing) -> Cost:
+        kept = self.itemsize * routing.width + 16 * routing.experts
         if self.config.model.scan or self.axes.pipeline:  # A loop keeps more than XLA would choose to.
             kept *= 2
-        return Cost(kept=kept, outputs=4 * moe.rules.experts, stored=moe.router.size)
+        return Cost(kept=kept, outputs=4 * routing.experts, stored=routing.width * routing.experts)
 
 
 def _operand_bytes(recipe: Recipe) -> int:

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from flax import nnx
 
+from nybble.layers import Layer, MoE, Transformer
+from nybble.layers.layer import modules_of
 from nybble.parallel.schedules import Schedule, even_chunks
 from nybble.train.config import Config
 from nybble.train.data import open_tokenizer
@@ -38,20 +41,30 @@ class Layout(NamedTuple):
 
 
 class Search:
-    def __init__(self, config: Config, cluster: Cluster, fixed: Collection[str] = ()) -> None:
-        """The keys in `fixed` keep the config's values, and so do those that such a value depends on."""
+    def __init__(
+        self, config: Config, cluster: Cluster, fixed: Collection[str] = (), model: Transformer | None = None
+    ) -> None:
+        """The keys in `fixed` keep the config's values, and so do those that such a value depends on.
+
+        `model` is abstract, and by default the config's.
+        """
+        self.model = model = model or abstract_model(
+            config, config.model.vocab_size or open_tokenizer(config.data).vocab_size
+        )
+        config = _describing(model, config)
         if config.mesh.chunk_layers is not None:
             fixed = {*fixed, "mesh.pipeline", "mesh.schedule"}
         elif "mesh.interleave" in fixed:
             fixed = {*fixed, "mesh.schedule"}
         self._config, self._cluster, self._candidates = config, cluster, Candidates(config, cluster, fixed)
-        vocab_size = config.model.vocab_size or open_tokenizer(config.data).vocab_size
-        self.model = model = abstract_model(config, vocab_size)
         self._own_stages = choose_stages(config, model)
         kinds = self._own_stages.kinds
         self._counts = [kinds.count(kind) for kind in range(max(kinds) + 1)]
         self._one_of_each = nnx.clone(model)
         self._one_of_each.blocks = nnx.List(model.blocks[kinds.index(kind)] for kind in range(len(self._counts)))
+        self._ends = nnx.clone(self._one_of_each)
+        self._ends.blocks = nnx.List()
+        self._layers = list(modules_of(self._one_of_each, Layer).values())
         self._cut = functools.cache(self._make_cut)
 
     def own(self) -> Layout:
@@ -73,6 +86,8 @@ class Search:
         return (0, *layout.estimate) if self.fits(layout) else (1, layout.estimate.bytes)
 
     def _layouts(self, sizes: dict[str, int]) -> Iterator[Layout]:
+        if any(layer.unsupported(axes_of(self._config, sizes)) for layer in self._layers):
+            return
         estimator = self._estimator(sizes)
         for schedule, remat in itertools.product(self._candidates.schedules(sizes), self._candidates.remat_policies()):
             cut = self._cut(schedule.stages, schedule.interleave)
@@ -80,7 +95,7 @@ class Search:
 
     def _estimator(self, sizes: dict[str, int]) -> Estimator:
         costs, model = Costs(self._config, self._cluster, axes_of(self._config, sizes)), self._one_of_each
-        return Estimator(costs, list(map(costs.of_block, model.blocks)), self._counts, costs.of_ends(model))
+        return Estimator(costs, list(map(costs.of_block, model.blocks)), self._counts, costs.of_ends(self._ends))
 
     def _make_cut(self, stages: int, interleave: int) -> Cut:
         lengths = self._config.mesh.chunk_layers or even_chunks(self._config.model.layers, stages * interleave)
@@ -90,4 +105,13 @@ class Search:
         data = self._config.data.model_copy(update={"microbatches": layout.schedule.microbatches})
         mesh = self._config.mesh.model_copy(update={"schedule": layout.settings["mesh.schedule"]})
         config = self._config.model_copy(update={"data": data, "mesh": mesh})
-        return first_fault(config, self._one_of_each, layout.sizes) is None
+        return first_fault(config, self._one_of_each, layout.sizes, config.model.layers) is None
+
+
+def _describing(model: Transformer, config: Config) -> Config:
+    """The config, with the `model` keys that the planner reads taken from the model, which may be a user's own."""
+    experts = math.gcd(*(layer.rules.experts for layer in modules_of(model, MoE).values()))
+    keys = {key: getattr(model, key) for key in ("scan", "remat", "loss_chunk")}
+    keys |= {"layers": len(model.blocks), "width": model.embedding.shape[1], "dtype": model.dtype.name}
+    keys["moe"] = config.model.moe.model_copy(update={"experts": experts})
+    return config.model_copy(update={"model": config.model.model_copy(update=keys)})

@@ -10,8 +10,8 @@ from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
 from nybble.train.config.loading import Origin
 from nybble.train.data import Data
 from nybble.train.errors import UserError
-from nybble.train.optimizers.update import build_schedule
-from nybble.train.run.saved_run import SavedRun, Source
+from nybble.train.optimizers.schedule import build_schedule
+from nybble.train.run.saved_run import Code, DataFacts, SavedRun, Source
 from nybble.train.storage.remote import Remote
 
 _FOLDER_KEYS = "run.dir", "run.compile_cache", "data.cache_dir"
@@ -64,11 +64,17 @@ def source_of(config: Config, saved: SavedRun | None) -> Source | None:
     return named
 
 
-def check_start(saved: SavedRun, config: Config, data: Data) -> list[str]:
-    """Return what has changed, if the run can go on with it. Raise for what would make it another experiment."""
+def check_start(saved: SavedRun, config: Config, data: DataFacts, parts: list[str]) -> list[str]:
+    """Return what has changed, if the run can go on with it. Raise for what would make it another experiment.
+
+    `parts` are those of the run that a user's own code gives.
+    """
     changes = changed_settings(saved, config)
+    for part in sorted({*parts} ^ {*saved.code.parts}):
+        kinds = "the config's", "given to nybble.Trainer"
+        changes[part] = f"the {part} was {kinds[part not in parts]} and is now {kinds[part in parts]}"
     fingerprint, corrections = saved.description["data"], list[str]()
-    if saved.description.get("data_format") == 1:
+    if saved.description.get("data_format") == 1 and isinstance(data, Data):
         fingerprint, corrections = data.corrected(fingerprint)
     # The `data` keys are free, since a corpus may move: the fingerprint compares what batch n holds.
     other_data = _differences("the data's", fingerprint, json.loads(json.dumps(data.fingerprint)))
@@ -79,12 +85,18 @@ def check_start(saved: SavedRun, config: Config, data: Data) -> list[str]:
         if "data.valid" not in changes and saved.description["valid"] not in (None, data.valid_fingerprint):
             differences.append("the tokens of data.valid have changed")
         if differences:
-            raise UserError(
-                f"{saved.location} holds a run that has already trained {saved.step} steps, with other settings:\n"
-                + "".join(f"- {difference}\n" for difference in differences)
-                + "Choose another run.dir to start a new run, or raise run.steps to train this one further."
-            )
+            _refuse_finished(saved, differences)
     return [*changes.values(), *corrections]
+
+
+def check_code(saved: SavedRun, config: Config, code: Code) -> list[str]:
+    """The same for a user's own code. Any other setting may change the step too, so this can tell only without one."""
+    if changed_settings(saved, config) or saved.code.setting != code.setting or saved.code.sha256 == code.sha256:
+        return []
+    changes = [f"the code of the {' or the '.join(code.parts)} has changed"]
+    if saved.step >= config.run.steps:
+        _refuse_finished(saved, changes)
+    return changes
 
 
 def rise_of_learning_rate(saved: SavedRun, config: Config, updates: int) -> list[str]:
@@ -100,7 +112,12 @@ def rise_of_learning_rate(saved: SavedRun, config: Config, updates: int) -> list
 
 
 def _is_fixed(key: str) -> bool:
-    return (key.startswith("model.") and key not in FREE_MODEL_KEYS) or key == "optimizer.name"
+    return (key.startswith("model.") and key not in FREE_MODEL_KEYS) or key in (
+        "optimizer.name",
+        "model",
+        "optimizer",
+        "data",
+    )
 
 
 def _refuse(saved: SavedRun, differences: list[str]) -> None:
@@ -108,6 +125,14 @@ def _refuse(saved: SavedRun, differences: list[str]) -> None:
         f"{saved.location} holds a run with another model, another optimizer or other data:\n"
         + "".join(f"- {difference}\n" for difference in differences)
         + "Undo that to resume it, or choose another run.dir to start afresh."
+    )
+
+
+def _refuse_finished(saved: SavedRun, differences: list[str]) -> None:
+    raise UserError(
+        f"{saved.location} holds a run that has already trained {saved.step} steps, with other settings:\n"
+        + "".join(f"- {difference}\n" for difference in differences)
+        + "Choose another run.dir to start a new run, or raise run.steps to train this one further."
     )
 
 

@@ -82,7 +82,7 @@ class RunFolder:
         replace_text(self._config, text.getvalue())
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         run_id = self.run_id if step and self.starts else secrets.token_hex(8)
-        self.starts.append({"id": run_id, "time": now, "step": step, "versions": _versions(), **facts})
+        self.starts.append({"id": run_id, "time": now, "step": step, "versions": versions(), **facts})
         self._write_record()
         self.publish()
 
@@ -167,7 +167,7 @@ def _is_start(value: object) -> bool:
     return isinstance(value, dict) and isinstance(value.get("id"), str) and isinstance(value.get("step"), int)
 
 
-def _versions() -> dict[str, str | None]:
+def versions() -> dict[str, str | None]:
     versions: dict[str, str | None] = {"python": platform.python_version()}
     for package in _PACKAGES:
         try:

@@ -8,15 +8,15 @@ import contextlib
 import dataclasses
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from nybble.train.checkpoints import Checkpoints, Damaged
 from nybble.train.config import Config
 from nybble.train.config.keys import flatten
 from nybble.train.config.loading import config_from_settings
-from nybble.train.data import Data
+from nybble.train.data import Tokenizer
 from nybble.train.distributed import processes
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import Tensors, source_files
@@ -71,6 +71,10 @@ class SavedRun:
         """The config's values by dotted key. Keys that came with a later version are absent."""
         return self.description["config"]
 
+    @property
+    def code(self) -> "Code":
+        return Code(**self.description["code"])
+
     def config(self, overrides: Sequence[str] = ()) -> Config:
         # The saved keys are complete, so the model that the run started from need not still be there.
         return config_from_settings(self.settings | {"model.init_from": None}, str(self.location), overrides)
@@ -94,7 +98,31 @@ class SavedRun:
         return {name.removeprefix(folder): content for name, content in self.files.items() if name.startswith(folder)}
 
 
-def describe(config: Config, data: Data, origin: str | None, source: Source | None) -> dict[str, Any]:
+class DataFacts(Protocol):
+    """What a checkpoint keeps of a run's data, whether that is text or a user's own examples."""
+
+    @property
+    def fingerprint(self) -> Mapping[str, Any]: ...
+    @property
+    def valid_fingerprint(self) -> Sequence[object]: ...
+    @property
+    def tokenizer(self) -> Tokenizer: ...
+    @property
+    def has_chats(self) -> bool: ...
+
+
+class Code(NamedTuple):
+    """What a checkpoint keeps of a user's own code, which it cannot store."""
+
+    parts: list[str]
+    """Which of the model, the loss, the optimizer and the data the user gave."""
+    setting: str = ""
+    """The devices and the versions, between which digests are not comparable."""
+    sha256: str = ""
+    """Of the lowered training step."""
+
+
+def describe(config: Config, data: DataFacts, origin: str | None, source: Source | None, code: Code) -> dict[str, Any]:
     """What each checkpoint of this run records. `origin` names the config file or preset that started it."""
     description = {
         "config": flatten(config),
@@ -102,12 +130,13 @@ def describe(config: Config, data: Data, origin: str | None, source: Source | No
         "valid": data.valid_fingerprint,
         "has_chats": data.has_chats,
         "origin": origin,
+        "code": code._asdict(),
         "source": source and {"name": source.name, "sha256": source.sha256},
     }
     return json.loads(json.dumps(description))
 
 
-def files_to_keep(data: Data, source: Source | None) -> dict[str, bytes]:
+def files_to_keep(data: DataFacts, source: Source | None) -> dict[str, bytes]:
     """The files that each checkpoint of this run keeps, by name."""
     folders = {_TOKENIZER: data.tokenizer.files, _SOURCE: source.files if source else {}}
     return {folder + name: content for folder, files in folders.items() for name, content in files.items()}

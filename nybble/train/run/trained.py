@@ -71,6 +71,11 @@ def open_run(location: Path | Remote, overrides: Sequence[str] = ()) -> Trained:
         if not (steps := checkpoints.steps()):
             raise UserError(f"{location} has no checkpoint")
         saved = SavedRun.read(location, checkpoints, steps[-1])
+        if "model" in saved.code.parts:
+            raise UserError(
+                f"{location} trained a model that was given to nybble.Trainer, which no config can build; "
+                "the same Trainer's fit() returns it"
+            )
         config = _config_for_reading(saved, overrides)
         tokenizer = _tokenizer(saved, config)
         return Trained(config, saved.step, list(checkpoints.weights(saved.step)), tokenizer, saved)

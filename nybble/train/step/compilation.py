@@ -23,6 +23,10 @@ class Compilation:
         """Does Python's share of the work, which may overlap another compilation."""
         _ = self._loaded_or_lowered
 
+    def lowered_text(self) -> str:
+        stage = self._loaded_or_lowered
+        return (stage if isinstance(stage, jax.stages.Lowered) else self._lower()).as_text()
+
     @functools.cached_property
     def _loaded_or_lowered(self) -> jax.stages.Compiled | jax.stages.Lowered:
         return (self._stored and self._stored.load()) or self._lower()

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import jax
+from jax.experimental.compilation_cache import compilation_cache
 
 from nybble.train.distributed import processes
 from nybble.train.errors import UserError
@@ -33,6 +34,8 @@ def use_compile_cache(folder: Path | None) -> Path | None:
     elif jax.process_count() > 1 and jax.default_backend() == "cpu":
         _turn_off("CPU processes deadlock in their collectives when one loads a step that another compiles")
     else:
+        if jax.config.jax_compilation_cache_dir != str(folder.resolve()):
+            compilation_cache.reset_cache()  # JAX opens its cache once, and an earlier run may have had another.
         jax.config.update("jax_compilation_cache_dir", str(folder.resolve()))
     # A CPU's step has no kernels to lower, and the processes of a job must all compile or none.
     is_of_use = jax.default_backend() != "cpu" and jax.process_count() == 1

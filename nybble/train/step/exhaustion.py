@@ -8,15 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from nybble.train.config import Config
-from nybble.train.data import Data
-from nybble.train.errors import UserError
+from nybble.train.errors import UserError, is_out_of_memory
+from nybble.train.objectives.objective import Batch
 from nybble.train.step.program import Program
 
 _LOSS_CHUNK = 2048
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
 
 
 @contextlib.contextmanager
@@ -40,18 +36,15 @@ def explained(config: Config, occasion: str = "") -> Iterator[None]:
         ) from error
 
 
-def rehearse(program: Program, config: Config, data: Data, first_step: int) -> None:
+def rehearse(program: Program, config: Config, batch: Batch, first_step: int) -> None:
     """Take a step of a later phase of `precision.schedule` now, so that a lack of memory ends the run at its start.
 
     It runs on a state of zeros, so call it before the real state takes its room on the devices.
     """
     shardings = jax.tree.map(lambda like: like.sharding, program.abstract_state)
     zeros = jax.jit(lambda: jax.tree.map(jnp.zeros_like, program.abstract_state), out_shardings=shardings)
-    with (
-        explained(config, f" in the phase of precision.schedule that begins at step {first_step}"),
-        contextlib.closing(data.train_batches(0, program.local_rows)) as batches,
-    ):
-        state, batch = zeros(), next(batches)
+    with explained(config, f" in the phase of precision.schedule that begins at step {first_step}"):
+        state = zeros()
         if config.log.numerics_every:
             program.numerics(state, batch)
         state, _ = jax.block_until_ready(program.train_step(state, batch))

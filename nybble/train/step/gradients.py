@@ -1,121 +1,148 @@
 """A batch's loss and gradients: the program that each device runs, inside one `shard_map` over the whole mesh.
 
 A device differentiates its own share of the loss. The collectives within the layers transpose exactly, so the shares'
-gradients need only be summed, once, over the devices that store the same piece of a parameter.
+gradients need only be summed, once, over the devices that store the same shard of a parameter.
 """
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from nybble.framework.routing import RouterStatistics
 from nybble.layers import Transformer
-from nybble.layers.linear import quantize_weights, subkey
-from nybble.layers.pipelined import Pipelined
+from nybble.layers.layer import Path
+from nybble.layers.linear import quantize_weights
+from nybble.layers.pipelined import Microbatch, Pipelined
+from nybble.layers.sharded import ShardedModel
+from nybble.layers.stack import Found
+from nybble.layers.statistics import auxiliary_loss
+from nybble.layers.variables import Arrays, arrays_of, is_trained, random_state
 from nybble.parallel.schedules import Stages
-from nybble.train.data import Batch
-
-type Parameters = dict[str, Any]
-type Statistics = dict[int, RouterStatistics]
+from nybble.train.objectives.objective import Batch, Objective, StepInputs
 
 
-class _Rows(NamedTuple):
-    """A Batch, cut to this device's part of the context."""
+class Outcome(NamedTuple):
+    """Of the forward and backward passes over a batch."""
 
-    inputs: jax.Array
-    targets: jax.Array
-    segment_ids: jax.Array | None
-    positions: jax.Array | None
-    is_token: jax.Array
+    loss: jax.Array
+    """Without the layers' own losses, such as an MoE layer's for balance, which the gradients include."""
+    statistics: Found
+    gradients: Arrays
+    changed_buffers: dict[Path, jax.Array]
+    """Those that the forward pass has written to, as batch normalisation does."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Objective:
-    """A batch is [microbatch, rows, seq]. States are each device's stored pieces."""
+class ForwardBackward:
+    """A batch is [microbatches, examples, ...]. Parameters and buffers are each device's stored shards."""
 
-    model: Transformer
-    """Sharded, and with only the types of its arrays."""
-    placements: tuple[Any, Any]
-    stages: Stages
+    sharded: ShardedModel
+    objective: Objective
+    stages: Stages | None
+    """None without a pipeline."""
 
-    @property
-    def specs(self) -> tuple[Any, Any]:
-        return jax.tree.map(lambda placement: placement.spec, self.placements)
+    def evaluate(self, parameters: Arrays, buffers: Arrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """The summed loss and its count, with the model in evaluation."""
 
-    def evaluate(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> jax.Array:
-        """The loss, summed over the targets, with the model in evaluation."""
+        def of_microbatch(microbatch: Microbatch) -> jax.Array:
+            return self.objective.loss(sharded, step.build(None), microbatch, None)[0]
 
-        def of_microbatch(rows: _Rows) -> jax.Array:
-            return self._forward(nnx.merge(nnx.graphdef(model), self._take(parameters), buffers), rows, None)[0]
-
-        model = nnx.clone(self.model)
-        model.eval()
-        if self.model.axes.pipeline:
-            loss = Pipelined(model, self.placements, self.stages).run(parameters, buffers, (self._rows(batch), None))[0]
+        sharded = self.sharded.in_evaluation()
+        step = self._inputs(sharded, parameters, buffers, batch, None)
+        microbatches = self.objective.microbatches(step)
+        if self.stages:
+            loss = self._pipelined(sharded, 1).run(parameters, buffers, (microbatches, None))[0]
         else:
-            loss = jnp.sum(jax.lax.map(of_microbatch, self._rows(batch)))
-        return self.model.axes.all.sum(loss)
+            loss = jnp.sum(jax.lax.map(of_microbatch, microbatches))
+        return sharded.axes.all.sum(loss), self.objective.counts(step)[0]
 
-    def differentiate(
-        self, parameters: Parameters, buffers: Parameters, batch: Batch, key: jax.Array
-    ) -> tuple[jax.Array, Statistics, Parameters]:
-        """Every token of the batch weighs the same, whichever microbatch or device it falls to.
-
-        The gradients include those of the mixtures' auxiliary losses, and the loss does not.
-        """
-        axes, count = self.model.axes, len(batch.inputs)
-        counts = axes.batch.sum(jnp.stack([jnp.sum(batch.targets >= 0), jnp.sum(batch.is_token)]))
-        targets, tokens = jnp.maximum(counts, 1)
-        microbatches = self._rows(batch), jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
-        run = Pipelined(self.model, self.placements, self.stages).run if axes.pipeline else self._accumulate
-        weight_key = jax.random.fold_in(key, count)
-        loss, statistics, gradients = run(parameters, buffers, microbatches, targets, 1 / tokens, weight_key)
-        return *axes.all.sum((loss, statistics)), self._each(lambda placement, x: placement.replicas.sum(x), gradients)
+    def differentiate(self, parameters: Arrays, buffers: Arrays, batch: Batch, key: jax.Array) -> Outcome:
+        """Everything that the objective counts weighs the same, whichever microbatch or device it falls to."""
+        axes, count = self.sharded.axes, len(jax.tree.leaves(batch)[0])
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
+        step = self._inputs(self.sharded, parameters, buffers, batch, keys)
+        targets, tokens = _as_divisors(self.objective.counts(step))
+        microbatches, weight_key = (self.objective.microbatches(step), keys), jax.random.fold_in(key, count)
+        if self.stages:
+            pipelined = self._pipelined(self.sharded, targets)
+            own = Outcome(*pipelined.run(parameters, buffers, microbatches, 1 / tokens, weight_key), {})  # type: ignore[arg-type]
+        else:
+            own = self._accumulate(parameters, buffers, microbatches, targets, 1 / tokens, weight_key)
+        gradients = jax.tree.map(
+            lambda placement, x: placement.replicas.sum(x), self.sharded.placements[0], own.gradients
+        )
+        changed = jax.tree.map(axes.batch.mean, own.changed_buffers)
+        return Outcome(*axes.all.sum((own.loss, own.statistics)), gradients, changed)
 
     def _accumulate(
-        self, pieces: Parameters, buffers: Parameters, microbatches: Any, targets: Any, auxiliary_scale: Any, key: Any
-    ) -> tuple[jax.Array, Statistics, Parameters]:
-        """As `Pipelined.run`, on one stage."""
-        parameters, to_pieces = jax.vjp(self._take, pieces)
-        model, count = nnx.merge(nnx.graphdef(self.model), parameters, buffers), len(microbatches[1])
-        if count > 1:
+        self,
+        stored: Arrays,
+        buffers: Arrays,
+        microbatches: tuple[Microbatch, jax.Array],
+        targets: jax.Array,
+        auxiliary_scale: jax.Array,
+        key: jax.Array,
+    ) -> Outcome:
+        """Gradient accumulation over the microbatches. The result is this device's share."""
+        sharded, count = self.sharded, len(microbatches[1])
+        parameters, to_stored = jax.vjp(sharded.take, stored)
+        buffers = sharded.for_modules(sharded.take(buffers, 1), 1)
+        model = nnx.merge(nnx.graphdef(sharded.model), parameters, buffers, random_state(sharded.model, None))
+        if count > 1 and isinstance(model, Transformer):
             quantize_weights(model, model.dtype, key)
-        graph, rest = nnx.graphdef(model), nnx.state(model, nnx.Not(nnx.Param))
+        graph, rest = nnx.graphdef(model), nnx.state(model, nnx.Not((is_trained, nnx.RngState)))
+        # The blocks of a Transformer only read their state. Any other model may write to its buffers.
+        writable, written = {} if sharded.is_staged else flatten_dict(buffers), set[Path]()
 
         @functools.partial(jax.grad, has_aux=True)
-        def share(parameters: Parameters, rows: _Rows, key: jax.Array) -> tuple[jax.Array, Any]:
-            value, statistics = self._forward(nnx.merge(graph, parameters, rest, copy=True), rows, key)
+        def share(parameters: Arrays, before: dict[Path, jax.Array], microbatch: Microbatch, key: jax.Array) -> tuple:
+            streams = random_state(sharded.model, key, sharded.axes.tokens)
+            model = nnx.merge(graph, sharded.for_modules(parameters), rest, streams, copy=True)
+            nnx.update(model, unflatten_dict(before))
+            value, statistics = self.objective.loss(sharded, model, microbatch, key)
             value /= targets
-            return value + auxiliary_scale * sum(each.loss for each in statistics.values()), (value, statistics)
+            now = flatten_dict(arrays_of(model)[1]) if before else {}
+            written.update(path for path in before if now[path] is not before[path])
+            after = {path: now[path] for path in before}
+            return value + auxiliary_scale * auxiliary_loss(statistics), (after, (value, statistics))
 
-        def accumulate(total: Any, microbatch: tuple[_Rows, jax.Array]) -> tuple[Any, Any]:
-            gradients, results = share(parameters, *microbatch)
-            return optax.tree.add(total, gradients), results
+        def accumulate(carry: tuple[Arrays, dict], microbatch: tuple[Microbatch, jax.Array]) -> tuple:
+            gradients, (after, results) = share(parameters, carry[1], *microbatch)
+            return (optax.tree.add(carry[0], gradients), after), results
 
         if count == 1:
-            gradients, results = share(parameters, *jax.tree.map(lambda each: each[0], microbatches))
+            gradients, (after, results) = share(parameters, writable, *jax.tree.map(lambda each: each[0], microbatches))
         else:
-            gradients, results = jax.lax.scan(accumulate, optax.tree.zeros_like(parameters), microbatches)
+            (gradients, after), results = jax.lax.scan(
+                accumulate, (optax.tree.zeros_like(parameters), writable), microbatches
+            )
             results = jax.tree.map(lambda each: jnp.sum(each, 0), results)
-        return *results, *to_pieces(gradients)
+        return Outcome(*results, *to_stored(gradients), {path: after[path] for path in written})  # type: ignore[call-arg]
 
-    def _forward(self, model: Transformer, rows: _Rows, key: Any) -> tuple[jax.Array, Statistics]:
-        x, statistics = model.features(rows.inputs, rows.segment_ids, rows.positions, key, mask=rows.is_token)
-        return model.summed_loss(x, rows.targets, subkey(key, len(model.blocks))), statistics
+    def _inputs(
+        self, sharded: ShardedModel, parameters: Arrays, buffers: Arrays, batch: Batch, keys: jax.Array | None
+    ) -> StepInputs:
+        def build(key: jax.Array | None) -> nnx.Module:
+            if not self.stages:
+                return sharded.build(sharded.take(parameters), sharded.take(buffers, 1), key)
+            pipelined = self._pipelined(sharded, 1)
+            return pipelined.ends(pipelined.take_ends(parameters, sharded.placements[0]), buffers, key)
 
-    def _rows(self, batch: Batch) -> _Rows:
-        axes, rows = self.model.axes, _Rows(*batch, batch.is_token)  # type: ignore[arg-type]
-        if axes.context and rows.positions is None:
-            rows = rows._replace(positions=jax.lax.broadcasted_iota(jnp.int32, rows.inputs.shape, 2))
-        return jax.tree.map(jax.vmap(axes.context_part), rows)
+        return StepInputs(sharded, batch, keys, build)
 
-    def _take(self, pieces: Parameters) -> Parameters:
-        return self._each(lambda placement, x: placement.take(x), pieces)
+    def _pipelined(self, sharded: ShardedModel, targets: jax.Array | int) -> Pipelined:
+        def head_loss(model: Transformer, microbatch: Microbatch, x: jax.Array, key: jax.Array | None) -> jax.Array:
+            return self.objective.head_loss(sharded, model, microbatch, x, key) / targets
 
-    def _each(self, function: Any, parameters: Parameters) -> Parameters:
-        return jax.tree.map(function, self.placements[0], parameters)
+        assert self.stages and isinstance(sharded.model, Transformer)
+        return Pipelined(sharded.model, sharded.placements, self.stages, head_loss)
+
+
+def _as_divisors(counts: jax.Array) -> jax.Array:
+    """A batch with nothing to count has a loss of zero."""
+    return jnp.maximum(counts, 1) if jnp.issubdtype(counts.dtype, jnp.integer) else jnp.where(counts == 0, 1, counts)

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 from flax import nnx
 
-from nybble.layers import Transformer
-from nybble.layers.sharding import Division, divisions
+from nybble.layers import MoE, Transformer, sharding
+from nybble.layers.layer import modules_of
+from nybble.layers.stack import kind_of
+from nybble.layers.variables import Arrays
 from nybble.pallas_kernels.groups import TILE
 from nybble.parallel.mesh import FOLDED, ORDER, Axes
 from nybble.parallel.schedules import Schedule, Stages, even_chunks
@@ -16,7 +17,7 @@ from nybble.train.config import Config
 from nybble.train.errors import UserError
 
 
-def choose_axes(config: Config, model: Transformer, devices: int) -> Axes:
+def choose_axes(config: Config, model: nnx.Module, devices: int) -> Axes:
     """`devices` is how many there are. The mesh may use fewer."""
     mesh = config.mesh
     sizes = {name: getattr(mesh, name) for name in ORDER + FOLDED}
@@ -37,17 +38,17 @@ def axes_of(config: Config, sizes: dict[str, int]) -> Axes:
 
 
 def choose_stages(config: Config, model: Transformer) -> Stages:
-    mesh, layers = config.mesh, config.model.layers
+    mesh, layers = config.mesh, len(model.blocks)
     schedule = Schedule(mesh.pipeline, config.data.microbatches, mesh.chunks_per_stage, mesh.schedule == "gpipe")
     lengths = mesh.chunk_layers or even_chunks(layers, schedule.chunks)
     if sum(lengths) != layers:
-        raise UserError(f"mesh.chunk_layers adds up to {sum(lengths)}, and model.layers is {layers}.")
-    return Stages.of(schedule, lengths, [nnx.graphdef(block) for block in model.blocks])
+        raise UserError(f"mesh.chunk_layers adds up to {sum(lengths)}, and the model has {layers} layers.")
+    return Stages.of(schedule, lengths, list(map(kind_of, model.blocks)))
 
 
-def notes_on(config: Config, axes: Axes, placements: Any, stages: Stages) -> list[str]:
+def notes_on(config: Config, axes: Axes, placements: Arrays) -> list[str]:
     """What is legal but costly."""
-    count, microbatches, notes = stages.schedule.stages, stages.schedule.microbatches, []
+    count, microbatches, notes = axes.pipeline.size, config.data.microbatches, []
     if count > 1 and microbatches < count:
         notes.append(f"data.microbatches = {microbatches} leaves the {count} stages idle most of the time.")
     copied = [each for each in jax.tree.leaves(placements) if len(each.shape) > 1 and each.staged_side is None]
@@ -61,34 +62,31 @@ def notes_on(config: Config, axes: Axes, placements: Any, stages: Stages) -> lis
     return notes
 
 
-def first_fault(config: Config, model: Transformer, sizes: dict[str, int]) -> str | None:
-    """Why axes of these sizes will not do, if they will not. One block of each kind is model enough."""
-    data, experts, stage = config.data, sizes["expert"] * sizes["expert_tensor"], math.prod(map(sizes.get, ORDER[1:]))  # type: ignore[arg-type]
-    if experts > 1 and not config.model.moe.experts:
+def first_fault(config: Config, model: nnx.Module, sizes: dict[str, int], layers: int | None = None) -> str | None:
+    """Why axes of these sizes will not do, if they will not. Given `layers`, one block of each kind is model enough."""
+    data, experts = config.data, sizes["expert"] * sizes["expert_tensor"]
+    others = [f"mesh.{name}" for name in ORDER + FOLDED if name not in ("data", "fsdp") and sizes[name] > 1]
+    if others and not isinstance(model, Transformer):
+        return f"{others[0]} needs a layers.Transformer; a {type(model).__name__} trains under mesh.data and mesh.fsdp."
+    if experts > 1 and not modules_of(model, MoE):
         return "mesh.expert and mesh.expert_tensor divide experts, and the model has none."
-    if stage % experts:
+    if (stage := math.prod(sizes[name] for name in ORDER[1:])) % experts:
         return f"mesh.expert x mesh.expert_tensor = {experts} must divide the {stage} devices of a pipeline stage."
     axes = axes_of(config, sizes)
-    if axes.context and axes.ring and config.model.window is not None:
-        return "Ring attention has no sliding window; mesh.context_method = ulysses does."
-    chunks = axes.pipeline.size * config.mesh.chunks_per_stage
-    if config.mesh.chunk_layers is None and axes.pipeline and chunks > config.model.layers:
-        return f"The pipeline has {chunks} chunks, and the model only {config.model.layers} layers."
     if data.batch_size % (parts := data.microbatches * axes.batch.size):
         return (
             f"data.batch_size = {data.batch_size} must be a multiple of {parts}: "
             f"{data.microbatches} microbatches on each of {axes.batch.size} devices."
         )
-    return next((_describe(each) for each in divisions(model, axes, data.seq_len) if not each.is_even), None)
+    if not isinstance(model, Transformer):
+        return None
+    chunks = axes.pipeline.size * config.mesh.chunks_per_stage
+    if config.mesh.chunk_layers is None and axes.pipeline and chunks > (layers := layers or len(model.blocks)):
+        return f"The pipeline has {chunks} chunks, and the model only {layers} layers."
+    return sharding.first_fault(model, axes, data.seq_len)
 
 
-def _describe(division: Division) -> str:
-    what, size, axis, block = division
-    blocks = f", each with whole blocks of {block}" if block > 1 else ""
-    return f"The mesh cannot divide {what}, {size}, among {axis.size} devices{blocks}."
-
-
-def _remedies(config: Config, model: Transformer, sizes: dict[str, int]) -> Iterator[str]:
+def _remedies(config: Config, model: nnx.Module, sizes: dict[str, int]) -> Iterator[str]:
     """The sizes that would do for each axis that is to blame, with the other axes as they are."""
     for name in (name for name, size in sizes.items() if size > 1):
         candidates = range(1, min(2 * sizes[name], 1024) + 1)

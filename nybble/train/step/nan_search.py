@@ -3,22 +3,25 @@
 import bisect
 import functools
 import math
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import optax
+from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from nybble.train.data import Batch
-from nybble.train.step.exhaustion import is_out_of_memory
+from nybble.layers import Layer
+from nybble.layers.layer import Path, name_of
+from nybble.train.errors import is_out_of_memory
+from nybble.train.objectives.objective import Batch
 from nybble.train.step.program import Program, TrainState
 
 
 def find_nan(program: Program, state: TrainState, batch: Batch, step: int) -> str:
     """A sentence about that step, whose batch and rounding noise are given to the weights of `state`."""
     state = state._replace(step=jnp.full((), step - 1, jnp.int32, device=state.step.sharding))
-    layers = _layers(state.parameters)
+    layers = _layers(program.model, list(flatten_dict(state.parameters)))
     try:
         if layer := _first_forward(program, state, batch, layers):
             return f"The forward pass is first not finite in {layer}."
@@ -37,31 +40,53 @@ def find_nan(program: Program, state: TrainState, batch: Batch, step: int) -> st
     return "No layer fails when its batch is run again, on the weights as they now are."
 
 
-def _first_forward(program: Program, state: TrainState, batch: Batch, layers: dict[str, list[Any]]) -> str | None:
+def _first_forward(program: Program, state: TrainState, batch: Batch, layers: dict[str, list[Path]]) -> str | None:
     """A layer whose parameters are zero adds nothing to the residual stream, and passes on what is not finite."""
     names, flat = list(layers), flatten_dict(state.parameters)
 
     @functools.cache
-    def zeros(shape: tuple[int, ...], sharding: Any) -> jax.Array:
-        return jnp.zeros(shape, jnp.float32, device=sharding)
+    def zeros(shape: tuple[int, ...], dtype: jnp.dtype, sharding: jax.sharding.Sharding) -> jax.Array:
+        return jnp.zeros(shape, dtype, device=sharding)
 
     def fails_up_to(index: int) -> bool:
         later = {path: flat[path] for name in names[index + 1 :] for path in layers[name]}
-        parameters = unflatten_dict(flat | {path: zeros(x.shape, x.sharding) for path, x in later.items()})
+        parameters = unflatten_dict(flat | {path: zeros(x.shape, x.dtype, x.sharding) for path, x in later.items()})
         return not math.isfinite(program.eval_step(state._replace(parameters=parameters), batch)[0])
 
     last = len(names) - 1
     return names[bisect.bisect_left(range(last), True, key=fails_up_to)] if fails_up_to(last) else None
 
 
-def _layers(parameters: dict[str, Any]) -> dict[str, list[Any]]:
-    """The parameters' paths by layer, in the order of the forward pass. A norm belongs to what follows it."""
-    blocks = (f"blocks/{index}/{part}" for index in sorted(parameters["blocks"]) for part in ("attention", "mlp"))
-    layers: dict[str, list[Any]] = {name: [] for name in ("embedding", *blocks, "head")}
-    for path in flatten_dict(parameters):
-        name = f"blocks/{path[1]}/{path[2].partition('_')[0]}" if path[0] == "blocks" else path[0]
-        layers.get(name, layers["head"]).append(path)
+def _layers(model: nnx.Module, paths: list[Path]) -> dict[str, list[Path]]:
+    """The parameters' paths by layer, in the order of the forward pass. What no layer claims goes to the last."""
+    groups = dict(_groups(model, ()))
+    owners = {prefix: name for name, prefixes in groups.items() for prefix in prefixes}
+    layers: dict[str, list[Path]] = {name: [] for name in groups}
+    for path in paths:
+        found = (owners[path[:end]] for end in range(len(path) + 1) if path[:end] in owners)
+        layers[next(found, list(groups)[-1])].append(path)
     return layers
+
+
+def _groups(node: object, path: Path) -> Iterator[tuple[str, list[Path]]]:
+    """A Layer says in what order its parts run. Any other module's are taken to run as they were assigned."""
+    if isinstance(node, Layer):
+        for name, attributes in node.forward_order.items():
+            if isinstance(only := getattr(node, attributes[0], None), nnx.List):
+                yield from _groups(only, (*path, attributes[0]))
+            else:
+                yield name_of((*path, name)), [(*path, attribute) for attribute in attributes]
+        if node.forward_order:
+            return
+    elif isinstance(node, nnx.Module):
+        children = dict(enumerate(node)) if isinstance(node, nnx.List) else vars(node)
+        parts = {key: child for key, child in children.items() if isinstance(child, nnx.Module | nnx.Param)}
+        if any(isinstance(child, nnx.Module) and nnx.state(child, nnx.Param) for child in parts.values()):
+            for key, child in parts.items():
+                yield from _groups(child, (*path, key))
+            return
+    if isinstance(node, nnx.Param) or nnx.state(node, nnx.Param):
+        yield name_of(path) or "the model", [path]
 
 
 _norm = jax.jit(optax.tree.norm)

@@ -10,31 +10,33 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from nybble.framework.fidelity import Tally
-from nybble.layers.linear import Probe, linear_layers
-from nybble.layers.sharding import placements
+from nybble.layers.conversion import probed_layers
+from nybble.layers.linear import Probe
+from nybble.layers.sharded import ShardedModel
+from nybble.layers.variables import Arrays
 from nybble.pallas_kernels.linear.dense import OPERANDS
 from nybble.pallas_kernels.quantize.probes import Reports
 from nybble.train.distributed import processes
-from nybble.train.step.gradients import Objective, Parameters
+from nybble.train.step.gradients import ForwardBackward
 
 type Numerics = dict[str, dict[str, dict[str, float]]]
 """By layer, operand and figure."""
 
 
 class Probes:
-    """An objective's twin, whose quantised layers report their errors."""
+    """A twin of the step's passes, whose quantised layers report their errors."""
 
-    def __init__(self, objective: Objective) -> None:
-        model = nnx.clone(objective.model)
-        layers = {path: layer for path, layer in linear_layers(model).items() if layer.recipe.products}
+    def __init__(self, passes: ForwardBackward) -> None:
+        model = nnx.clone(passes.sharded.plain)
+        layers = {path: layer for path, layer in probed_layers(model).items() if layer.recipe.products}
         # A pipeline fills its shorter stages with blank layers, whose number is 0.
         self.paths = dict(enumerate(layers, start=1))
         for number, layer in enumerate(layers.values(), start=1):
             layer.probe = Probe(np.int32(number))
         self._numbers = flatten_dict(nnx.to_pure_dict(nnx.state(model, Probe)))
-        self.objective = dataclasses.replace(objective, model=model, placements=placements(model))
+        self.passes = dataclasses.replace(passes, sharded=ShardedModel.of(model, passes.sharded.axes))
 
-    def attach(self, buffers: Parameters) -> Parameters:
+    def attach(self, buffers: Arrays) -> Arrays:
         return unflatten_dict(flatten_dict(buffers) | jax.tree.map(jnp.asarray, self._numbers))
 
     def summarize(self, reports: Reports) -> Numerics:

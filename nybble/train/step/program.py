@@ -1,6 +1,8 @@
 """The compiled steps of a run, and the state that they carry."""
 
 import functools
+import hashlib
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,53 +14,72 @@ import numpy as np
 import optax
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.typing import ArrayLike
 
-from nybble.layers.sharding import placements, shard
+from nybble.layers import Layer, Transformer
+from nybble.layers.cost import flops_per_token
+from nybble.layers.layer import modules_of
+from nybble.layers.sharded import ShardedModel
+from nybble.layers.stack import Found
+from nybble.layers.variables import Arrays, arrays_of, random_state
 from nybble.pallas_kernels.mosaic.private_jax import remembering_ptxas_version
 from nybble.pallas_kernels.quantize import probes
 from nybble.parallel.regions import per_device
+from nybble.train import data as datasets
 from nybble.train.config import Config
-from nybble.train.data import Batch
 from nybble.train.distributed import xla_flags
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.loading import load_weights
-from nybble.train.models.building import abstract_model, build_model, describe_backends, flops_per_token
-from nybble.train.optimizers.muon import Orthogonalizer
-from nybble.train.optimizers.update import AdamW, Gradients, Muon, clipped
+from nybble.train.models.building import abstract, build_model
+from nybble.train.models.user_model import build_user_model
+from nybble.train.objectives import choose_objective
+from nybble.train.objectives.objective import Batch
+from nybble.train.optimizers import build_optimizer
+from nybble.train.optimizers.optimizer import Gradients, clipped
 from nybble.train.step import moe_metrics
+from nybble.train.step.backends import describe_backends
 from nybble.train.step.compilation import Compilation
-from nybble.train.step.gradients import Objective, Parameters, Statistics
+from nybble.train.step.gradients import ForwardBackward, Outcome
 from nybble.train.step.layout import choose_axes, choose_stages, notes_on
 from nybble.train.step.numerics import Numerics, Probes
 from nybble.train.step.sparsity import build_sparsifier
 from nybble.train.step.step_cache import StoredStep
+from nybble.train.step.user_code import FROM_CONFIG, UserCode
+
+_OURS = "nybble.", "flax."
 
 
 class TrainState(NamedTuple):
     step: jax.Array
     """How many steps have finished."""
-    parameters: Parameters
+    parameters: Arrays
     optimizer: optax.OptState
-    buffers: Parameters
-    """The model's state that no gradient moves: the routers' biases, and the sparse layers' masks."""
+    buffers: Arrays
+    """The model's state that no gradient moves, such as frozen parameters, routers' biases and sparse layers' masks."""
 
 
 class Program:
     """A config's model, optimizer and mesh, as functions of a TrainState. Building one compiles nothing."""
 
     def __init__(
-        self, config: Config, vocab_size: int, devices: Sequence[jax.Device] | None = None, cache: Path | None = None
+        self,
+        config: Config,
+        vocab_size: int,
+        devices: Sequence[jax.Device] | None = None,
+        cache: Path | None = None,
+        user: UserCode = FROM_CONFIG,
     ) -> None:
         """The training step is kept in the folder `cache` once it has been compiled, and looked for there before."""
-        self._config, self._vocab_size, devices = config, vocab_size, devices or jax.devices()
+        self.config, self._vocab_size, self._user, devices = config, vocab_size, user, devices or jax.devices()
         # An argument rather than a constant, so that runs with other seeds find their programs already compiled.
         self._seed = np.uint32(config.run.seed)
-        model = abstract_model(config, vocab_size)
+        self.model = model = abstract(lambda: self._build(self._seed))
+        """Unsharded, and with only the types of its arrays."""
         axes = choose_axes(config, model, len(devices))
         try:
-            shard(model, axes)
-            self.backends = describe_backends(model)
+            self._sharded = sharded = ShardedModel.of(model, axes)
+            self.backends = describe_backends(sharded.model, config.precision.backend)
         except ValueError as error:
             raise UserError(str(error)) from error
         self.mesh, self.mesh_sizes = axes.mesh(devices), axes.sizes
@@ -67,26 +88,29 @@ class Program:
                 f"The mesh takes {self.mesh.size} of the {len(devices)} devices, which leaves {len(idle)} of the "
                 "processes with none. Start fewer, or set mesh.data=null."
             )
-        self._objective = Objective(model, placements(model), choose_stages(config, model))
-        layout = self._objective.placements[0], self.mesh.abstract_mesh
-        self._sparsifier = build_sparsifier(config, model, *layout)
-        self._optimizer = AdamW(config)
-        if config.optimizer.name == "muon":
-            self._optimizer = Muon(config, Orthogonalizer.of(model, *layout))
-        self.notes = notes_on(config, axes, self._objective.placements[0], self._objective.stages)
+        stages = choose_stages(config, model) if isinstance(model, Transformer) else None
+        objective = choose_objective(type(model), user.loss)
+        self._passes = ForwardBackward(sharded, objective, stages if axes.pipeline else None)
+        self._sparsifier = build_sparsifier(config, model, sharded.placements[0], self.mesh.abstract_mesh)
+        self._optimizer = build_optimizer(config, sharded, self.mesh.abstract_mesh, user.optimizer)
+        self.notes = notes_on(config, axes, sharded.placements[0])
         self._batch_sharding = NamedSharding(self.mesh, jax.P(None, axes.batch.names or None))
         self.abstract_state = self._placed_state(self.mesh)
         self.parameter_count = sum(leaf.size for leaf in jax.tree.leaves(self.abstract_state.parameters))
-        self.flops_per_token = flops_per_token(model, config.data.seq_len)
-        stored = StoredStep.of(cache, config, vocab_size, list(self.mesh.devices.flat)) if cache else None
+        if not self.parameter_count:
+            raise UserError("the model has no nnx.Param that is not frozen, so there is nothing to train")
+        self.flops_per_token = flops_per_token(model, config.data.seq_len) if isinstance(model, Transformer) else None
+        # A stored step is found without tracing, so nothing would notice a change to code that is not nybble's.
+        is_ours = not user.parts and all(type(each).__module__.startswith(_OURS) for _, each in nnx.iter_modules(model))
+        stored = StoredStep.of(cache, config, vocab_size, list(self.mesh.devices.flat)) if cache and is_ours else None
         self._train, self._evaluate = Compilation(self._lower, stored), jax.jit(self._summed_loss)
         self._examine = jax.jit(self._run_probes)
-        self._gradients = jax.jit(functools.partial(self._differentiate, self._objective))
+        self._gradients = jax.jit(functools.partial(self._differentiate, self._passes))
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
         """The rows of each batch that this process's devices take. A step is given these alone, in this order."""
-        rows = np.arange(self._config.data.batch_size).reshape(self._config.data.microbatches, -1)
+        rows = np.arange(self.config.data.batch_size).reshape(self.config.data.microbatches, -1)
         held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
         return np.unique([rows[index] for index in held])
 
@@ -104,17 +128,17 @@ class Program:
             if to_train:
                 self._train.begin()
         state = compiled.result()(self._seed)
-        if self._config.model.init_from is None:
+        if self.config.model.init_from is None:
             return state
         jax.tree.map(lambda array: array.delete(), state.parameters)  # So that the two are never held together.
         return self.with_pretrained_weights(state)
 
     def with_pretrained_weights(self, state: TrainState) -> TrainState:
         """Those of `model.init_from`. Its own parameters are not read."""
-        source, flat = self._config.model.init_from, flatten_dict(self.abstract_state.parameters)
-        assert source is not None
+        source, flat = self.config.model.init_from, flatten_dict(self.abstract_state.parameters)
+        assert source is not None and isinstance(self.model, Transformer)
         buffers = flatten_dict(state.buffers)
-        loaded = flatten_dict(load_weights(source, self._objective.model, unflatten_dict(flat | buffers)))
+        loaded = flatten_dict(load_weights(source, self.model, unflatten_dict(flat | buffers)))
         parameters, buffers = (unflatten_dict({path: loaded[path] for path in each}) for each in (flat, buffers))
         return state._replace(parameters=parameters, buffers=buffers)
 
@@ -123,15 +147,38 @@ class Program:
         return self._train(state, self._microbatches(batch), self._seed)
 
     def eval_step(self, state: TrainState, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        """The summed loss, and the number of targets in it."""
+        """The summed loss, and the count that it is a sum of."""
         with jax.set_mesh(self.mesh):
             return self._evaluate(state.parameters, state.buffers, self._microbatches(batch))
 
-    def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Parameters]:
+    def gradients(self, state: TrainState, batch: Batch) -> tuple[jax.Array, Arrays]:
         """The loss and the raw gradients that `train_step` would use."""
         with jax.set_mesh(self.mesh):
-            loss, _, gradients = self._gradients(state, self._microbatches(batch), self._seed)
-        return loss, gradients
+            outcome = self._gradients(state, self._microbatches(batch), self._seed)
+        return outcome.loss, outcome.gradients
+
+    def module(self, state: TrainState) -> nnx.Module:
+        """The model with the state's own arrays, in evaluation, for use outside the step."""
+        model = nnx.merge(
+            nnx.graphdef(self.model),
+            *self.ordinary((state.parameters, state.buffers)),
+            random_state(self.model, jax.random.key(self._seed)),
+        )
+        model.eval()
+        return model
+
+    def ordinary[T](self, arrays: T) -> T:
+        """The same arrays for code that knows nothing of the mesh: XLA then partitions what is done with them."""
+        mesh = Mesh(self.mesh.devices, self.mesh.axis_names, (AxisType.Auto,) * len(self.mesh.axis_names))
+        if mesh.size == 1:
+            return jax.device_put(arrays, mesh.devices.flat[0])
+        return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, x.sharding.spec)), arrays)
+
+    def digest(self) -> str:
+        """Of what the training step computes. It differs between meshes, devices and versions of JAX too."""
+        # A kernel's own text holds the lines that called it, which move with every edit.
+        text = re.sub(r'\b(kernel_hash|module) = "(?:[^"\\]|\\.)*"', "", self._train.lowered_text())
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def numerics(self, state: TrainState, batch: Batch) -> Numerics:
         """Of the operands that `train_step` would multiply. This is a program of its own, so that one pays nothing."""
@@ -161,48 +208,58 @@ class Program:
         with jax.set_mesh(self.mesh), remembering_ptxas_version():
             return self._jit_update(state).lower(state, batch, self._seed)
 
-    def _jit_update(self, state: TrainState) -> Any:
+    def _jit_update(self, state: TrainState) -> jax.stages.Wrapped:
         shardings, options = (_shardings(state), None), xla_flags.for_step()
         return jax.jit(self._update, donate_argnums=0, out_shardings=shardings, compiler_options=options)
 
     def _new_state(self, seed: jax.Array) -> TrainState:
-        return self._state_of(*_arrays_of(build_model(self._config, self._vocab_size, seed)))
+        return self._state_of(*arrays_of(self._build(seed)))
 
-    def _state_of(self, parameters: Parameters, buffers: Parameters) -> TrainState:
+    def _build(self, seed: ArrayLike) -> nnx.Module:
+        if self._user.model is None:
+            return build_model(self.config, self._vocab_size, seed)
+        return build_user_model(self._user.model, self.config, seed)
+
+    def _state_of(self, parameters: Arrays, buffers: Arrays) -> TrainState:
         return TrainState(jnp.zeros((), jnp.int32), parameters, self._optimizer.init(parameters), buffers)
 
     def _placed_state(self, mesh: Mesh | AbstractMesh) -> TrainState:
         """The state's types and shardings. The optimizer's moments lie as their parameters do."""
 
-        def place(leaf: Any, spec: jax.P | None = None, memory: str | None = None) -> Any:
+        def place(leaf: jax.ShapeDtypeStruct, spec: jax.P | None = None, memory: str | None = None) -> Any:
             sharding = NamedSharding(mesh, jax.P() if spec is None else spec, memory_kind=memory)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        def place_in_optimizer(part: Any) -> Any:
-            memory = "pinned_host" if self._config.mesh.offload_optimizer else None
-            if not isinstance(part, dict):
-                return place(part)
-            specs = flatten_dict(self._objective.specs[0])
-            return unflatten_dict({path: place(x, specs[path], memory) for path, x in flatten_dict(part).items()})
+        def place_in_optimizer(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            path = tuple(getattr(key, "key", None) for key in keys)
+            of_paths = (placements.get(path[start:]) for start in range(len(path)))
+            if (own := next(filter(None, of_paths), None)) is None or own.shape != leaf.shape:
+                return place(leaf)
+            return place(leaf, own.spec, "pinned_host" if self.config.mesh.offload_optimizer else None)
 
-        state = jax.eval_shape(self._state_of, *_arrays_of(self._objective.model))
-        optimizer = jax.tree.map(place_in_optimizer, state.optimizer, is_leaf=lambda part: isinstance(part, dict))
-        parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._objective.specs)
+        state, placements = (
+            jax.eval_shape(self._state_of, *arrays_of(self.model)),
+            flatten_dict(self._sharded.placements[0]),
+        )
+        optimizer = jax.tree.map_with_path(place_in_optimizer, state.optimizer)
+        parameters, buffers = jax.tree.map(place, (state.parameters, state.buffers), self._sharded.specs)
         return TrainState(place(state.step), parameters, optimizer, buffers)
 
     def _abstract_batch(self, mesh: Mesh | AbstractMesh) -> Batch:
-        data = self._config.data
-        shape = data.microbatches, data.batch_size // data.microbatches, data.seq_len
-        rows: Any = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=NamedSharding(mesh, self._batch_sharding.spec))
-        return Batch(*[rows] * (4 if data.mask_documents else 2))
+        data, sharding = self.config.data, NamedSharding(mesh, self._batch_sharding.spec)
+        if (example := self._user.example) is None:
+            sequence: Any = jax.ShapeDtypeStruct((data.seq_len,), jnp.int32)
+            example = datasets.Batch(*[sequence] * (4 if data.mask_documents else 2))
+        leading = data.microbatches, data.batch_size // data.microbatches
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct((*leading, *x.shape), x.dtype, sharding=sharding), example)
 
     def _microbatches(self, batch: Batch) -> Batch:
-        """[local rows, seq] on the host to [microbatch, rows, seq] on the mesh."""
-        data = self._config.data
+        """From [local examples, ...] on the host to [microbatches, examples, ...] on the mesh."""
+        data = self.config.data
 
-        def place(rows: np.ndarray) -> jax.Array:
-            shape = data.microbatches, data.batch_size // data.microbatches, rows.shape[-1]
-            local = rows.reshape(data.microbatches, -1, rows.shape[-1])
+        def place(examples: np.ndarray) -> jax.Array:
+            shape = data.microbatches, data.batch_size // data.microbatches, *examples.shape[1:]
+            local = examples.reshape(data.microbatches, -1, *examples.shape[1:])
             return jax.make_array_from_process_local_data(self._batch_sharding, local, shape)
 
         return jax.tree.map(place, batch)
@@ -213,53 +270,48 @@ class Program:
 
         step, sparsifier = state.step + 1, self._sparsifier
         buffers = sparsifier.before_passes(step, state.parameters, state.buffers)
-        loss, statistics, gradients = self._differentiate(self._objective, state._replace(buffers=buffers), batch, seed)
-        gradients, buffers, survivors = sparsifier.before_clipping(step, state.parameters, gradients, buffers)
+        outcome = self._differentiate(self._passes, state._replace(buffers=buffers), batch, seed)
+        loss, statistics, gradients, changed = outcome
+        buffers = unflatten_dict(flatten_dict(buffers) | changed)
+        gradients, buffers, keep_masks = sparsifier.before_clipping(step, state.parameters, gradients, buffers)
         norm = optax.tree.norm(gradients)
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        gradients = clipped(gradients, norm, self._config.optimizer.clip_norm)
+        gradients = clipped(gradients, norm, self._optimizer.clip_norm)
         gradients = sparsifier.after_clipping(state.parameters, gradients, buffers)
-        given = Gradients(gradients, survivors, norm, finite)
+        given = Gradients(gradients, keep_masks, loss, norm, finite)
         parameters, optimizer = self._optimizer.update(given, state.parameters, state.optimizer)
-        settled = self._settled(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
+        settled = self._after_update(parameters, sparsifier.after_update(step, parameters, buffers), statistics)
         parameters, buffers = jax.tree.map(unless_skipped, settled, [parameters, state.buffers])
-        metrics = {"loss": loss, "grad_norm": norm, "lr": self._optimizer.rate(state.optimizer), "skipped": ~finite}
+        metrics = {"loss": loss, "grad_norm": norm, "skipped": ~finite}
+        if (rate := self._optimizer.rate(state.optimizer)) is not None:
+            metrics["lr"] = rate
         metrics |= moe_metrics.metrics(statistics) | sparsifier.metrics(buffers)
         return TrainState(step, parameters, optimizer, buffers), metrics
 
-    def _settled(self, parameters: Parameters, buffers: Parameters, statistics: Statistics) -> list[Parameters]:
-        """Both, after what the model itself does between steps."""
-        model = nnx.merge(nnx.graphdef(self._objective.model), parameters, buffers)
-        model.constrain()
-        for index, of_block in statistics.items():
-            model.blocks[index].mlp.update_bias(of_block.load)
-        return _arrays_of(model)
+    def _after_update(self, parameters: Arrays, buffers: Arrays, statistics: Found) -> list[Arrays]:
+        """Both, after what the model's layers do between steps. They have whole arrays here, as on one device."""
+        model = nnx.merge(nnx.graphdef(self.model), parameters, buffers, random_state(self.model, None))
+        for path, layer in modules_of(model, Layer).items():
+            layer.after_update(statistics.get(path))
+        return arrays_of(model)
 
     @functools.cached_property
     def _probes(self) -> Probes:
-        return Probes(self._objective)
+        return Probes(self._passes)
 
     def _run_probes(self, state: TrainState, batch: Batch, seed: jax.Array) -> jax.Array:
         buffers = self._probes.attach(self._sparsifier.before_passes(state.step + 1, state.parameters, state.buffers))
-        return self._differentiate(self._probes.objective, state._replace(buffers=buffers), batch, seed)[0]
+        return self._differentiate(self._probes.passes, state._replace(buffers=buffers), batch, seed).loss
 
-    def _differentiate(self, objective: Objective, state: TrainState, batch: Batch, seed: jax.Array) -> Any:
-        in_specs, out_specs = (
-            (*objective.specs, self._batch_sharding.spec, jax.P()),
-            (jax.P(), jax.P(), objective.specs[0]),
-        )
-        on_each = per_device(objective.differentiate, self.mesh.abstract_mesh, in_specs, out_specs)
+    def _differentiate(self, passes: ForwardBackward, state: TrainState, batch: Batch, seed: jax.Array) -> Outcome:
+        specs, whole = passes.sharded.specs, jax.P()
+        in_specs, out_specs = (*specs, self._batch_sharding.spec, whole), Outcome(whole, whole, specs[0], whole)  # type: ignore[arg-type]
+        on_each = per_device(passes.differentiate, self.mesh.abstract_mesh, in_specs, out_specs)
         return on_each(state.parameters, state.buffers, batch, jax.random.fold_in(jax.random.key(seed), state.step))
 
-    def _summed_loss(self, parameters: Parameters, buffers: Parameters, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        in_specs = *self._objective.specs, self._batch_sharding.spec
-        on_each = per_device(self._objective.evaluate, self.mesh.abstract_mesh, in_specs, jax.P())
-        return on_each(parameters, buffers, batch), jnp.sum(batch.targets >= 0)
-
-
-def _arrays_of(model: nnx.Module) -> list[Parameters]:
-    """Its parameters, and its buffers."""
-    return [nnx.to_pure_dict(each) for each in nnx.state(model, nnx.Param, ...)]
+    def _summed_loss(self, parameters: Arrays, buffers: Arrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        in_specs = *self._sharded.specs, self._batch_sharding.spec
+        return per_device(self._passes.evaluate, self.mesh.abstract_mesh, in_specs, jax.P())(parameters, buffers, batch)
 
 
 def _shardings(state: TrainState) -> TrainState:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,23 +13,21 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh
 
 from nybble.framework import pruning, two_four
-from nybble.layers import Transformer
+from nybble.layers.layer import Path, modules_of
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
+from nybble.layers.variables import Arrays
 from nybble.parallel.block_masks import block_norms, spread
 from nybble.parallel.placement import Placement
 from nybble.parallel.regions import gather, per_device, reshard, spec_of
 from nybble.train.config import Config
 from nybble.train.config.sparsity import SparsityConfig
 from nybble.train.errors import UserError
-from nybble.train.step.gradients import Parameters
-
-type Path = tuple[Any, ...]
 
 
 class Restricted(NamedTuple):
-    gradients: Parameters
-    buffers: Parameters
-    survivors: Parameters
+    gradients: Arrays
+    buffers: Arrays
+    keep_masks: Arrays
     """As in the optimizer's `Gradients`."""
 
 
@@ -43,26 +41,26 @@ class Sparsifier:
     kernels: dict[Path, Placement]
     """By the path of each sparse layer."""
 
-    def before_passes(self, step: jax.Array, parameters: Parameters, buffers: Parameters) -> Parameters:
+    def before_passes(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         return buffers
 
-    def before_clipping(self, step: jax.Array, parameters: Any, gradients: Any, buffers: Any) -> Restricted:
+    def before_clipping(self, step: jax.Array, parameters: Arrays, gradients: Arrays, buffers: Arrays) -> Restricted:
         return Restricted(gradients, buffers, jax.tree.map(lambda _: None, parameters))
 
-    def after_clipping(self, parameters: Parameters, gradients: Parameters, buffers: Parameters) -> Parameters:
+    def after_clipping(self, parameters: Arrays, gradients: Arrays, buffers: Arrays) -> Arrays:
         return gradients
 
-    def after_update(self, step: jax.Array, parameters: Parameters, buffers: Parameters) -> Parameters:
+    def after_update(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         return buffers
 
-    def metrics(self, buffers: Parameters) -> dict[str, jax.Array]:
+    def metrics(self, buffers: Arrays) -> dict[str, jax.Array]:
         return {}
 
-    def _get(self, tree: Parameters, name: str) -> list[Any]:
+    def _get(self, tree: Arrays, name: str) -> list[jax.Array]:
         flat = flatten_dict(tree)
         return [flat[*path, name] for path in self.kernels]
 
-    def _set(self, tree: Parameters, **values: list[Any]) -> Parameters:
+    def _set(self, tree: Arrays, **values: list[jax.Array]) -> Arrays:
         changes = {
             (*path, name): x for name, each in values.items() for path, x in zip(self.kernels, each, strict=True)
         }
@@ -72,7 +70,7 @@ class Sparsifier:
 class BlockPruner(Sparsifier):
     """A removed block's weights and moments are zero, and stay so until it regrows."""
 
-    def before_passes(self, step: jax.Array, parameters: Parameters, buffers: Parameters) -> Parameters:
+    def before_passes(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         (start, every), masks = (self.settings.start, self.settings.every), self._get(buffers, "mask")
         is_due = (start < step) & (step < self.end) & ((step - start) % every == 0)
         # From `end` on, until it has worked: a step may be skipped, and a run resumed with another target.
@@ -80,7 +78,7 @@ class BlockPruner(Sparsifier):
         is_due |= (step >= self.end) & jnp.any(jnp.stack(is_off))
         return self._set(buffers, dense_gradient=[is_due] * len(masks))
 
-    def before_clipping(self, step: jax.Array, parameters: Any, gradients: Any, buffers: Any) -> Restricted:
+    def before_clipping(self, step: jax.Array, parameters: Arrays, gradients: Arrays, buffers: Arrays) -> Restricted:
         def choose() -> list[jax.Array]:
             return self._choose(step, before, self._norms(parameters), gradient_norms)
 
@@ -90,25 +88,27 @@ class BlockPruner(Sparsifier):
         after = jax.lax.cond(self._get(buffers, "dense_gradient")[0], choose, lambda: before)
         kept = jax.tree.map(lambda mask, x: jnp.where(mask, x, 0), self._spread(before), self._get(gradients, "kernel"))
         masks = [reshard(new, spec_of(old), self.mesh) for new, old in zip(after, stored, strict=True)]
-        survivors = self._spread(jax.tree.map(jnp.logical_and, before, after))
+        keep_masks = self._spread(jax.tree.map(jnp.logical_and, before, after))
         return Restricted(
             self._set(gradients, kernel=kept),
             self._set(buffers, mask=masks, dense_gradient=[jnp.zeros((), bool)] * len(masks)),
-            self._set(jax.tree.map(lambda _: None, parameters), kernel=survivors),
+            self._set(jax.tree.map(lambda _: None, parameters), kernel=keep_masks),
         )
 
-    def metrics(self, buffers: Parameters) -> dict[str, jax.Array]:
+    def metrics(self, buffers: Arrays) -> dict[str, jax.Array]:
         masks = self._get(buffers, "mask")
         return {"sparsity": sum(jnp.sum(~mask) for mask in masks) / jnp.float32(sum(mask.size for mask in masks))}
 
-    def _norms(self, tree: Parameters) -> list[jax.Array]:
+    def _norms(self, tree: Arrays) -> list[jax.Array]:
         def of_blocks(x: jax.Array, placement: Placement) -> jax.Array:
             own = functools.partial(block_norms, block=self.settings.block, sides=placement.stored)
             return per_device(own, self.mesh, placement.spec, jax.P())(x)
 
         return list(map(of_blocks, self._get(tree, "kernel"), self.kernels.values()))
 
-    def _choose(self, step: jax.Array, masks: list[Any], weights: list[Any], gradients: list[Any]) -> list[jax.Array]:
+    def _choose(
+        self, step: jax.Array, masks: list[jax.Array], weights: list[jax.Array], gradients: list[jax.Array]
+    ) -> list[jax.Array]:
         """The next masks, from each block's norms."""
         settings, alike, chosen = self.settings, collections.defaultdict(list), dict[int, jax.Array]()
         sparsity = pruning.cubic_sparsity(step, settings.start, self.end, settings.target)
@@ -133,13 +133,13 @@ class BlockPruner(Sparsifier):
 class TwoFourMasker(Sparsifier):
     """Masks are chosen, and their flips counted, in the dense steps too: a dense run's rate is the one to compare."""
 
-    def before_passes(self, step: jax.Array, parameters: Parameters, buffers: Parameters) -> Parameters:
+    def before_passes(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         masks = jax.lax.cond(self._is_due(step), lambda: self._best(parameters), lambda: self._get(buffers, "mask"))
         return self._set(
             buffers, mask=masks, is_sparse=[(self.settings.start < step) & (step <= self.end)] * len(masks)
         )
 
-    def after_clipping(self, parameters: Parameters, gradients: Parameters, buffers: Parameters) -> Parameters:
+    def after_clipping(self, parameters: Arrays, gradients: Arrays, buffers: Arrays) -> Arrays:
         def decay(gradient: jax.Array, kernel: jax.Array, mask: jax.Array, is_sparse: jax.Array) -> jax.Array:
             return gradient + jnp.where(is_sparse & ~mask, self.settings.masked_decay * kernel, 0)
 
@@ -148,7 +148,7 @@ class TwoFourMasker(Sparsifier):
             gradients, kernel=list(map(decay, *arrays, *(self._get(buffers, x) for x in ("mask", "is_sparse"))))
         )
 
-    def after_update(self, step: jax.Array, parameters: Parameters, buffers: Parameters) -> Parameters:
+    def after_update(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         def flip_rates() -> list[jax.Array]:
             return jax.tree.map(
                 lambda old, new: jnp.mean(old != new), self._get(buffers, "mask"), self._best(parameters)
@@ -157,7 +157,7 @@ class TwoFourMasker(Sparsifier):
         rates = jax.lax.cond(self._is_due(step), flip_rates, lambda: self._get(buffers, "flip_rate"))
         return self._set(buffers, flip_rate=rates)
 
-    def metrics(self, buffers: Parameters) -> dict[str, jax.Array]:
+    def metrics(self, buffers: Arrays) -> dict[str, jax.Array]:
         sizes = jnp.array([float(mask.size) for mask in self._get(buffers, "mask")])
         flip_rate = jnp.average(jnp.stack(self._get(buffers, "flip_rate")), weights=sizes)
         return {"sparsity": self._get(buffers, "is_sparse")[0] / 2, "flip_rate": flip_rate}
@@ -165,7 +165,7 @@ class TwoFourMasker(Sparsifier):
     def _is_due(self, step: jax.Array) -> jax.Array:
         return (step - 1 - self.settings.start) % self.settings.every == 0
 
-    def _best(self, parameters: Parameters) -> list[jax.Array]:
+    def _best(self, parameters: Arrays) -> list[jax.Array]:
         def best(kernel: jax.Array, placement: Placement) -> jax.Array:
             def own(piece: jax.Array) -> jax.Array:
                 return placement.keep(two_four.transposable_mask(placement.take(piece)))
@@ -175,12 +175,15 @@ class TwoFourMasker(Sparsifier):
         return list(map(best, self._get(parameters, "kernel"), self.kernels.values()))
 
 
-def build_sparsifier(config: Config, model: Transformer, placements: Any, mesh: AbstractMesh) -> Sparsifier:
+def build_sparsifier(config: Config, model: nnx.Module, placements: Arrays, mesh: AbstractMesh) -> Sparsifier:
     """`placements` are those of the parameters."""
     settings, flat = config.sparsity, flatten_dict(placements)
-    paths = [path for path, each in nnx.iter_modules(model) if isinstance(each, BlockSparseLinear | TwoFourLinear)]
+    # Without the `sparsity` section, any sparse layers of a user's model keep the masks that they have.
+    paths = (
+        list(modules_of(model, TwoFourLinear if settings.two_four else BlockSparseLinear)) if settings.pattern else []
+    )
     if settings.pattern is not None and not paths:
-        raise UserError("sparsity applies to the blocks' dense MLPs, and every block of this model is a mixture.")
+        raise UserError("sparsity applies to the blocks' dense MLPs, and this model has no layer that it could prune.")
     kind: Callable[..., Sparsifier] = TwoFourMasker if settings.two_four else BlockPruner if paths else Sparsifier
     length = config.optimizer.decay_steps or config.run.steps
     end = settings.end or max(length * 5 // 6 if settings.two_four else length // 2, 1)

@@ -19,7 +19,6 @@ import jax
 import zstandard
 from jax.experimental import serialize_executable
 
-import nybble
 from nybble.pallas_kernels.gemm import table
 from nybble.train.config import Config
 from nybble.train.config.keys import flatten
@@ -79,7 +78,7 @@ class StoredStep:
 
 def _software() -> list[str]:
     """Our sources, and the version of every package installed."""
-    package = Path(nybble.__file__).parent
+    package = Path(__file__).parents[2]
     sources = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(package.rglob("*.py"))]
     versions = sorted(f"{each.name} {each.version}" for each in importlib.metadata.distributions())
     return [sys.version, *sources, *versions]

@@ -10,18 +10,18 @@ import numpy as np
 import pytest
 from exports import LATENT, SMALL, configure, edit, random_model, read, write
 from flax import nnx
-from helpers import assert_trees_close, relative_error
+from helpers import assert_trees_close, relative_error, train
 from safetensors import safe_open
 from transformers_peer import IDS, MODELS, TEXT
 
 import nybble
-from nybble.train import sampling, trainer
+from nybble.train import sampling
+from nybble.train.commands.evaluate import evaluate
 from nybble.train.commands.export import export
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
 from nybble.train.hugging_face.settings import DEEPSEEK_ROUTING, FAMILIES, with_defaults
-from nybble.train.loop import evaluation
 from nybble.train.run import trained
 
 pytestmark = pytest.mark.slow
@@ -79,24 +79,24 @@ def test_each_family_both_ways(peer, tmp_path, monkeypatch):
 def test_a_run_on_a_mesh_starts_from_a_model_and_is_evaluated_and_exported(pretrained, tmp_path, capsys):
     data = ["data.tokenizer=bytes", "data.valid=builtin:stdlib-valid", "data.seq_len=32", "validation.batches=2"]
     data += ["model.dtype=float32", "data.batch_size=4", f"data.cache_dir={tmp_path}"]
-    before = evaluation.evaluate(str(pretrained), data)
+    before = evaluate(str(pretrained), data)
     settings = [f"model.init_from={pretrained}", f"run.dir={tmp_path / 'run'}", "run.steps=2", "validation.every=1"]
     settings += ["mesh.fsdp=2", "mesh.tensor=2", "precision.recipe=bf16", "data.train=builtin:stdlib-valid"]
     settings += ["log.sample_tokens=5"]
     enabled = jax.config.jax_enable_compilation_cache
     jax.config.update("jax_enable_compilation_cache", False)
     try:
-        trainer.train(load_config("quickstart", [*settings, *data]))
+        train(load_config("quickstart", [*settings, *data]))
     finally:
         jax.config.update("jax_enable_compilation_cache", enabled)
     first, last = (json.loads(row)["valid_loss"] for row in (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert first == pytest.approx(before, rel=1e-5) and last < first  # The first step's rate is zero.
     shutil.rmtree(pretrained)
-    assert evaluation.evaluate(str(tmp_path / "run"), ["validation.batches=2"]) == pytest.approx(last, rel=1e-5)
+    assert evaluate(str(tmp_path / "run"), ["validation.batches=2"]) == pytest.approx(last, rel=1e-5)
     assert f"perplexity {np.exp(last):,.2f}"[:-1] in (printed := capsys.readouterr().out)
     assert textwrap.indent(sampling.sample(str(tmp_path / "run"), [], "", sampling.Sampling(5)), "  | ") in printed
     with pytest.raises(UserError, match=r"trained with another model\.ffn"):
-        evaluation.evaluate(str(tmp_path / "run"), ["model.ffn=4"])
+        evaluate(str(tmp_path / "run"), ["model.ffn=4"])
 
     export(tmp_path / "run", out := tmp_path / "exported", "float32")
     model = nybble.from_pretrained(out, dtype=jnp.float32)
@@ -127,7 +127,7 @@ def test_a_model_fine_tuned_on_short_chats_answers_a_long_one_and_stops(peer, tm
 
     settings = [f"model.init_from={source}", f"data.train={data}", f"data.cache_dir={tmp_path}", "data.seq_len=32"]
     settings += [f"run.dir={tmp_path / 'run'}", "run.steps=60", "optimizer.lr=0.03", "precision.recipe=bf16"]
-    trainer.train(load_config("finetune", settings))
+    train(load_config("finetune", settings))
     export(tmp_path / "run", out := tmp_path / "out", "float32")
     peer("chat", out)
     assert read(out, "answer.json") == [*b"OK", 254]

@@ -6,8 +6,11 @@ import numpy as np
 import optax
 import pytest
 
+from nybble.layers.variables import Role
 from nybble.train.config import load_config
-from nybble.train.optimizers.update import build_adamw, build_schedule, clipped
+from nybble.train.optimizers.adamw import AdamW
+from nybble.train.optimizers.optimizer import Gradients, clipped
+from nybble.train.optimizers.schedule import build_schedule
 
 
 def configure(steps=100, **settings):
@@ -39,26 +42,26 @@ def test_schedules(settings, expected):
     np.testing.assert_allclose(rates(configure(**settings), list(expected)), list(expected.values()), atol=1e-6)
 
 
-def test_updates_equal_optax_s_clipped_adamw_with_decay_on_matrices():
-    ours = build_adamw(configure(schedule="constant", warmup_steps=0, lr=0.1))
+def test_updates_equal_optax_s_clipped_adamw_with_decay_where_the_roles_say():
+    roles = {("matrix",): Role(), ("gain",): Role(weight_decay=False)}
+    ours = AdamW(configure(schedule="constant", warmup_steps=0, lr=0.1), roles)
     theirs = optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(0.1, b2=0.95, weight_decay=0.1, mask={"matrix": True, "gain": False}),
     )
-    weights = {"matrix": jnp.ones((3, 4)), "gain": jnp.ones(4)}
-
-    def updates_of(optimizer, limit=None):
-        random, state = np.random.default_rng(0), optimizer.init(weights)
-        for size in (0, 100, 0.01, 3):
-            gradients = {name: size * random.normal(size=w.shape).astype(np.float32) for name, w in weights.items()}
-            updates, state = optimizer.update(clipped(gradients, optax.tree.norm(gradients), limit), state, weights)
-            yield from jax.tree.leaves(updates)
-
-    for actual, expected in zip(updates_of(ours, 1.0), updates_of(theirs), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-8)
+    weights, random = {"matrix": jnp.ones((3, 4)), "gain": jnp.ones(4)}, np.random.default_rng(0)
+    our_state, their_state = ours.init(weights), theirs.init(weights)
+    for size in (0, 100, 0.01, 3):
+        gradients = {name: size * random.normal(size=w.shape).astype(np.float32) for name, w in weights.items()}
+        norm = optax.tree.norm(gradients)
+        given = Gradients(clipped(gradients, norm, ours.clip_norm), dict.fromkeys(weights), 0, norm, True)
+        after, our_state = ours.update(given, weights, our_state)
+        updates, their_state = theirs.update(gradients, their_state, weights)
+        for name in weights:
+            np.testing.assert_allclose(after[name] - weights[name], updates[name], rtol=1e-5, atol=2e-7)
 
 
 def test_the_state_s_structure_does_not_depend_on_the_settings():
     configs = configure(), configure(clip_norm="null", schedule="constant", weight_decay=0)
-    first, second = (jax.tree.structure(build_adamw(config).init({"w": jnp.ones(2)})) for config in configs)
+    first, second = (jax.tree.structure(AdamW(each, {("w",): Role()}).init({"w": jnp.ones(2)})) for each in configs)
     assert first == second

@@ -7,7 +7,7 @@ import pytest
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.run.resume import check_start, rise_of_learning_rate
-from nybble.train.run.saved_run import SavedRun, describe
+from nybble.train.run.saved_run import Code, SavedRun, describe
 
 
 def start(*overrides, tokens=100, valid="a"):
@@ -16,12 +16,16 @@ def start(*overrides, tokens=100, valid="a"):
     return load_config("quickstart", ["run.steps=100", *overrides]), data
 
 
+def check(saved, config, data):
+    return check_start(saved, config, data, parts=[])
+
+
 def saved(step, *overrides):
-    return SavedRun(Path("run"), step, describe(*start(*overrides), None, None), {})
+    return SavedRun(Path("run"), step, describe(*start(*overrides), None, None, Code([])), {})
 
 
 def test_other_settings_may_change_and_are_listed():
-    assert check_start(saved(50), *start("run.steps=90", "model.remat=full", "precision.recipe=bf16")) == [
+    assert check(saved(50), *start("run.steps=90", "model.remat=full", "precision.recipe=bf16")) == [
         "run.steps was 100 and is now 90",
         'model.remat was "none" and is now "full"',
         'precision.recipe was "mxfp8" and is now "bf16"',
@@ -30,7 +34,7 @@ def test_other_settings_may_change_and_are_listed():
 
 def test_another_model_or_other_data_is_refused_with_every_difference():
     with pytest.raises(UserError) as caught:
-        check_start(saved(50), *start("model.rope_base=500", tokens=99))
+        check(saved(50), *start("model.rope_base=500", tokens=99))
     assert "model.rope_base was 10000.0 and is now 500.0" in str(caught.value)
     assert "the data's train[0] tokens was 100 and is now 99" in str(caught.value)
 
@@ -38,19 +42,19 @@ def test_another_model_or_other_data_is_refused_with_every_difference():
 def test_a_key_that_a_checkpoint_lacks_had_its_default():
     old = saved(50)
     del old.settings["model.qk_norm"]
-    assert check_start(old, *start()) == []
+    assert check(old, *start()) == []
     with pytest.raises(UserError, match=r"model\.qk_norm was false and is now true"):
-        check_start(old, *start("model.qk_norm=true"))
+        check(old, *start("model.qk_norm=true"))
 
 
 def test_a_finished_run_notices_other_validation_text_and_reordered_overrides():
     overrides = {"blocks/0": "bf16", "blocks/*/mlp": "nvfp4"}
     given, reordered = (f"precision.overrides={json.dumps(dict(x(overrides.items())))}" for x in (list, reversed))
-    assert check_start(saved(100, given), *start(given, "run.dir=moved")) == []
+    assert check(saved(100, given), *start(given, "run.dir=moved")) == []
     with pytest.raises(UserError, match=r"the tokens of data\.valid have changed"):
-        check_start(saved(100, given), *start(given, valid="b"))
+        check(saved(100, given), *start(given, valid="b"))
     with pytest.raises(UserError, match=r"precision\.overrides was"):
-        check_start(saved(100, given), *start(reordered))
+        check(saved(100, given), *start(reordered))
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from unittest import mock
 import numpy as np
 import pytest
 import safetensors.numpy
+from helpers import train
 
 from nybble.train import sampling
+from nybble.train.commands.evaluate import evaluate
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
-from nybble.train.loop import evaluation
 from nybble.train.run.trained import open_run
-from nybble.train.trainer import train
 
 WORDS = ["<s>", "</s>", "<end>", "user", "assistant", "tide", "is", "high"]
 TEMPLATE = (
@@ -60,7 +60,7 @@ def write_model(folder, seed):
 
 
 def fine_tune(*overrides):
-    with mock.patch("nybble.train.trainer.use_compile_cache", return_value=None):
+    with mock.patch("nybble.train.loop.training.use_compile_cache", return_value=None):
         train(load_config("finetune", ["model.init_from=./base", *SETTINGS, *overrides]))
 
 
@@ -80,12 +80,12 @@ def in_a_copy(project, tmp_path, monkeypatch):
 
 
 def test_eval_reads_the_whole_text_and_needs_nothing_but_the_checkpoint(capsys):
-    loss = evaluation.evaluate("run", [])
+    loss = evaluate("run", [])
     assert "over 80 tokens" in capsys.readouterr().out  # Three words and the end token follow each start token.
     shutil.rmtree("base")
     Path("run/run.json").write_text('{"form')
     Path("run/config.yaml").write_text(re.sub("rope_base: .*", "rope_base: 5.0", Path("run/config.yaml").read_text()))
-    assert evaluation.evaluate("run", []) == loss
+    assert evaluate("run", []) == loss
     assert json.loads(open_run(Path("run")).source_files["generation_config.json"]) == {"temperature": 0.55}
 
 
@@ -93,7 +93,7 @@ def test_another_tokenizer_is_refused():
     shutil.copytree("base", "other")
     Path("other/tokenizer.json").write_text(Path("base/tokenizer.json").read_text().replace("tide", "ebb"))
     with pytest.raises(UserError, match="other is not the tokenizer that run was trained with"):
-        evaluation.evaluate("run", ["data.tokenizer=other"])
+        evaluate("run", ["data.tokenizer=other"])
 
 
 def test_sampling_sends_one_start_token_and_a_chat_stops_at_the_end_of_its_turn(monkeypatch):

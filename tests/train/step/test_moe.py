@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close, relative_error
+from helpers import assert_trees_close, relative_error, train
 
-from nybble.train import trainer
 from nybble.train.config import load_config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
@@ -113,7 +112,7 @@ def test_a_resumed_run_keeps_its_biases_and_logs_the_load(tmp_path):
     def rows(folder, *stops):
         for steps in stops:
             settings = [f"run.dir={tmp_path / folder}", f"run.steps={steps}", "optimizer.decay_steps=4", "log.every=1"]
-            trainer.train(
+            train(
                 load_config(
                     "quickstart_moe",
                     [*SMALL, "model.layers=1", "validation.batches=1", "log.sample_tokens=0", *settings],

@@ -6,11 +6,10 @@ import json
 import jax
 import numpy as np
 import pytest
-from helpers import assert_trees_close
+from helpers import assert_trees_close, train
 from meshes import mesh, on_mesh, program
 
 from nybble.framework.two_four import transposable_mask
-from nybble.train import trainer
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
@@ -116,9 +115,7 @@ def test_a_resumed_run_keeps_its_masks(tmp_path, capsys):
     def last_row(folder, *stops):
         for stop in stops:
             settings = f"{BLOCKS} {ONE} run.steps={stop} optimizer.decay_steps=8 validation.batches=1 mesh.data=1"
-            trainer.train(
-                load_config("quickstart", [*settings.split(), f"run.dir={tmp_path / folder}", "log.sample_tokens=0"])
-            )
+            train(load_config("quickstart", [*settings.split(), f"run.dir={tmp_path / folder}", "log.sample_tokens=0"]))
         row = json.loads((tmp_path / folder / "metrics.jsonl").read_text().splitlines()[-1])
         return row | {"tokens_per_s": None}
 

@@ -102,7 +102,7 @@ def test_the_keys_that_are_left_out_do_not_reach_the_step():
 
 def test_another_process_looks_in_the_same_place():
     code = "import test_step_cache; print(test_step_cache.place('precision.recipe=nvfp4'))"
-    paths = os.pathsep.join(map(str, Path(__file__).parents[:2]))
+    paths = os.pathsep.join(map(str, Path(__file__).parents[:4]))
     found = {
         subprocess.check_output(
             [sys.executable, "-c", code], env=os.environ | {"PYTHONPATH": paths, "PYTHONHASHSEED": n}
@@ -129,7 +129,7 @@ def test_all_else_has_a_place_of_its_own(tmp_path, monkeypatch):
         places.append(place())
 
     copy = shutil.copytree(Path(nybble.__file__).parent, tmp_path / "nybble", ignore=shutil.ignore_patterns("*.pyc"))
-    monkeypatch.setattr(nybble, "__file__", str(copy / "__init__.py"))
+    monkeypatch.setattr("nybble.train.step.step_cache.__file__", str(copy / "train/step/step_cache.py"))
     assert place() == places[0]
     with (copy / "framework" / "rms.py").open("a") as source:
         source.write("\n")

@@ -92,7 +92,7 @@ def _take_turn(config: Config, peer: str | None) -> _Turn:
     step = plain_jax.build_step(config, source.vocab_size) if peer == JAX_PEER else our_step(program, source)
     name = peer or config.precision.recipe
     turn = _time(name, Contender(step), lambda: (device.memory_stats() or {}).get("peak_bytes_in_use", 0))
-    flops = program.flops_per_token * config.data.batch_size * config.data.seq_len
+    flops = (program.flops_per_token or 0) * config.data.batch_size * config.data.seq_len
     return turn._replace(flops=flops, peak_flops=devices.peak_flops(device))
 
 

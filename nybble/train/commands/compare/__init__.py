@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from nybble.train import trainer
 from nybble.train.commands.compare import page
 from nybble.train.commands.compare.runs import Run, read_runs
 from nybble.train.config import Config
@@ -10,6 +9,7 @@ from nybble.train.config.loading import Origin, load_config_and_origin
 from nybble.train.distributed import job, processes
 from nybble.train.distributed.output import refuse_to_replace
 from nybble.train.errors import Diverged, UserError
+from nybble.train.loop.training import Experiment
 from nybble.train.run import resume
 from nybble.train.run.saved_run import SavedRun
 from nybble.train.storage.files import replace_text
@@ -35,7 +35,7 @@ def compare(sources: list[str], recipes: list[str] | None, out: Path) -> None:
             _refuse_other_settings(config)
         for config, origin in runs:
             try:
-                trainer.train(config, origin)
+                Experiment(config, origin).train()
             except Diverged as error:  # That is a result too.
                 print(f"{config.precision.recipe} {error}")
         if processes.is_leader():
@@ -48,7 +48,7 @@ def _check_out(out: Path) -> None:
     refuse_to_replace(out, "a page of `nybble compare`", page.is_page)
 
 
-def _config(name: str, overrides: list[str], recipe: str) -> tuple[Config, Origin]:
+def _config(name: str, overrides: list[str], recipe: str) -> tuple[Config, Origin | None]:
     """The run in `bf16` is the baseline, so nothing in it is quantised."""
     precision = [f"precision.recipe={recipe}", *_UNQUANTIZED * (recipe == "bf16")]
     config, origin = load_config_and_origin(name, [*overrides, *precision])

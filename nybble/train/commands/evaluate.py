@@ -1,10 +1,6 @@
-"""The loss on `data.valid`, during a run and for `nybble eval`."""
+"""`nybble eval`: the loss of a run or of a Hugging Face model on `data.valid`."""
 
-import contextlib
-import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import jax
 
@@ -12,32 +8,9 @@ from nybble.train import data as datasets
 from nybble.train.config import Config
 from nybble.train.distributed import gpus
 from nybble.train.errors import UserError
+from nybble.train.loop.validation import validate
 from nybble.train.run import trained
-from nybble.train.step.dispatch import run_ahead
-from nybble.train.step.program import Program, TrainState
-
-
-class Validation(NamedTuple):
-    loss: float
-    """The mean per target, so that a short last batch weighs what it holds."""
-    targets: int
-
-
-def validate(
-    program: Program,
-    state: TrainState,
-    data: datasets.Data,
-    config: Config,
-    after_batch: Callable[[], None] = lambda: None,
-) -> Validation:
-    total, targets = 0.0, 0
-    with contextlib.closing(data.valid_batches(program.local_rows)) as batches:
-        results = (program.eval_step(state, batch) for batch in itertools.islice(batches, config.validation.batches))
-        for (loss_sum, target_count), _ in run_ahead(results, program.steps_ahead):
-            total += float(loss_sum)
-            targets += int(target_count)
-            after_batch()
-    return Validation(total / targets if targets else math.nan, targets)
+from nybble.train.step.program import Program
 
 
 def evaluate(source: str, overrides: list[str]) -> float:
@@ -60,7 +33,7 @@ def evaluate(source: str, overrides: list[str]) -> float:
     else:  # No optimizer takes room.
         state = program.with_pretrained_weights(program.abstract_state)
     loss, targets = validate(program, state, data, config)
-    print(f"loss {loss:.4f}  perplexity {math.exp(min(loss, 700)):,.2f}  over {targets:,} tokens")
+    print(f"loss {loss:.4f}  perplexity {math.exp(min(loss, 700)):,.2f}  over {targets:,.0f} tokens")
     return loss
 
 

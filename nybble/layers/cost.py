@@ -1,0 +1,28 @@
+"""Asks a model's layers what work they do."""
+
+import math
+from collections.abc import Iterator
+
+from flax import nnx
+
+from nybble.layers.conversion import stock_matmuls
+from nybble.layers.layer import Layer, modules_of
+from nybble.layers.operations import Matmul, Operation
+from nybble.parallel.mesh import Axes
+from nybble.parallel.weights import Split
+
+
+def operations(module: nnx.Module, axes: Axes) -> Iterator[Operation]:
+    """The work for one token of a module that has been sharded over `axes`, with that of Flax's own linear layers."""
+    for layer in modules_of(module, Layer).values():
+        yield from layer.operations()
+    for inputs, outputs, recipe, _ in stock_matmuls(module):
+        yield Matmul(inputs, outputs, recipe, Split.by_tokens(axes))
+
+
+def flops_per_token(model: Layer, seq_len: int) -> int:
+    """Forward and backward. Scores outside the causal window, idle experts and recomputation do not count.
+
+    Removed blocks do, so that a sparse run's rate compares with a dense one's.
+    """
+    return 6 * round(math.fsum(each.flops(seq_len) for each in operations(model, model.axes)) / 2)

@@ -1,0 +1,162 @@
+"""The base class through which a module tells the trainer, the planner and generation about itself.
+
+None of those looks inside a module. Each walks the model, and asks every `Layer` that it finds. A plain `nnx.Module`
+may stand anywhere among them: it gets its whole weights, and whichever tokens its device has.
+"""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+
+from nybble.layers.operations import Operation
+from nybble.parallel.axis import Axis
+from nybble.parallel.mesh import ONE_DEVICE, Axes
+from nybble.parallel.weights import Split
+
+type Path = tuple[Hashable, ...]
+"""The attributes and indices that lead from a model to a module or a variable."""
+
+type Statistics = Any
+"""A tree of arrays of a layer's own choosing. Each array is a sum over tokens, so that those of microbatches and
+devices add up. If it has a `loss` and `tokens`, training adds that loss, divided by the batch's tokens, to its own."""
+
+
+class Division(NamedTuple):
+    """A size that a mesh axis must divide, leaving each device a multiple of `block`."""
+
+    what: str
+    size: int
+    axis: Axis
+    block: int = 1
+
+    @property
+    def is_even(self) -> bool:
+        return not self.axis or self.size % (self.axis.size * self.block) == 0
+
+    def __str__(self) -> str:
+        blocks = f", each with whole blocks of {self.block}" if self.block > 1 else ""
+        return f"The mesh cannot divide {self.what}, {self.size}, among {self.axis.size} devices{blocks}."
+
+
+class Reported(nnx.Variable):
+    """The statistics that a layer has reported. A layer has one only while a caller is collecting them."""
+
+
+class Layer(nnx.Module):
+    """A module that describes its own sharding, cost, cache and after-update work. Every part has a default.
+
+    On a mesh, a layer runs inside `shard_map`. Its input is one device's share of the batch and, under context or
+    tensor parallelism, of each sequence. Each method speaks of the layer's own work, and not of that of the layers
+    within it.
+    """
+
+    tensor_parallel: ClassVar[Mapping[str, Literal["column", "row"]]] = {}
+    """Which of its attributes are linear layers that the tensor axis splits, as in Megatron. A `column` layer gathers
+    the sequence and gives a share of the features, and a `row` layer undoes both. Others keep all their features."""
+
+    splits_sequences: ClassVar[bool] = False
+    """Whether a layer that mixes tokens, in the place of a block or of its attention, is right when its device has
+    only a part of each sequence. Context and tensor parallelism are refused otherwise."""
+
+    has_statistics: ClassVar[bool] = False
+    """Whether the forward pass calls `report`."""
+
+    forward_order: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Its attributes, in named groups and in the order in which they run, for naming the source of a NaN. By default
+    the layer is named as a whole."""
+
+    axes: Axes = ONE_DEVICE
+    """The mesh that it runs on."""
+
+    def splits(self, axes: Axes) -> dict[str, Split]:
+        """How the mesh splits its linear layers, by attribute. Any that is left out is sharded by FSDP alone."""
+        kinds = {"column": Split.by_columns(axes), "row": Split.by_rows(axes)}
+        return {name: kinds[kind] for name, kind in self.tensor_parallel.items()}
+
+    def shard(self, axes: Axes) -> None:
+        """Prepares the layer to run on the mesh. It must not touch any array."""
+        self.axes = axes
+
+    def sharded_variables(self) -> dict[str, tuple[Axis, ...]]:
+        """For each of its variables of which it computes with a shard, the axis that splits each dimension."""
+        return {}
+
+    def unsupported(self, axes: Axes) -> str | None:
+        """Why it cannot run on the mesh, if it cannot for another reason than its sizes."""
+        return None
+
+    def divisions(self, axes: Axes, seq_len: int) -> Iterable[Division]:
+        """The sizes that the mesh must divide, apart from those of its linear layers."""
+        return ()
+
+    def operations(self) -> Iterable[Operation]:
+        """Its work for each token, from which the planner and the MFU are computed. It has been sharded."""
+        return ()
+
+    def start_cache(self, batch: int, length: int, dtype: DTypeLike) -> None:
+        """Has later calls go on from the tokens of earlier ones, up to `length` in all, by keeping `nnx.Cache`s."""
+
+    def after_update(self, statistics: Statistics | None) -> None:
+        """Changes its own variables after the optimizer has. `statistics` are those that it reported in the step."""
+
+    def report(self, statistics: Statistics) -> None:
+        """Adds to this step's statistics. It does nothing unless a caller is collecting them."""
+        if (reported := getattr(self, "reported", None)) is not None:
+            earlier = reported.get_value()
+            reported.set_value(statistics if earlier is None else jax.tree.map(jnp.add, earlier, statistics))
+
+
+class HasMode(Layer):
+    """A layer that follows Flax's `eval()`, `train()` and `nnx.view`. It starts in training.
+
+    The two differ wherever training lets one token affect another.
+    """
+
+    def __init__(self) -> None:
+        self.deterministic = False
+
+    def set_view(self, deterministic: bool | None = None) -> None:
+        """Called by `nnx.view`.
+
+        Args:
+            deterministic: Whether the module is in evaluation.
+        """
+        if deterministic is not None:
+            self.deterministic = deterministic
+
+
+def call_with[R](module: Callable[..., R], x: object, **optional: object) -> R:
+    """Calls a module on `x`, and on those of the `optional` arguments that it has a parameter for.
+
+    Parameters that it requires under other names take the arguments in order.
+    """
+    if isinstance(module, nnx.Sequential):  # It would pass every argument to its first layer.
+        return module(x)
+    parameters = list(inspect.signature(module).parameters.values())[1:]
+    required = [
+        each.name for each in parameters if each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD
+    ]
+    if not set(required) <= set(optional):
+        return module(x, *list(optional.values())[: len(required)])
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    names = optional if takes_any else {each.name for each in parameters}
+    return module(x, **{name: value for name, value in optional.items() if name in names})
+
+
+def modules_of[T](model: nnx.Module, kind: type[T] | tuple[type[T], ...]) -> dict[Path, T]:
+    """Every module of a kind in `model`, itself included, by its path."""
+    return {path: module for path, module in nnx.iter_modules(model) if isinstance(module, kind)}
+
+
+def layers_of[T](model: nnx.Module, kind: type[T] | tuple[type[T], ...]) -> dict[str, T]:
+    """The same by name, such as `blocks/0/mlp/down`."""
+    return {name_of(path): module for path, module in modules_of(model, kind).items()}
+
+
+def name_of(path: Path) -> str:
+    return "/".join(map(str, path))

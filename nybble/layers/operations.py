@@ -1,0 +1,81 @@
+"""The kinds of work that a layer can say it does. The planner knows what each costs on a mesh."""
+
+import dataclasses
+
+from nybble.framework.recipes import Recipe
+from nybble.parallel.weights import Split
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmul:
+    """A token by a weight of [inputs, outputs]."""
+
+    inputs: int
+    outputs: int
+    recipe: Recipe
+    split: Split
+    saved_bytes_per_output: int | None = 0
+    """What the backward pass keeps of the result, for an activation that follows. None is the activations' own size."""
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * self.inputs * self.outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class ExpertMatmul:
+    """A token by the weights of `top_k` experts. It travels before the first matmul and after the last."""
+
+    experts: int
+    top_k: int
+    inputs: int
+    outputs: int
+    recipe: Recipe
+    split: Split
+    is_first: bool
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * self.top_k * self.inputs * self.outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """Scoring a token for each expert."""
+
+    width: int
+    experts: int
+
+    def flops(self, seq_len: int) -> float:
+        return 2 * self.width * self.experts
+
+
+@dataclasses.dataclass(frozen=True)
+class SoftmaxAttention:
+    """A query's attention to the earlier keys within its window."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    """That of a key plus that of a value."""
+    window: int | None = None
+    has_qk_norm: bool = False
+
+    def flops(self, seq_len: int) -> float:
+        window = min(self.window or seq_len, seq_len)
+        return 2 * (window - window**2 / (2 * seq_len)) * self.heads * self.size
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """Anything else that a layer does for a token, such as an activation function."""
+
+    matmul_flops: float = 0
+    """In the forward pass, on 16-bit tensor cores."""
+    saved: float = 0
+    """How many activations the backward pass keeps."""
+
+    def flops(self, seq_len: int) -> float:
+        return self.matmul_flops
+
+
+type Operation = Matmul | ExpertMatmul | Routing | SoftmaxAttention | Work
+"""`flops` is of the forward pass, for one token of a sequence of that length."""

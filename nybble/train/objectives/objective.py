@@ -1,0 +1,52 @@
+"""What the training step asks of an objective. Every method runs on each device, inside the step's `shard_map`."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from flax import nnx
+
+from nybble.layers import Transformer
+from nybble.layers.pipelined import Microbatch
+from nybble.layers.sharded import ShardedModel
+from nybble.layers.stack import Found
+
+type Batch = Any
+"""A tree of arrays. A step's are [microbatches, examples, ...], and one microbatch's are [examples, ...]."""
+
+
+class StepInputs(NamedTuple):
+    sharded: ShardedModel
+    batch: Batch
+    keys: jax.Array | None
+    """One for each microbatch; None in evaluation."""
+    build: Callable[[jax.Array | None], nnx.Module]
+    """Makes this device's module for a microbatch's key. In a pipeline, its blocks have no arrays."""
+
+
+class Objective(abc.ABC):
+    """A loss that is a sum over a batch, divided by a count over the same batch.
+
+    Each device returns a share of the sum, so that the shares add up over the mesh, and so do their gradients.
+    """
+
+    @abc.abstractmethod
+    def counts(self, step: StepInputs) -> jax.Array:
+        """Two numbers for the whole batch: what the sum is divided by, and the tokens, for the layers' own losses."""
+
+    @abc.abstractmethod
+    def microbatches(self, step: StepInputs) -> Microbatch:
+        """This device's part of each microbatch, stacked."""
+
+    @abc.abstractmethod
+    def loss(
+        self, sharded: ShardedModel, model: nnx.Module, microbatch: Microbatch, key: jax.Array | None
+    ) -> tuple[jax.Array, Found]:
+        """This device's share of the sum, and of the statistics that the layers reported."""
+
+    @abc.abstractmethod
+    def head_loss(
+        self, sharded: ShardedModel, model: Transformer, microbatch: Microbatch, x: jax.Array, key: jax.Array | None
+    ) -> jax.Array:
+        """The same share in a pipeline's last stage, from the last block's output."""

@@ -1,0 +1,56 @@
+"""AdamW, with the config's settings."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from nybble.layers.layer import Path
+from nybble.layers.variables import Arrays, Role
+from nybble.train.config import Config
+from nybble.train.optimizers import offload
+from nybble.train.optimizers.optimizer import Gradients, Optimizer, masked
+from nybble.train.optimizers.schedule import build_schedule, updates_made
+
+
+class AdamW(Optimizer):
+    """Its state has one structure whatever the settings, so a resumed run may change them."""
+
+    def __init__(self, config: Config, roles: dict[Path, Role]) -> None:
+        self._settings, self._schedule, self._roles = config.optimizer, build_schedule(config), roles
+        self.clip_norm, self._offloads = config.optimizer.clip_norm, config.mesh.offload_optimizer
+
+    def init(self, parameters: Arrays) -> optax.OptState:
+        return self._adamw(self._decays(parameters)).init(parameters)
+
+    def rate(self, state: optax.OptState) -> jax.Array:
+        return jnp.asarray(self._schedule(updates_made(state)))
+
+    def update(self, gradients: Gradients, parameters: Arrays, state: optax.OptState) -> tuple[Arrays, optax.OptState]:
+        def apply(values: Any, keep_masks: Any, decays: Any, parameters: Any, state: Any) -> tuple[Any, Any]:
+            updates, (moments, *rest) = self._adamw(decays).update(values, state, parameters)  # type: ignore[misc,str-unpack]
+            moments = moments._replace(mu=masked(moments.mu, keep_masks), nu=masked(moments.nu, keep_masks))  # type: ignore[union-attr]
+            after = masked(optax.apply_updates(parameters, updates), keep_masks), (moments, *rest)
+            return optax.tree.where(gradients.is_finite, after, (parameters, state))
+
+        return self._run(apply, gradients, parameters, state)
+
+    def _run(
+        self, function: Callable[..., Any], gradients: Gradients, parameters: Arrays, state: optax.OptState
+    ) -> tuple[Arrays, optax.OptState]:
+        """`function` gets whole trees or, when the moments are offloaded, one parameter's arrays at a time."""
+        run = functools.partial(offload.in_turns, function, gradients.norm) if self._offloads else function
+        return run(gradients.values, gradients.keep_masks, self._decays(parameters), parameters, state)
+
+    def _decays(self, parameters: Arrays) -> Arrays:
+        return unflatten_dict({path: self._roles[path].weight_decay for path in flatten_dict(parameters)})
+
+    def _adamw(self, decays: Arrays | bool) -> optax.GradientTransformation:
+        each = self._settings
+        return optax.adamw(
+            self._schedule, each.beta1, each.beta2, each.epsilon, weight_decay=each.weight_decay, mask=decays
+        )
