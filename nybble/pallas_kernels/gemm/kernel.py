@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.gemm import blackwell, hopper, table
+from nybble.pallas_kernels.gemm import blackwell, hopper
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs
 from nybble.pallas_kernels.gemm.slopes import SlopesEpilogue
-from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.operand import Operand
 
 
@@ -30,8 +30,9 @@ def _dense(
     name: str, a: Operand, b: Operand, epilogue: Epilogue, dtype: DTypeLike, tiles: Tiles | None = None
 ) -> list[jax.Array]:
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
-    problem = table.Problem(a.rows, a.depth, b.rows, jax.dtypes.itemsize_bits(a.data.dtype), a.span)
-    tiles = fit(tiles or table.tiles_for(problem, wide=epilogue.swiglu), a)
+    # SwiGLU's epilogue needs wide tiles, even if those leave multiprocessors idle.
+    cores = 0 if epilogue.swiglu else devices.current().cores
+    tiles = fit(tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.span, cores), a)
     schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // tiles.step)
     return multiply(name, a, b, schedule, epilogue, jax.ShapeDtypeStruct((a.rows, b.rows), dtype))
 

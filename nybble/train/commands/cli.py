@@ -187,19 +187,6 @@ def bench(
     bench.bench(out, kernels, attention, moe, sparse, _listed(steps), rounds)
 
 
-@app.command()
-def tune(
-    config: ConfigName,
-    overrides: Overrides = None,
-    out: Annotated[Path, typer.Option(help="The table to add to.")] = Path("tiles.json"),
-) -> None:
-    """Time the dense GEMM's tiles on a config's shapes, and write the fastest to a table."""
-    from nybble.train.commands.bench.tuning import tune
-    from nybble.train.config import load_config
-
-    tune(load_config(config, overrides or ()), out)
-
-
 def _listed(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
 

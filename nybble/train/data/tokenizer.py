@@ -241,11 +241,6 @@ def open_tokenizer(config: DataConfig, files: Mapping[str, bytes] | None = None)
     return Tokenizer(config, tokenizer_files(config) if files is None else files)
 
 
-def load_tokenizer(name: str, end_token: str | int | None = None, chat_template: str | None = None) -> Tokenizer:
-    keys = {"tokenizer": name, "end_token": end_token, "chat_template": chat_template}
-    return open_tokenizer(DataConfig.model_validate({"train": "builtin:random", **keys}))
-
-
 def starts_with(ids: np.ndarray, head: np.ndarray) -> bool:
     return np.array_equal(ids[: len(head)], head)
 

@@ -19,7 +19,6 @@ import jax
 import zstandard
 from jax.experimental import serialize_executable
 
-from nybble.pallas_kernels.gemm import table
 from nybble.train.config import Config
 from nybble.train.config.keys import flatten
 from nybble.train.storage.files import replace_bytes
@@ -86,4 +85,4 @@ def _software() -> list[str]:
 
 def _switches() -> list[object]:
     variables = {name: value for name, value in os.environ.items() if name.startswith(("XLA_", "MOSAIC_GPU_"))}
-    return [sorted(jax.config.values.items()), sorted(variables.items()), table.chosen()]
+    return [sorted(jax.config.values.items()), sorted(variables.items())]

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -14,7 +13,6 @@ from helpers import assert_trees_close
 from meshes import MIXED, VOCABULARY, make_batch
 
 import nybble
-from nybble.pallas_kernels.gemm import table
 from nybble.train.config import load_config
 from nybble.train.step import compilation, compile_cache
 from nybble.train.step.program import Program
@@ -120,11 +118,6 @@ def test_all_else_has_a_place_of_its_own(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("XLA_FLAGS", "--xla_gpu_autotune_level=1")
         places.append(place())
-    for band in table.CHOICES["band"][:2]:
-        (tiles := tmp_path / f"{band}.json").write_text(json.dumps({"H100": {"any": {"band": band}}}))
-        with monkeypatch.context() as patch:
-            patch.setenv(table.VARIABLE, str(tiles))
-            places.append(place())
     with jax.default_matmul_precision("highest"):
         places.append(place())
 
