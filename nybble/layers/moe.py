@@ -12,12 +12,11 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, RouterStatistics
-from nybble.layers.layer import HasMode
+from nybble.layers.layer import HasMode, token_mask
 from nybble.layers.linear import DEFAULT_INIT, Projection, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.operations import ExpertMatmul, Operation, Routing
 from nybble.layers.remat import keeps_only_inputs
-from nybble.layers.statistics import token_mask
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.dense import Quantization

@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nybble.layers.layer import Path, Reported, Statistics, name_of
+from nybble.layers.layer import Path, Reported, Statistics, collect, name_of, pass_on
 from nybble.layers.remat import rematerialized
-from nybble.layers.statistics import collect, pass_on
 from nybble.layers.variables import cast, castable
 
 type Found = dict[Path, Statistics]

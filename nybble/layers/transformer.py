@@ -14,7 +14,7 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
 from nybble.layers.latent_attention import LatentAttention
-from nybble.layers.layer import Division, Layer, call_with, modules_of, name_of
+from nybble.layers.layer import Division, Layer, call_with, collect, lacks_token_mask, modules_of, name_of
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
@@ -23,7 +23,6 @@ from nybble.layers.operations import Matmul, Operation, Work
 from nybble.layers.remat import REMAT_POLICIES
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.layers.stack import Stack, Tokens
-from nybble.layers.statistics import collect, lacks_token_mask
 from nybble.parallel.axis import Axis
 from nybble.parallel.embedding import embed
 from nybble.parallel.fused_loss import chunked_cross_entropy, fused_cross_entropy

@@ -15,11 +15,11 @@ from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from nybble.layers import Transformer
-from nybble.layers.pipelined import Microbatch
-from nybble.layers.sharded import ShardedModel
+from nybble.layers.distributed.pipelined import Microbatch
+from nybble.layers.distributed.sharded import ShardedModel
+from nybble.layers.distributed.whole_model import whole_model
+from nybble.layers.layer import collect
 from nybble.layers.stack import Found
-from nybble.layers.statistics import collect
-from nybble.layers.whole_model import whole_model
 from nybble.train import data
 from nybble.train.errors import UserError
 from nybble.train.objectives.objective import Batch, Objective, StepInputs

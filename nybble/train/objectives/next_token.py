@@ -5,12 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from nybble.layers import Transformer
-from nybble.layers.layer import call_with
+from nybble.layers.distributed.pipelined import Microbatch
+from nybble.layers.distributed.sharded import ShardedModel
+from nybble.layers.layer import call_with, collect
 from nybble.layers.linear import subkey
-from nybble.layers.pipelined import Microbatch
-from nybble.layers.sharded import ShardedModel
 from nybble.layers.stack import Found
-from nybble.layers.statistics import collect
 from nybble.parallel.loss import summed_cross_entropy
 from nybble.train.data import Batch
 from nybble.train.errors import UserError

@@ -8,8 +8,8 @@ import jax
 from flax import nnx
 
 from nybble.layers import Transformer
-from nybble.layers.pipelined import Microbatch
-from nybble.layers.sharded import ShardedModel
+from nybble.layers.distributed.pipelined import Microbatch
+from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.stack import Found
 
 type Batch = Any

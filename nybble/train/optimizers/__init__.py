@@ -3,7 +3,7 @@
 import optax
 from jax.sharding import AbstractMesh
 
-from nybble.layers.sharded import ShardedModel
+from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.variables import roles
 from nybble.train.config import Config
 from nybble.train.errors import UserError

@@ -11,8 +11,8 @@ from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.straight_through import clipping_format
 from nybble.layers import Transformer
 from nybble.layers.cost import operations
+from nybble.layers.distributed.sharding import shard
 from nybble.layers.operations import ExpertMatmul, Matmul, Operation, Routing, SoftmaxAttention, Work
-from nybble.layers.sharding import shard
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
 from nybble.parallel.exchange import HEADROOM

@@ -15,12 +15,11 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from nybble.layers import Transformer
-from nybble.layers.layer import Path
+from nybble.layers.distributed.pipelined import Microbatch, Pipelined
+from nybble.layers.distributed.sharded import ShardedModel
+from nybble.layers.layer import Path, auxiliary_loss
 from nybble.layers.linear import quantize_weights
-from nybble.layers.pipelined import Microbatch, Pipelined
-from nybble.layers.sharded import ShardedModel
 from nybble.layers.stack import Found
-from nybble.layers.statistics import auxiliary_loss
 from nybble.layers.variables import Arrays, arrays_of, is_trained, random_state
 from nybble.parallel.schedules import Stages
 from nybble.train.objectives.objective import Batch, Objective, StepInputs

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 import jax
 from flax import nnx
 
-from nybble.layers import MoE, Transformer, sharding
+from nybble.layers import MoE, Transformer
+from nybble.layers.distributed import sharding
 from nybble.layers.layer import modules_of
 from nybble.layers.stack import kind_of
 from nybble.layers.variables import Arrays

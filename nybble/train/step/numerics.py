@@ -11,8 +11,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from nybble.framework.fidelity import Tally
 from nybble.layers.conversion import probed_layers
+from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.linear import Probe
-from nybble.layers.sharded import ShardedModel
 from nybble.layers.variables import Arrays
 from nybble.pallas_kernels.linear.dense import OPERANDS
 from nybble.pallas_kernels.quantize.probes import Reports

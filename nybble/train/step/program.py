@@ -19,8 +19,8 @@ from jax.typing import ArrayLike
 
 from nybble.layers import Layer, Transformer
 from nybble.layers.cost import flops_per_token
+from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.layer import modules_of
-from nybble.layers.sharded import ShardedModel
 from nybble.layers.stack import Found
 from nybble.layers.variables import Arrays, arrays_of, random_state
 from nybble.pallas_kernels.mosaic.private_jax import remembering_ptxas_version

@@ -11,10 +11,10 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
+from nybble.layers.layer import auxiliary_loss
 from nybble.layers.linear import quantize_weights, subkey
 from nybble.layers.remat import rematerialized
 from nybble.layers.stack import Found, Tokens, run_block
-from nybble.layers.statistics import auxiliary_loss
 from nybble.layers.transformer import Transformer
 from nybble.layers.variables import Arrays, castable, is_trained, random_state
 from nybble.parallel.pipeline import Pipeline, Stack

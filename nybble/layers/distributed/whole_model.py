@@ -13,10 +13,10 @@ from flax import nnx
 from flax.traverse_util import flatten_dict
 
 from nybble.framework.padding import pad_to_multiple
+from nybble.layers.distributed.pipelined import Microbatch
+from nybble.layers.distributed.sharded import ShardedModel
+from nybble.layers.distributed.sharding import divisions
 from nybble.layers.layer import Layer, modules_of
-from nybble.layers.pipelined import Microbatch
-from nybble.layers.sharded import ShardedModel
-from nybble.layers.sharding import divisions
 from nybble.layers.transformer import Transformer, is_token
 
 type RunBlocks = Callable[[Microbatch, jax.Array | None], tuple[jax.Array, dict[int, Any]]]

@@ -6,7 +6,7 @@ from typing import Self
 import jax
 from flax import nnx
 
-from nybble.layers.sharding import placements, shard
+from nybble.layers.distributed.sharding import placements, shard
 from nybble.layers.transformer import Transformer
 from nybble.layers.variables import Arrays, random_state
 from nybble.parallel.mesh import Axes

@@ -1,0 +1,1 @@
+"""Running a model's layers on a mesh, inside `shard_map`."""
