@@ -8,8 +8,7 @@ import sys
 
 import jax
 
-from nybble.parallel.fused_loss import fused_cross_entropy
-from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.loss import fused_cross_entropy, summed_cross_entropy
 from nybble.parallel.weights import UNSPLIT
 from nybble.train.commands.bench.measuring import normal, worst_error
 from nybble.train.commands.bench.result import Contender, interleave, require

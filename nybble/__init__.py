@@ -3,12 +3,12 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from nybble.framework.block_sparse import BlockSparse
 from nybble.framework.qtensor import QTensor, quantize
 from nybble.framework.recipes import Quantizer, Recipe
+from nybble.framework.sparsity.block_sparse import BlockSparse
 from nybble.parallel.attention import attention
+from nybble.parallel.attention.flax_attention import attention_fn
 from nybble.parallel.block_sparse_matmul import block_sparse_matmul
-from nybble.parallel.flax_attention import attention_fn
 from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import matmul
 

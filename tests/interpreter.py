@@ -8,7 +8,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from private_jax import ignore_races_on_registers, interpreter_found_races
 
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.attention import hopper_backward, worklist
+from nybble.pallas_kernels.attention.hopper import backward_qkv, scheduler
 from nybble.pallas_kernels.groups import take_rows
 from nybble.pallas_kernels.mosaic import private_jax
 
@@ -82,9 +82,9 @@ def hopper(monkeypatch):
         return
     monkeypatch.setattr(plgpu, "copy_smem_to_gmem", _copy_or_add)
     monkeypatch.setattr(private_jax, "as_fp8_operand", _as_fp8_operand)
-    monkeypatch.setattr(private_jax, "overwrite_with_last_product", lambda: None)  # Adding to zero is the same.
+    monkeypatch.setattr(private_jax, "overwrite_with_last_wgmma", lambda: None)  # Adding to zero is the same.
     # One block does all of attention's backward pass, since that read and write would race with another's.
-    monkeypatch.setattr(hopper_backward, "plan", lambda *given, **options: worklist.plan(*given[:-1], 1, **options))
+    monkeypatch.setattr(backward_qkv, "plan", lambda *given, **options: scheduler.plan(*given[:-1], 1, **options))
     yield from _interpret(monkeypatch, devices.Device("interpreted H100", (9, 0), cores=4))
 
 

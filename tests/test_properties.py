@@ -9,7 +9,7 @@ import pytest
 
 import nybble
 from nybble.framework.routing import Router
-from nybble.parallel.schedules import IDLE, Schedule, Stages, even_chunks
+from nybble.parallel.pipeline.schedules import IDLE, Schedule, Stages, even_chunks
 from nybble.train.config import load_config
 from nybble.train.config.keys import KEYS, flatten
 from nybble.train.errors import UserError

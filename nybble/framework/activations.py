@@ -1,7 +1,15 @@
 """The feed-forward layers' activation. It lowers inside kernels too."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+
+from nybble.framework import floats
+from nybble.framework.encoding import encode
+from nybble.framework.formats import E4M3, Format, Scaling
+from nybble.framework.padding import join_last_axes, split_last_axis
 
 
 def gated(gate: jax.Array, value: jax.Array) -> jax.Array:
@@ -9,7 +17,7 @@ def gated(gate: jax.Array, value: jax.Array) -> jax.Array:
     return (jax.nn.silu(gate.astype(jnp.float32)) * value.astype(jnp.float32)).astype(gate.dtype)
 
 
-def gated_with_slopes(gate: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def gated_with_derivatives(gate: jax.Array, value: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The same, and its derivatives by the gate and by the value, in float32."""
     wide_gate, wide_value = gate.astype(jnp.float32), value.astype(jnp.float32)
     sigmoid = jax.nn.sigmoid(wide_gate)
@@ -20,3 +28,35 @@ def gated_with_slopes(gate: jax.Array, value: jax.Array) -> tuple[jax.Array, jax
 def swiglu(x: jax.Array) -> jax.Array:
     """The last axis holds the gates and then the values."""
     return gated(*jnp.split(x, 2, -1))
+
+
+DERIVATIVE_BLOCK = 128
+DERIVATIVE_FORMAT = Format(E4M3, DERIVATIVE_BLOCK, Scaling.E8M0_UP)
+"""Scales are powers of two, so where a block begins matters only to a slope 2^14 times smaller than its neighbour."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SwigluDerivatives:
+    codes: Any
+    """[tokens, 2 * features]: by the gates and then by the values, each padded to whole blocks."""
+    scales: Any
+    """float32[blocks, tokens]."""
+
+    def chain(self, gradient: jax.Array) -> jax.Array:
+        """From the activation's gradient to that of the gates and values."""
+        derivatives = join_last_axes(
+            split_last_axis(self.codes.astype(jnp.float32), DERIVATIVE_BLOCK) * self.scales.T[..., None]
+        )
+        by_part = derivatives.reshape(len(gradient), 2, -1)[..., : gradient.shape[1]]
+        return join_last_axes(by_part * gradient[:, None].astype(jnp.float32)).astype(gradient.dtype)
+
+
+def swiglu_with_derivatives(x: jax.Array) -> tuple[jax.Array, SwigluDerivatives]:
+    """Of x[tokens, 2 * features], which holds the gates and then the values."""
+    activation, *derivatives = gated_with_derivatives(*jnp.split(floats.as_stored(x), 2, 1))
+    codes, scales, _ = encode(jnp.stack(derivatives, 1), DERIVATIVE_FORMAT)
+    assert scales is not None
+    return activation, SwigluDerivatives(
+        join_last_axes(codes).astype(DERIVATIVE_FORMAT.element.dtype), join_last_axes(scales).T
+    )

@@ -16,10 +16,10 @@ import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats
+from nybble.framework.arguments import look_up
 from nybble.framework.encoding import round_trip
 from nybble.framework.formats import FORMATS, Format
 from nybble.framework.masks import Segments
-from nybble.framework.names import look_up
 from nybble.framework.padding import join_last_axes, split_last_axis
 
 BLOCK = 128

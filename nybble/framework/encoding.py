@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 
 from nybble.framework import floats, scales
-from nybble.framework.elements import E4M3
-from nybble.framework.formats import Format, Scaling
+from nybble.framework.formats import E4M3, Format, Scaling
 from nybble.framework.padding import join_last_axes, split_last_axis
 
 

@@ -4,24 +4,23 @@ MX scales are powers of two, so a block's codes can be shifted down to the span'
 changes only if it lies more than about 2^14 below the largest value of its span.
 
 In a product's second operand, whose rows are never tokens, neighbouring rows pool their bases: those that are near the
-largest take it. That costs them up to `REACH` binades of this range, and spares the GEMM most of its scaling.
+largest take it. That costs them up to `MAX_BASE_RISE` binades of this range, and spares the GEMM most of its scaling.
 """
 
 import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats
-from nybble.framework.elements import E4M3, Element
 from nybble.framework.encoding import Encoded, encode, scaled_blocks
-from nybble.framework.formats import Format, Scaling
+from nybble.framework.formats import E4M3, Element, Format, Scaling
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.scales import Scale, e8m0_field, e8m0_scale
 
-SPAN = 384
+K_BLOCK = 384
 """Elements under one base. It is also how often the FP8 product is promoted to a float32 accumulator."""
-POOL = 64
+SHARED_SCALE_ROWS = 64
 """Rows that may share a base."""
-REACH = 5
+MAX_BASE_RISE = 5
 """The most binades by which a base rises to join them."""
 
 
@@ -35,9 +34,9 @@ def base_field(format: Format, largest_scale_field: jax.Array) -> jax.Array:
     return jnp.maximum(largest_scale_field - headroom, 0)
 
 
-def pooled_field(own: jax.Array, greatest: jax.Array) -> jax.Array:
+def shared_scale_field(own: jax.Array, greatest: jax.Array) -> jax.Array:
     """`greatest` is among the pool's finite rows."""
-    return jnp.where(own + REACH >= greatest, greatest, own)
+    return jnp.where(own + MAX_BASE_RISE >= greatest, greatest, own)
 
 
 def can_round_once(format: Format) -> bool:
@@ -49,32 +48,32 @@ def can_round_once(format: Format) -> bool:
     return format.element.bits == 8 and format.scaling is Scaling.E8M0_UP and format.gain == 1
 
 
-def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, pooled: bool = False) -> Encoded:
+def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, shared_scales: bool = False) -> Encoded:
     if not can_round_once(format):
-        return fold(encode(x, format, noise), format, pooled)
-    spans = split_last_axis(x.astype(jnp.float32), SPAN)
-    largest = floats.largest_magnitude(spans, -1)
-    base = _bases(e8m0_field(format, largest), largest, pooled)
-    scaled = join_last_axes(scaled_blocks(spans, base, format))[..., : x.shape[-1]]
+        return fold(encode(x, format, noise), format, shared_scales)
+    k_blocks = split_last_axis(x.astype(jnp.float32), K_BLOCK)
+    largest = floats.largest_magnitude(k_blocks, -1)
+    base = _bases(e8m0_field(format, largest), largest, shared_scales)
+    scaled = join_last_axes(scaled_blocks(k_blocks, base, format))[..., : x.shape[-1]]
     return Encoded(format.element.round(scaled, noise), base.decode, None)
 
 
-def fold(encoded: Encoded, format: Format, pooled: bool = False) -> Encoded:
+def fold(encoded: Encoded, format: Format, shared_scales: bool = False) -> Encoded:
     """The same values, as nearly as FP8 holds them, with one block scale per span."""
     assert format.is_microscaled and format.block is not None and encoded.block_scales is not None
-    scales = split_last_axis(encoded.block_scales, SPAN // format.block)
+    scales = split_last_axis(encoded.block_scales, K_BLOCK // format.block)
     largest = floats.largest_magnitude(scales, -1)
-    base = _bases(base_field(format, floats.exponent_field(largest)), largest, pooled)
+    base = _bases(base_field(format, floats.exponent_field(largest)), largest, shared_scales)
     shifts = join_last_axes(scales * base.encode[..., None])
     blocks = split_last_axis(encoded.codes, format.block)
     codes = folded_element(format).round(join_last_axes(blocks * shifts[..., : blocks.shape[-2], None]))
     return Encoded(codes, base.decode, encoded.tensor_scale)
 
 
-def _bases(fields: jax.Array, largest: jax.Array, pooled: bool) -> Scale:
+def _bases(fields: jax.Array, largest: jax.Array, shared_scales: bool) -> Scale:
     """Both are [..., rows, spans]."""
-    if pooled:
+    if shared_scales:
         finite = largest <= floats.LARGEST
-        greatest = jnp.max(split_last_axis(jnp.where(finite, fields, 0).mT, POOL), -1).mT
-        fields = pooled_field(fields, jnp.repeat(greatest, POOL, -2)[..., : fields.shape[-2], :])
+        greatest = jnp.max(split_last_axis(jnp.where(finite, fields, 0).mT, SHARED_SCALE_ROWS), -1).mT
+        fields = shared_scale_field(fields, jnp.repeat(greatest, SHARED_SCALE_ROWS, -2)[..., : fields.shape[-2], :])
     return e8m0_scale(fields, largest)

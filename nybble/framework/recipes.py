@@ -1,11 +1,13 @@
 """Recipes: how each operand of a linear layer's three products is quantised."""
 
 import dataclasses
-from collections.abc import Iterator
+import fnmatch
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from nybble.framework import hadamard
+from nybble.framework.arguments import look_up
 from nybble.framework.formats import Format, Scaling, get_format
-from nybble.framework.names import look_up
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -33,7 +35,7 @@ class Quantizer:
         return max(self.format.block or 1, self.format.correction or 1, self.rotation)
 
 
-type Product = tuple[Quantizer, Quantizer]
+type MatmulQuantizers = tuple[Quantizer, Quantizer]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,11 +43,11 @@ class Recipe:
     """The operands of y = x @ w and of its gradients. With no products, nothing is quantised."""
 
     name: str
-    fprop: Product | None = None
+    fprop: MatmulQuantizers | None = None
     """(x, w) in y = x @ w."""
-    dgrad: Product | None = None
+    dgrad: MatmulQuantizers | None = None
     """(dy, w) in dx = dy @ w.T."""
-    wgrad: Product | None = None
+    wgrad: MatmulQuantizers | None = None
     """(x, dy) in dw = x.T @ dy."""
     _: dataclasses.KW_ONLY
     requantize: bool = False
@@ -61,13 +63,13 @@ class Recipe:
             raise ValueError(f"Recipe {self.name!r} {fault}.")
 
     def _faults(self) -> Iterator[str]:
-        if len(self.products) not in (0, 3) or (
-            not self.products and (self.requantize or self.basis or self.narrow_slopes)
+        if len(self.matmuls) not in (0, 3) or (
+            not self.matmuls and (self.requantize or self.basis or self.narrow_slopes)
         ):
             yield "must give all of fprop, dgrad and wgrad, or nothing but its name"
-        if any(len(product) != 2 or not all(isinstance(x, Quantizer) for x in product) for product in self.products):
+        if any(len(matmul) != 2 or not all(isinstance(x, Quantizer) for x in matmul) for matmul in self.matmuls):
             yield "must give a pair of Quantizers for each product"
-        if any((a.rotation, a.fresh_signs) != (b.rotation, b.fresh_signs) for a, b in self.products):
+        if any((a.rotation, a.fresh_signs) != (b.rotation, b.fresh_signs) for a, b in self.matmuls):
             yield "does not rotate both operands of a product alike, which changes its value"
         for each in self.fprop or ():
             if each.fresh_signs:
@@ -77,7 +79,7 @@ class Recipe:
             is_exact_in_16_bits = each.format.is_microscaled or (each.format.is_two_level and not each.format.per_row)
             if self.requantize and (each.stochastic or not is_exact_in_16_bits):
                 yield "can requantize only after nearest rounding to an MX or NVFP4 format with no scale per row"
-        if self.requantize and any(x.format.bound or x.format.per_row for pair in self.products[1:] for x in pair):
+        if self.requantize and any(x.format.bound or x.format.per_row for pair in self.matmuls[1:] for x in pair):
             yield "cannot requantize to a format with a fixed bound, or with a scale per row"
 
     def for_evaluation(self) -> "Recipe":
@@ -94,18 +96,18 @@ class Recipe:
         return dataclasses.replace(self, name=f"{self.name}_per_token", fprop=(x, w), requantize=False)
 
     @property
-    def products(self) -> tuple[Product, ...]:
-        return tuple(product for product in (self.fprop, self.dgrad, self.wgrad) if product is not None)
+    def matmuls(self) -> tuple[MatmulQuantizers, ...]:
+        return tuple(matmul for matmul in (self.fprop, self.dgrad, self.wgrad) if matmul is not None)
 
     @property
     def blocks(self) -> list[int]:
         """For each of the three products, the longest run of its depth that shares a scale or a rotation."""
-        blocks = [max(each.run for each in product) for product in self.products] or [1, 1, 1]
+        blocks = [max(each.run for each in matmul) for matmul in self.matmuls] or [1, 1, 1]
         return [max(blocks[0], self.basis), *blocks[1:]]
 
     @property
     def quantizers(self) -> list[Quantizer]:
-        return [each for product in self.products for each in product]
+        return [each for matmul in self.matmuls for each in matmul]
 
     @property
     def has_fresh_signs(self) -> bool:
@@ -121,7 +123,7 @@ class Recipe:
     @property
     def weight_tile(self) -> int:
         """A weight can be quantised in pieces whose sides are multiples of this."""
-        return max([self.forward_run, *(w.format.tile_rows for _, w in self.products[:2])])
+        return max([self.forward_run, *(w.format.tile_rows for _, w in self.matmuls[:2])])
 
 
 def _check_size(name: str, size: int) -> None:
@@ -171,3 +173,35 @@ RECIPES = {
 
 def get_recipe(recipe: str | Recipe) -> Recipe:
     return recipe if isinstance(recipe, Recipe) else look_up("recipe", recipe, RECIPES)
+
+
+def match_overrides(paths: Sequence[str], overrides: Mapping[str, str | Recipe]) -> dict[str, Recipe]:
+    """The recipe of each path that some pattern matches; a later pattern wins.
+
+    A pattern is a shell glob that also covers everything below what it matches. A negative index counts from the end,
+    as in `blocks/-1`. A pattern that matches nothing is an error.
+    """
+    chosen: dict[str, Recipe] = {}
+    for pattern, recipe in overrides.items():
+        glob = _resolve_negative_index(pattern.strip("/"), paths)
+        matches = [path for path in paths if covers(glob, path)]
+        if not matches:
+            examples = ", ".join(paths if len(paths) <= 5 else [*paths[:4], "...", paths[-1]])
+            raise ValueError(f"The override {pattern!r} matches no layer. The paths are {examples}.")
+        chosen |= dict.fromkeys(matches, get_recipe(recipe))
+    return chosen
+
+
+def covers(glob: str, path: str) -> bool:
+    return fnmatch.fnmatchcase(path, glob) or fnmatch.fnmatchcase(path, f"{glob}/*")
+
+
+def _resolve_negative_index(pattern: str, paths: Sequence[str]) -> str:
+    parts = pattern.split("/")
+    for depth, part in enumerate(parts):
+        if re.fullmatch(r"-\d+", part):
+            parent = "/".join(parts[:depth]) or "*"
+            siblings = [path.split("/")[depth : depth + 1] for path in paths if covers(parent, path)]
+            count = max((int(name) + 1 for names in siblings for name in names if name.isdigit()), default=0)
+            parts[depth] = str(count + int(part))
+    return "/".join(parts)

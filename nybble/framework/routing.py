@@ -6,6 +6,7 @@ nothing else depends on how a batch is split.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,9 +14,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from nybble.framework import floats
-from nybble.framework.names import look_up
+from nybble.framework.arguments import look_up
 
 _SCORES = {"softmax": jax.nn.softmax, "sigmoid": jax.nn.sigmoid}
+
+type _Counts = tuple[jax.Array, jax.Array]
 
 
 class Routing(NamedTuple):
@@ -102,21 +105,28 @@ class Router:
         return chosen & (jnp.cumsum(chosen, -2) <= jnp.ceil(choices * self.capacity_factor / self.experts))
 
     def statistics(
-        self, logits: jax.Array, routing: Routing, kept: jax.Array, mask: jax.Array, pieces: tuple[str, ...] = ()
+        self,
+        logits: jax.Array,
+        routing: Routing,
+        kept: jax.Array,
+        mask: jax.Array,
+        sum_over_devices: Callable[[_Counts], _Counts] = lambda counts: counts,
     ) -> RouterStatistics:
-        """Inside `shard_map`, `pieces` are the mesh axes that split each sequence. The devices' results add up."""
-        shares = jnp.where(mask[..., None], _normalized(routing.scores), 0)
+        """Where devices split each sequence, `sum_over_devices` sums over them. The devices' results add up."""
+        probabilities = jnp.where(mask[..., None], _normalized(routing.scores), 0)
         counts, tokens = jnp.sum(routing.chosen, -2), jnp.sum(mask, -1, keepdims=True)
-        all_counts, all_tokens = lax.psum((counts, tokens), pieces) if pieces else (counts, tokens)
+        all_counts, all_tokens = sum_over_devices((counts, tokens))
         # For each sequence: its tokens, times the sum over experts of (relative load x mean share).
-        balance = jnp.sum(all_counts * jnp.sum(shares, -2) / jnp.maximum(all_tokens, 1)) * (self.experts / self.top_k)
+        balance = jnp.sum(all_counts * jnp.sum(probabilities, -2) / jnp.maximum(all_tokens, 1)) * (
+            self.experts / self.top_k
+        )
         z = jnp.sum(jnp.where(mask, jax.nn.logsumexp(logits, -1) ** 2, 0))
         return RouterStatistics(
             tokens=jnp.sum(tokens),
             loss=self.balance_loss * balance + self.z_loss * z,
             balance_loss=balance,
             z_loss=z,
-            entropy=jnp.sum(jax.scipy.special.entr(lax.stop_gradient(shares))),
+            entropy=jnp.sum(jax.scipy.special.entr(lax.stop_gradient(probabilities))),
             load=jnp.sum(counts, range(counts.ndim - 1)),
             dropped=jnp.sum(routing.chosen & ~kept),
         )

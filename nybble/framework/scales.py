@@ -13,8 +13,7 @@ import numpy as np
 from jax import lax
 
 from nybble.framework import floats
-from nybble.framework.elements import E4M3
-from nybble.framework.formats import Format, Scaling
+from nybble.framework.formats import E4M3, Format, Scaling
 
 E8M0_NAN = 255
 LARGEST_INVERTIBLE = 2.0**126

@@ -19,7 +19,7 @@ from nybble.layers.operations import Operation, SoftmaxAttention
 from nybble.layers.rope import Rope
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.parallel.attention import attend
-from nybble.parallel.context import options_for
+from nybble.parallel.attention.context import options_for
 from nybble.parallel.mesh import Axes
 
 

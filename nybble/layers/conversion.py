@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from nybble.framework.overrides import covers, match_overrides
-from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.recipes import Recipe, covers, get_recipe, match_overrides
 from nybble.layers.layer import HasMode, layers_of
 from nybble.layers.linear import Probe, Projection
-from nybble.parallel.matmul import split_matmul
+from nybble.parallel.matmul import MatmulOptions, split_matmul
 
 _NNX_LINEAR, _LINEN_LINEAR = (nnx.Linear, nnx.LinearGeneral), (nn.Dense, nn.DenseGeneral)
 _NNX_OTHERS, _LINEN_OTHERS = (nnx.Einsum, nnx.Conv, nnx.ConvTranspose), (nn.Einsum, nn.Conv, nn.ConvTranspose)
@@ -71,7 +70,9 @@ class _Product(HasMode):
         matrix = w.reshape(math.prod(w.shape[: len(of_w)]), -1)
         recipe = self.recipe.for_evaluation() if self.deterministic else self.recipe
         probe = None if self.probe is None else self.probe[...]
-        y, _ = split_matmul(jax.lax.collapse(x, x.ndim - len(of_x)), matrix, recipe, None, self.backend, probe=probe)
+        y, _ = split_matmul(
+            jax.lax.collapse(x, x.ndim - len(of_x)), matrix, MatmulOptions(recipe, self.backend, probe=probe)
+        )
         y = y.reshape(*y.shape[:-1], *w.shape[len(of_w) :]).astype(options.get("preferred_element_type") or y.dtype)
         return y if options.get("out_sharding") is None else jax.reshard(y, options["out_sharding"])
 
@@ -97,13 +98,11 @@ class _Plan:
         if not chosen:
             raise ValueError(f"No layer could be converted.{report}")
         if self.verbose:
-            print(
-                f"Converted {sum(bool(each.products) for each in chosen.values())} of {len(outcomes)} layers.{report}"
-            )
+            print(f"Converted {sum(bool(each.matmuls) for each in chosen.values())} of {len(outcomes)} layers.{report}")
         return chosen
 
     def product(self, recipe: Recipe | None, evaluation: bool = False) -> _Product | None:
-        return _Product(recipe, self.backend, self.evaluation or evaluation) if recipe and recipe.products else None
+        return _Product(recipe, self.backend, self.evaluation or evaluation) if recipe and recipe.matmuls else None
 
 
 def _obstacle(layer: Any) -> str | None:

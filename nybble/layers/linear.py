@@ -11,8 +11,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nybble.framework.overrides import match_overrides
-from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.recipes import Recipe, get_recipe, match_overrides
 from nybble.layers.layer import Division, HasMode, layers_of
 from nybble.layers.norm import Input, as_branch
 from nybble.layers.operations import Matmul, Operation
@@ -21,8 +20,8 @@ from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization
 from nybble.parallel.axis import NO_AXIS, Axis
-from nybble.parallel.matmul import OUTPUT_NAME, quantize_weight, split_matmul
-from nybble.parallel.shares import QuantizedShards
+from nybble.parallel.matmul import OUTPUT_NAME, MatmulOptions, MatmulSources, quantize_weight, split_matmul
+from nybble.parallel.quantized_shards import QuantizedShards
 from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -156,8 +155,8 @@ class Linear(Projection):
         x, structure = jnp.asarray(value, self.dtype), structure or self.structure
         source = source if source is not None and source.dtype == x.dtype else None
         master = self.matrix(self.kernel.dtype) if self.structure is DENSE else None
-        common = self.active_recipe, key, self.backend, self.split, self.ahead
-        return split_matmul(x, self.matrix(x.dtype), *common, structure, self.probe_number, master, source)
+        options = MatmulOptions(self.active_recipe, self.backend, self.split, structure, self.probe_number)
+        return split_matmul(x, self.matrix(x.dtype), options, key, MatmulSources(source, master, self.ahead))
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return DENSE.choose_backend(self.active_recipe, dtype, device, self.backend)
@@ -189,7 +188,7 @@ def quantize_weights(model: nnx.Module, dtype: DTypeLike, key: jax.Array) -> Non
         return layer.quantize(dtype, jax.random.fold_in(key, index))
 
     for index, layer in enumerate(linear_layers(model).values()):
-        if layer.recipe.products and not layer.recipe.has_fresh_signs:  # Each call draws its own.
+        if layer.recipe.matmuls and not layer.recipe.has_fresh_signs:  # Each call draws its own.
             layer.quantized = QuantizedWeight(quantize(layer, index))
 
 

@@ -22,7 +22,7 @@ from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.dense import Quantization
 from nybble.pallas_kernels.linear.grouped.passes import choose_backend
 from nybble.parallel.axis import NO_AXIS, Axis
-from nybble.parallel.experts import Kernels, mix_experts, round_each_devices_tokens
+from nybble.parallel.experts import Kernels, apply_experts, round_each_devices_tokens
 from nybble.parallel.matmul import matmul
 from nybble.parallel.mesh import Axes
 from nybble.parallel.weights import Split
@@ -156,11 +156,11 @@ class MoE(HasMode):
         chosen = round_each_devices_tokens(routing) if rules.token_rounding else routing.chosen
         weights, kept = rules.weights(routing.scores, chosen), chosen
         if rules.capacity_factor is not None:
-            kept = self.axes.own_tokens(rules.within_capacity(self.axes.whole_rows(chosen)))
-        y = mix_experts(x, kept, weights, rules, self.up.kernels(x.dtype), self.down.kernels(x.dtype), subkey(key, 0))
+            kept = self.axes.own_tokens(rules.within_capacity(self.axes.whole_sequences(chosen)))
+        y = apply_experts(x, kept, weights, rules, self.up.kernels(x.dtype), self.down.kernels(x.dtype), subkey(key, 0))
         if self.shared is not None:
             y += self.shared(x, subkey(key, 1))
-        self.report(statistics := rules.statistics(logits, routing, kept, mask, self.axes.sequence.names))
+        self.report(statistics := rules.statistics(logits, routing, kept, mask, self.axes.sequence.sum))
         return y, statistics
 
     def update_bias(self, load: jax.Array) -> None:

@@ -6,13 +6,12 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from nybble.framework import rms
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels import norm
-from nybble.pallas_kernels.mosaic.varying import vary_like
+from nybble.pallas_kernels.mosaic import vary_like
 from nybble.pallas_kernels.quantize.deferred import Normalized
+from nybble.parallel.quantized_shards import as_matrix
 from nybble.parallel.regions import is_on_one_device
-from nybble.parallel.shares import as_matrix
 
 
 class Branch(NamedTuple):
@@ -52,4 +51,4 @@ def branch_off(x: jax.Array, layer: RMSNorm, backend: str) -> tuple[jax.Array, B
 
 @keeps_only_inputs
 def _normalize(x: jax.Array, scale: jax.Array, epsilon: float) -> jax.Array:
-    return rms.normalized(x, rms.row_factors(x, epsilon), scale)
+    return norm.normalized(x, norm.row_factors(x, epsilon), scale)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.framework.names import look_up
+from nybble.framework.arguments import look_up
 
 
 @dataclasses.dataclass(frozen=True)

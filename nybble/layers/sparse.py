@@ -9,8 +9,8 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
-from nybble.framework import pruning, two_four
-from nybble.framework.block_sparse import check_block
+from nybble.framework.sparsity import pruning, two_four
+from nybble.framework.sparsity.block_sparse import check_block
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs

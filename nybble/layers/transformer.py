@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
 
-from nybble.framework.indices import as_int32, known_values
-from nybble.framework.names import look_up
+from nybble.framework.arguments import as_int32, known_values, look_up
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.routing import RouterStatistics
 from nybble.layers.attention import Attention
@@ -25,9 +24,8 @@ from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.layers.stack import Stack, Tokens
 from nybble.parallel.axis import Axis
 from nybble.parallel.embedding import embed
-from nybble.parallel.fused_loss import chunked_cross_entropy, fused_cross_entropy
-from nybble.parallel.loss import summed_cross_entropy
-from nybble.parallel.matmul import split_matmul
+from nybble.parallel.loss import chunked_cross_entropy, fused_cross_entropy, summed_cross_entropy
+from nybble.parallel.matmul import MatmulOptions, split_matmul
 from nybble.parallel.mesh import Axes
 from nybble.parallel.weights import Split
 
@@ -202,7 +200,7 @@ class Transformer(Layer):
         override_recipes(self, overrides or {})
         if loss_chunk is not None and loss_chunk < 1:
             raise ValueError(f"loss_chunk must be at least 1, not {loss_chunk}.")
-        if loss_chunk and self.head is not None and self.head.recipe.products:
+        if loss_chunk and self.head is not None and self.head.recipe.matmuls:
             raise ValueError(
                 f"loss_chunk needs a head that is not quantised, but its recipe is {self.head.recipe.name}."
             )
@@ -252,7 +250,8 @@ class Transformer(Layer):
         if self.head is not None:
             return self.head(self.norm(x), key)
         table = self.embedding[...].astype(self.dtype).T
-        return split_matmul(self.norm(x), table, get_recipe("bf16"), None, "auto", Split.by_columns(self.axes))[0]
+        options = MatmulOptions(get_recipe("bf16"), split=Split.by_columns(self.axes))
+        return split_matmul(self.norm(x), table, options)[0]
 
     def summed_loss(self, x: jax.Array, targets: jax.Array, key: jax.Array | None = None) -> jax.Array:
         """The cross-entropy from the last block's output, summed over the positions whose target is not negative."""
@@ -270,7 +269,7 @@ class Transformer(Layer):
         """Whether `_factors` says all that `logits` does, which a subclass, a bias or a recipe may have changed."""
         author = next(kind for kind in type(self).__mro__ if "logits" in vars(kind))
         head = self.head
-        is_plain = head is None or (is_plain_linear(head) and head.dtype is None and not head.active_recipe.products)
+        is_plain = head is None or (is_plain_linear(head) and head.dtype is None and not head.active_recipe.matmuls)
         return is_plain and "_factors" in vars(author)
 
     def _factors(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from nybble.framework.names import look_up
+from nybble.framework.arguments import look_up
 
 
 class KernelFault(RuntimeError):
@@ -16,7 +16,7 @@ class Backend:
     """What `backend=` takes."""
     label: str
     """How faithfully it runs: native, folded, exact emulation, reference, or a vendor library's name."""
-    obstacle: str | None = None
+    unsupported_reason: str | None = None
     """Why it cannot run the call at hand, if it cannot."""
 
     def __str__(self) -> str:
@@ -31,7 +31,7 @@ def choose(operation: str, requested: str, candidates: list[Backend], automatic:
     }
     allowed = look_up("backend", requested, table)
     for backend in allowed:
-        if backend.obstacle is None:
+        if backend.unsupported_reason is None:
             return backend
-    reasons = "".join(f"\n  {backend.name}: {backend.obstacle or 'would work'}" for backend in candidates)
+    reasons = "".join(f"\n  {backend.name}: {backend.unsupported_reason or 'would work'}" for backend in candidates)
     raise ValueError(f"Backend {requested!r} cannot run {operation}.{reasons}")

@@ -13,11 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.framework import rms
 from nybble.framework.first_order import first_order_only
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.mosaic import Ref
-from nybble.pallas_kernels.mosaic.varying import vary_like
+from nybble.pallas_kernels.mosaic import Ref, vary_like
 
 _THREADS = 128
 _WIDEST = 4096
@@ -37,8 +35,8 @@ def branch(x: jax.Array, scale: jax.Array, epsilon: float) -> tuple[jax.Array, j
 
 
 def _forward(x: jax.Array, scale: jax.Array, epsilon: float) -> tuple[tuple, tuple]:
-    factors = rms.row_factors(x, epsilon)
-    return (x, rms.normalized(x, factors, scale), factors), (x, factors, scale)
+    factors = row_factors(x, epsilon)
+    return (x, normalized(x, factors, scale), factors), (x, factors, scale)
 
 
 def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[jax.Array, jax.Array]:
@@ -77,3 +75,12 @@ def _backward(epsilon: float, saved: tuple, cotangents: tuple) -> tuple[jax.Arra
 
 
 branch.defvjp(_forward, _backward)
+
+
+def row_factors(x: jax.Array, epsilon: float) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return jax.lax.rsqrt(jnp.mean(wide * wide, -1) + epsilon)
+
+
+def normalized(x: jax.Array, factors: jax.Array, scale: jax.Array) -> jax.Array:
+    return (x.astype(jnp.float32) * factors[..., None] * scale).astype(x.dtype)

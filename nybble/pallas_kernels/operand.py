@@ -26,37 +26,39 @@ class Operand:
 
     data: jax.Array
     """[rows, depth], in FP4, FP8 or bfloat16, or unquantised."""
-    span_scales: jax.Array | None = None
+    k_block_scales: jax.Array | None = None
     """float32[ceil(depth / span), rows]."""
     tensor_scale: jax.Array | None = None
     row_scales: jax.Array | None = None
     """float32[unpadded rows], all powers of two."""
     block_scales: jax.Array | None = None
     """In place of span scales, for tensor cores that apply them, as `scale_tiles.py` says. All is then padded."""
-    span: int | None = dataclasses.field(default=None, metadata={"static": True})
-    depth_first: bool = dataclasses.field(default=False, metadata={"static": True})
+    k_block: int | None = dataclasses.field(default=None, metadata={"static": True})
+    k_first: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `data` is [depth, rows] instead, which tensor cores can read in 16 bits but not in 8."""
 
     @property
     def rows(self) -> int:
-        return self.data.shape[-1 if self.depth_first else -2]
+        return self.data.shape[-1 if self.k_first else -2]
 
     @property
-    def depth(self) -> int:
-        return self.data.shape[-2 if self.depth_first else -1]
+    def k(self) -> int:
+        return self.data.shape[-2 if self.k_first else -1]
 
     def map_rows(self, function: Callable[[jax.Array, int], jax.Array]) -> "Operand":
         """Applies `function(array, axis)` to each array that has an axis of rows. The axis counts from the end."""
         return dataclasses.replace(
             self,
-            data=function(self.data, -1 if self.depth_first else -2),
-            span_scales=None if self.span_scales is None else function(self.span_scales, -1),
+            data=function(self.data, -1 if self.k_first else -2),
+            k_block_scales=None if self.k_block_scales is None else function(self.k_block_scales, -1),
             row_scales=None if self.row_scales is None else function(self.row_scales, -1),
         )
 
     def padded(self, multiple: int) -> "Operand":
-        span_scales = None if self.span_scales is None else pad_to_multiple(self.span_scales, multiple)
-        return dataclasses.replace(self, data=pad_to_multiple(self.data, multiple, multiple), span_scales=span_scales)
+        k_block_scales = None if self.k_block_scales is None else pad_to_multiple(self.k_block_scales, multiple)
+        return dataclasses.replace(
+            self, data=pad_to_multiple(self.data, multiple, multiple), k_block_scales=k_block_scales
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,11 +72,11 @@ class Storage:
 
     quantizer: Quantizer
     fold: bool = False
-    travels: bool = False
+    for_transfer: bool = False
     """Whether the operand is bound for other devices, and so must be small."""
     native: bool = False
     """Whether the tensor cores apply block scales."""
-    pooled: bool = False
+    shared_scales: bool = False
     """Whether neighbouring rows pool their bases if they are folded."""
 
     @property
@@ -104,7 +106,7 @@ class Storage:
     @property
     def is_packed(self) -> bool:
         """Whether codes and block scales are as in a QTensor, until `unpack` multiplies or tiles them."""
-        return self.travels and self.has_short_blocks
+        return self.for_transfer and self.has_short_blocks
 
     @property
     def dtype(self) -> DTypeLike:
@@ -120,18 +122,18 @@ class Storage:
         return jnp.float8_e8m0fnu if self.format.is_microscaled else jnp.float8_e4m3fn
 
     @property
-    def span(self) -> int | None:
+    def k_block(self) -> int | None:
         if self.has_short_blocks and not self.is_packed:
             return None
-        return folding.SPAN if self.is_folded else self.format.block
+        return folding.K_BLOCK if self.is_folded else self.format.block
 
     def unpack(self, operand: Operand) -> Operand:
         """What the product takes, from what travelled."""
         if not self.is_packed:
             return operand
-        assert operand.span_scales is not None and operand.span is not None
-        codes, scales, block = operand.data, operand.span_scales.mT, operand.span
-        operand = dataclasses.replace(operand, span_scales=None, span=None)
+        assert operand.k_block_scales is not None and operand.k_block is not None
+        codes, scales, block = operand.data, operand.k_block_scales.mT, operand.k_block
+        operand = dataclasses.replace(operand, k_block_scales=None, k_block=None)
         if not self.is_tiled:
             values = QTensor(codes, scales, None, self.format, -1, scales.shape[-1] * block).dequantize()
             return dataclasses.replace(operand, data=values.astype(jnp.bfloat16))

@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nybble.framework.block_sparse import BlockSparse
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.sparsity.block_sparse import BlockSparse
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern
-from nybble.parallel.matmul import check_operands, split_matmul
+from nybble.parallel.matmul import MatmulOptions, check_operands, split_matmul
 from nybble.parallel.regions import gather
 from nybble.parallel.structure import Compact
 
@@ -33,4 +33,6 @@ def block_sparse_matmul(
         return jnp.zeros((*x.shape[:-1], w.shape[1]), jnp.result_type(x, w.blocks))
     x = pad_to_multiple(x if w.order is None else x[..., w.order], w.block)
     structure = Compact(Pattern(w.rows, w.columns, w.grid, w.block))
-    return split_matmul(x, w.blocks, get_recipe(recipe), key, backend, structure=structure)[0][..., : w.shape[1]]
+    return split_matmul(x, w.blocks, MatmulOptions(get_recipe(recipe), backend, structure=structure), key)[0][
+        ..., : w.shape[1]
+    ]

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.mosaic.varying import vary_like
+from nybble.pallas_kernels.mosaic import vary_like
 from nybble.parallel.mesh import Axes
 from nybble.parallel.regions import gather, mesh_of, spec_of
 

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from nybble.framework.indices import as_int32, known_values
+from nybble.framework.arguments import as_int32, known_values
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import self_check
 from nybble.pallas_kernels.linear.dense import Role
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses, choose_backend
-from nybble.pallas_kernels.mosaic.varying import vary_like
-from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.mosaic import vary_like
+from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.matmul import check_dtypes
+from nybble.parallel.quantized_shards import as_matrix
 from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, spec_of
-from nybble.parallel.shares import as_matrix
 
 
 def grouped_matmul(
@@ -45,9 +45,9 @@ def grouped_matmul(
         return jnp.zeros((len(x), w.shape[2]), x.dtype)
     self_check.before_first_use(passes)
     x, w, sizes = (vary_like(each, x, w, sizes) for each in (x, gather(w), sizes))
-    occasion = Occasion.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
+    seeds = Seeds.of(key, recipe, jnp.where(jnp.arange(len(x))[:, None] < jnp.sum(sizes), x, 0), None)
     x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
-    return _product(passes, w.shape[1], x, w, sizes, occasion).astype(dtype)
+    return _matmul(passes, w.shape[1], x, w, sizes, seeds).astype(dtype)
 
 
 def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
@@ -64,10 +64,8 @@ def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(
-    passes: GroupedPasses, width: int, x: jax.Array, w: jax.Array, sizes: jax.Array, occasion: Occasion
-) -> jax.Array:
-    return _forward(passes, width, x, w, sizes, occasion, for_backward=False)[0]
+def _matmul(passes: GroupedPasses, width: int, x: jax.Array, w: jax.Array, sizes: jax.Array, seeds: Seeds) -> jax.Array:
+    return _forward(passes, width, x, w, sizes, seeds, for_backward=False)[0]
 
 
 def _forward(
@@ -76,18 +74,18 @@ def _forward(
     x: jax.Array,
     w: jax.Array,
     sizes: jax.Array,
-    occasion: Occasion,
+    seeds: Seeds,
     for_backward: bool = True,
 ) -> tuple[jax.Array, Any]:
-    def local(x: jax.Array, w: jax.Array, groups: Groups, occasion: Occasion) -> Any:
-        w_backward, w_forward = passes.quantize(w, Role.WEIGHT, occasion, (for_backward, True))
+    def local(x: jax.Array, w: jax.Array, groups: Groups, seeds: Seeds) -> Any:
+        w_backward, w_forward = passes.quantize(w, Role.WEIGHT, seeds, (for_backward, True))
         assert w_forward is not None
-        return *passes.forward(x, w_forward, groups, occasion, w.shape[2], for_backward), w_backward
+        return *passes.forward(x, w_forward, groups, seeds, w.shape[2], for_backward), w_backward
 
     are_valid = jnp.all((sizes >= 0) & (sizes <= len(x)) & (jnp.cumsum(sizes) <= len(x)))
     groups = Groups(jnp.where(are_valid, sizes, 0), len(x))
-    y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, occasion)
-    return _flagged(vary_like(y, x), are_valid), ((*operands, groups, occasion), are_valid)
+    y, *operands = per_device(local, mesh_of(x, w), jax.P(), jax.P())(x, w, groups, seeds)
+    return _flagged(vary_like(y, x), are_valid), ((*operands, groups, seeds), are_valid)
 
 
 def _backward(passes: GroupedPasses, width: int, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
@@ -107,4 +105,4 @@ def _flagged(x: jax.Array, are_valid: jax.Array) -> jax.Array:
     return matrix.at[rows].set(jnp.nan, mode="drop", unique_indices=True).reshape(x.shape)
 
 
-_product.defvjp(_forward, _backward)
+_matmul.defvjp(_forward, _backward)

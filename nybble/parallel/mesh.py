@@ -79,14 +79,14 @@ class Axes:
         """The stretches that the context axis cuts a row into."""
         return 2 * self.context.size if self.context and self.ring else self.context.size
 
-    def context_part(self, rows: jax.Array) -> jax.Array:
+    def context_part(self, sequences: jax.Array) -> jax.Array:
         """Of whole rows, [batch, seq, ...]. Around a ring, an early and a late piece even out a causal mask's work."""
-        return self.context.local_slice(self._reorder(rows, self._order), 1)
+        return self.context.local_slice(self._reorder(sequences, self._order), 1)
 
-    def own_tokens(self, rows: jax.Array) -> jax.Array:
-        return self.tensor.local_slice(self.context_part(rows), 1)
+    def own_tokens(self, sequences: jax.Array) -> jax.Array:
+        return self.tensor.local_slice(self.context_part(sequences), 1)
 
-    def whole_rows(self, tokens: jax.Array) -> jax.Array:
+    def whole_sequences(self, tokens: jax.Array) -> jax.Array:
         """The inverse of `own_tokens`."""
         return self._reorder(self.sequence.gather(tokens, 1), np.argsort(self._order))
 
@@ -105,10 +105,10 @@ class Axes:
         early = np.arange(self.context.size)
         return early if self.pieces == len(early) else np.stack([early, self.pieces - 1 - early], 1).ravel()
 
-    def _reorder(self, rows: jax.Array, order: np.ndarray) -> jax.Array:
+    def _reorder(self, sequences: jax.Array, order: np.ndarray) -> jax.Array:
         if self.pieces == self.context.size:
-            return rows
-        pieces = jnp.split(rows, self.pieces, 1)
+            return sequences
+        pieces = jnp.split(sequences, self.pieces, 1)
         return jnp.concatenate([pieces[index] for index in order], 1)
 
 

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework import noise, two_four
-from nybble.framework.block_sparse import join_blocks
+from nybble.framework import noise
+from nybble.framework.activations import SwigluDerivatives
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Recipe
-from nybble.framework.slopes import Slopes
+from nybble.framework.sparsity import two_four
+from nybble.framework.sparsity.block_sparse import join_blocks
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear import backends, sparse
@@ -20,9 +21,9 @@ from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.compact import quantize_blocks
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
-from nybble.parallel.shares import QuantizedShards, Share
+from nybble.pallas_kernels.seeds import Seeds
+from nybble.parallel.quantized_shards import OperandShard, QuantizedShards
 from nybble.parallel.weights import Split
 
 type Shape = tuple[int, int]
@@ -32,7 +33,7 @@ class Output(NamedTuple):
     y: jax.Array
     activation: jax.Array | None = None
     """Of y, if that was computed on the way out."""
-    slopes: Slopes | None = None
+    derivatives: SwigluDerivatives | None = None
     """If y is itself an activation of the product."""
 
 
@@ -54,9 +55,9 @@ class Structure:
         return split.shape(w) if w.ndim == 2 else w.shape  # type: ignore[return-value]
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array, split: Split, seeds: Seeds, for_backward: bool
     ) -> QuantizedShards:
-        return split.quantize_weight(passes, w, occasion, for_backward)
+        return split.quantize_weight(passes, w, seeds, for_backward)
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
         return dy
@@ -80,8 +81,8 @@ class Gated(Structure):
     """The product is gates and then values, which a device has whole sums of. The result is their SwiGLU."""
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
-        activation, slopes = passes.with_swiglu(x, w, shape, dtype)
-        return Output(activation, slopes=slopes)
+        activation, derivatives = passes.with_swiglu(x, w, shape, dtype)
+        return Output(activation, derivatives=derivatives)
 
 
 @jax.tree_util.register_dataclass
@@ -99,10 +100,10 @@ class Compact(Structure):
         return self.pattern.grid[0] * self.pattern.block, self.pattern.grid[1] * self.pattern.block
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, occasion: Occasion, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array, split: Split, seeds: Seeds, for_backward: bool
     ) -> QuantizedShards:
-        backward, forward = quantize_blocks(passes, w, self.pattern, occasion, for_backward)
-        return backward and Share(backward), Share(forward)  # type: ignore[arg-type]
+        backward, forward = quantize_blocks(passes, w, self.pattern, seeds, for_backward)
+        return backward and OperandShard(backward), OperandShard(forward)  # type: ignore[arg-type]
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
         return Output(SparseGemm(passes.in_kernel).by_weight(x, w, shape[0], dtype))
@@ -174,6 +175,6 @@ class TwoFour(Structure):
     def _tokens(self, dy: jax.Array, split: Split) -> jax.Array:
         count = math.prod(dy.shape[:-1])
         length = dy.shape[-2] if split.inputs else count  # Tensor parallelism shares out each row.
-        row, token = jnp.divmod(jnp.arange(count), length)
-        row += split.tokens.index() * (count // length)
-        return (row * split.inputs.size + split.inputs.index()) * length + token
+        sequence, token = jnp.divmod(jnp.arange(count), length)
+        sequence += split.tokens.index() * (count // length)
+        return (sequence * split.inputs.size + split.inputs.index()) * length + token

@@ -13,12 +13,12 @@ from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.linear.dense import Quantization, Role
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Shard
+from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.mesh import Axes
+from nybble.parallel.quantized_shards import QuantizedShards, quantize_shards
 from nybble.parallel.regions import axes_in, spec_of
-from nybble.parallel.shares import QuantizedShards, quantize_shares
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,12 +77,10 @@ class Split:
         k, n = w.shape[-2:]
         return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
 
-    def quantize_weight(
-        self, passes: Quantization, w: jax.Array, occasion: Occasion, for_backward: bool
-    ) -> QuantizedShards:
+    def quantize_weight(self, passes: Quantization, w: jax.Array, seeds: Seeds, for_backward: bool) -> QuantizedShards:
         """For the backward pass, and for the forward pass."""
         passes = passes.of(Shard(self.inputs.names, self.outputs.names))
-        return quantize_shares(passes, w, Role.WEIGHT, occasion, (for_backward, True), self.storage, self.storage_side)
+        return quantize_shards(passes, w, Role.WEIGHT, seeds, (for_backward, True), self.storage, self.storage_side)
 
     def partial_dtype(self, dtype: DTypeLike) -> DTypeLike:
         """Partial sums travel in float32; a lone device writes the final dtype directly."""

@@ -22,59 +22,64 @@ class Stack:
     """Of one whole matrix. It keeps the type, and gives zeros for zeros."""
     sides: tuple[Axis, ...]
     """What splits each axis of a matrix."""
-    crew: Axis
+    device_group: Axis
     """The devices that have pieces, or copies, of the same matrices."""
 
     @property
     def replicas(self) -> Axis:
-        return self.crew - sum(self.sides, NO_AXIS)
+        return self.device_group - sum(self.sides, NO_AXIS)
 
-    def deal(self, count: int, first_seat: int) -> np.ndarray:
+    def assign(self, count: int, first_rank: int) -> np.ndarray:
         """int[devices, rounds]: which matrices each takes, in the order that `assemble` hands them out in.
 
-        An empty place has `count`. Seats are counted in the order of `crew`, which all kinds have in common.
+        An empty place has `count`. Seats are counted in the order of `device_group`, which all kinds have in common.
         """
-        seats = self.crew.size
-        table = np.minimum(np.arange(-(-count // seats) * seats), count).reshape(-1, seats)
-        table[-1] = np.roll(table[-1], first_seat)
-        order = [self.crew.parts.index(part) for part in sum(self.sides, self.replicas).parts]
-        return table.T.reshape(*(size for _, size in self.crew.parts), -1).transpose(*order, -1).reshape(seats, -1)
+        group_size = self.device_group.size
+        table = np.minimum(np.arange(-(-count // group_size) * group_size), count).reshape(-1, group_size)
+        table[-1] = np.roll(table[-1], first_rank)
+        order = [self.device_group.parts.index(part) for part in sum(self.sides, self.replicas).parts]
+        return (
+            table.T.reshape(*(size for _, size in self.device_group.parts), -1)
+            .transpose(*order, -1)
+            .reshape(group_size, -1)
+        )
 
-    def assemble(self, pieces: jax.Array, dealt: np.ndarray) -> jax.Array:
-        if not self.crew:
+    def assemble(self, pieces: jax.Array, assignment: np.ndarray) -> jax.Array:
+        if not self.device_group:
             return pieces
-        own = pieces.at[self.replicas.local_slice(jnp.asarray(dealt.ravel()), 0)].get(mode="fill", fill_value=0)
+        own = pieces.at[self.replicas.local_slice(jnp.asarray(assignment.ravel()), 0)].get(mode="fill", fill_value=0)
         for side, axis in enumerate(self.sides, 1):
             own = axis.all_to_all(own, 0, side)
         return own
 
     def compute(self, whole: jax.Array, count: int) -> jax.Array:
-        full = count // self.crew.size
+        full = count // self.device_group.size
         parts = [jax.vmap(self.function)(whole[:full])] if full else []
         if full < len(whole):  # An empty place costs nothing, so that the devices work on different kinds at once.
             parts.append(jax.lax.cond(jnp.any(whole[-1] != 0), self.function, lambda zeros: zeros, whole[-1])[None])
         return jnp.concatenate(parts)
 
-    def scatter(self, whole: jax.Array, dealt: np.ndarray, count: int) -> jax.Array:
-        if not self.crew:
+    def scatter(self, whole: jax.Array, assignment: np.ndarray, count: int) -> jax.Array:
+        if not self.device_group:
             return whole
         for side, axis in reversed(list(enumerate(self.sides, 1))):
             whole = axis.all_to_all(whole, side, 0)
-        return self.replicas.gather(whole, 0)[np.argsort(dealt.ravel())[:count]]
+        return self.replicas.gather(whole, 0)[np.argsort(assignment.ravel())[:count]]
 
 
-def deal_all(stacks: Sequence[Stack], counts: Sequence[int]) -> list[np.ndarray]:
+def assign_all(stacks: Sequence[Stack], counts: Sequence[int]) -> list[np.ndarray]:
     return [
-        stack.deal(count, sum(counts[:index])) for index, (stack, count) in enumerate(zip(stacks, counts, strict=True))
+        stack.assign(count, sum(counts[:index]))
+        for index, (stack, count) in enumerate(zip(stacks, counts, strict=True))
     ]
 
 
 def map_whole(stacks: Sequence[Stack], pieces: Sequence[jax.Array]) -> list[jax.Array]:
     """This device's pieces of each stack's results."""
     counts = list(map(len, pieces))
-    dealt = deal_all(stacks, counts)
+    assignment = assign_all(stacks, counts)
     # A collective between two kinds' work would make each device wait for the others.
-    apart = jax.lax.optimization_barrier if any(stack.crew for stack in stacks) else lambda arrays: arrays
-    whole = apart(list(map(Stack.assemble, stacks, pieces, dealt)))
-    results = apart(list(map(Stack.compute, stacks, whole, counts)))
-    return list(map(Stack.scatter, stacks, results, dealt, counts))
+    barrier = jax.lax.optimization_barrier if any(stack.device_group for stack in stacks) else lambda arrays: arrays
+    whole = barrier(list(map(Stack.assemble, stacks, pieces, assignment)))
+    results = barrier(list(map(Stack.compute, stacks, whole, counts)))
+    return list(map(Stack.scatter, stacks, results, assignment, counts))

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from nybble.framework import floats
-from nybble.framework.elements import E2M1, E4M3, E5M2
+from nybble.framework.formats import E2M1, E4M3, E5M2
 
 
 def test_division_is_correctly_rounded():

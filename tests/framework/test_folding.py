@@ -11,7 +11,7 @@ from nybble.framework.formats import FORMATS
 
 
 def values(encoded, length):
-    scales = np.repeat(np.asarray(encoded.block_scales, np.float64), folding.SPAN, -1)
+    scales = np.repeat(np.asarray(encoded.block_scales, np.float64), folding.K_BLOCK, -1)
     return np.asarray(encoded.codes)[..., :length] * scales[..., :length]
 
 
@@ -21,15 +21,15 @@ def blocks_of_every_size(rows=64, columns=1100):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_floor", "mxfp8_e5m2", "mxfp4"])
-@pytest.mark.parametrize(("pooled", "least"), [(False, 2.0**-13), (True, 2.0**-8)])
-def test_only_values_far_below_their_span_change(format, pooled, least):
+@pytest.mark.parametrize(("shared_scales", "least"), [(False, 2.0**-13), (True, 2.0**-8)])
+def test_only_values_far_below_their_span_change(format, shared_scales, least):
     x = blocks_of_every_size()
     exact = np.asarray(nybble.quantize(x, format).dequantize())
-    folded = values(folding.encode_folded(x, FORMATS[format], None, pooled), x.shape[1])
-    for start in range(0, x.shape[1], folding.SPAN):
-        span = slice(start, start + folding.SPAN)
-        near = np.abs(x[:, span]) >= least * np.abs(x[:, span]).max(1, keepdims=True)
-        np.testing.assert_array_equal(folded[:, span][near], exact[:, span][near])
+    folded = values(folding.encode_folded(x, FORMATS[format], None, shared_scales), x.shape[1])
+    for start in range(0, x.shape[1], folding.K_BLOCK):
+        k_block = slice(start, start + folding.K_BLOCK)
+        near = np.abs(x[:, k_block]) >= least * np.abs(x[:, k_block]).max(1, keepdims=True)
+        np.testing.assert_array_equal(folded[:, k_block][near], exact[:, k_block][near])
 
 
 def test_rounding_once_is_the_shift_where_that_is_lossless_and_never_worse():
@@ -45,22 +45,22 @@ def test_rounding_once_is_the_shift_where_that_is_lossless_and_never_worse():
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
 def test_near_bases_are_pooled_and_the_others_kept(format):
-    exponents = np.resize([0, -1, -5, -6, -20], 70) - 10 * (np.arange(70) >= folding.POOL)
+    exponents = np.resize([0, -1, -5, -6, -20], 70) - 10 * (np.arange(70) >= folding.SHARED_SCALE_ROWS)
     x = np.ones((70, 32), np.float32) * np.exp2(exponents, dtype=np.float32)[:, None]
     x[5, 0], x[10, 0] = np.nan, np.inf
-    own, pooled = (folding.encode_folded(x, FORMATS[format], None, each) for each in (False, True))
+    own, shared_scales = (folding.encode_folded(x, FORMATS[format], None, each) for each in (False, True))
     rise = np.resize([1.0, 2, 32, 1, 1], 70)
     rise[[5, 10]] = np.nan
-    np.testing.assert_array_equal((pooled.block_scales / own.block_scales)[:, 0], rise)
-    np.testing.assert_array_equal(values(pooled, 32), values(own, 32))
+    np.testing.assert_array_equal((shared_scales.block_scales / own.block_scales)[:, 0], rise)
+    np.testing.assert_array_equal(values(shared_scales, 32), values(own, 32))
 
 
 def test_pooling_costs_even_the_worst_row_little():
     """Adam makes each row matter, however small. This one has the least maximum that pools, and loses all else."""
-    x = np.full((2, folding.SPAN), 2.0**-10, np.float32)
+    x = np.full((2, folding.K_BLOCK), 2.0**-10, np.float32)
     x[:, 0] = 448, 240 / 2**folding.REACH
-    pooled = values(folding.encode_folded(x, FORMATS["mxfp8"], None, pooled=True), folding.SPAN)
-    assert not pooled[1, 1:].any() and relative_error(pooled[1], x[1]) < 3e-3
+    shared_scales = values(folding.encode_folded(x, FORMATS["mxfp8"], None, shared_scales=True), folding.K_BLOCK)
+    assert not shared_scales[1, 1:].any() and relative_error(shared_scales[1], x[1]) < 3e-3
 
 
 def test_no_token_shares_a_base_with_another():

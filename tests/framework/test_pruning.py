@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from nybble.framework.pruning import cubic_sparsity, prune_and_grow
+from nybble.framework.sparsity.pruning import cubic_sparsity, prune_and_grow
 
 
 def test_the_schedule_is_cubic():

@@ -1,7 +1,7 @@
 import pytest
 
 from nybble import Quantizer, Recipe
-from nybble.framework.overrides import match_overrides
+from nybble.framework.recipes import match_overrides
 
 PATHS = [f"blocks/{block}/{name}" for block in range(12) for name in ("attention/qkv", "mlp/up")] + ["head"]
 

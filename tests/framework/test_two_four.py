@@ -3,7 +3,7 @@ import numpy as np
 from helpers import hostile, normal
 from scipy.optimize import linprog
 
-from nybble.framework.two_four import sample, transposable_mask
+from nybble.framework.sparsity.two_four import sample, transposable_mask
 
 
 def test_each_tile_keeps_the_most_that_two_a_row_and_column_can():

@@ -13,7 +13,7 @@ from helpers import assert_trees_close, normal, relative_error
 
 import nybble
 from nybble.layers import linen
-from nybble.parallel import flax_attention
+from nybble.parallel.attention import flax_attention
 
 X = normal(2, 8, 32)
 KEY = jax.random.key(0)

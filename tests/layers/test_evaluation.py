@@ -18,7 +18,7 @@ gpu, slow, exhaustive = pytest.mark.gpu, pytest.mark.slow, pytest.mark.exhaustiv
 
 
 def custom(name, x, w):
-    return Recipe(name, (x, w), *RECIPES["mxfp8"].products[1:])
+    return Recipe(name, (x, w), *RECIPES["mxfp8"].matmuls[1:])
 
 
 CUSTOM = [

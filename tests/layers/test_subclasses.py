@@ -134,4 +134,4 @@ def test_the_loss_in_chunks_is_that_of_the_logits(change):
     actual, expected = both(model)
     assert_trees_close(actual[:2], expected[:2], 1e-5)
     # A quantised head's gradient is rounded in blocks of tokens, which the chunks cut differently.
-    assert_trees_close(actual[2], expected[2], 0.04 if model.head.recipe.products else 1e-5)
+    assert_trees_close(actual[2], expected[2], 0.04 if model.head.recipe.matmuls else 1e-5)

@@ -12,7 +12,7 @@ from helpers import assert_trees_close, hostile
 import nybble
 from nybble.framework import attention_modes
 from nybble.framework.formats import FORMATS
-from nybble.pallas_kernels.attention import hopper_codes
+from nybble.pallas_kernels.attention.hopper import encode_fp8
 
 pytestmark = pytest.mark.usefixtures("hopper")
 
@@ -41,7 +41,7 @@ def hostile_heads(size):
 @pytest.mark.parametrize("size", [*SIZES, pytest.param(192, marks=pytest.mark.gpu)])
 def test_the_codes_of_q_and_k_are_the_references(size):
     x = hostile_heads(size)
-    codes, scales = jax.tree.map(np.float32, jax.jit(hopper_codes.encode_heads, static_argnums=1)(x, FORMAT))
+    codes, scales = jax.tree.map(np.float32, jax.jit(encode_fp8.encode_heads, static_argnums=1)(x, FORMAT))
     assert np.isfinite(scales).all()
     np.testing.assert_array_equal(codes * scales.mT[..., None], np.float32(attention_modes.round_heads(x, FORMAT)))
 
@@ -49,7 +49,7 @@ def test_the_codes_of_q_and_k_are_the_references(size):
 @pytest.mark.parametrize("size", SIZES)
 def test_the_codes_of_v_are_the_references_transposed_and_reordered(size):
     v = hostile_heads(size)
-    codes, scales = jax.tree.map(np.float32, jax.jit(hopper_codes.encode_values, static_argnums=1)(v, FORMAT))
+    codes, scales = jax.tree.map(np.float32, jax.jit(encode_fp8.encode_values, static_argnums=1)(v, FORMAT))
     expected = np.float32(attention_modes.round_values(v, FORMAT)).reshape(2, 128, 2, size).transpose(2, 0, 3, 1)
     np.testing.assert_array_equal(codes.reshape(expected.shape) * scales[0, ..., None, None], expected[..., KEY_ORDER])
 

@@ -30,7 +30,7 @@ interpreted = pytest.mark.usefixtures("blackwell")
 @functools.partial(jax.jit, static_argnums=1)
 def as_gathered(x, format):
     """The operands that XLA makes of what travels between devices, which involves no kernel."""
-    packed = storage("blackwell", nybble.Quantizer(format), travels=True)
+    packed = storage("blackwell", nybble.Quantizer(format), for_transfer=True)
     return [packed.unpack(each) for each in quantize(x, Request(packed), Request(packed), in_kernel=False)]
 
 

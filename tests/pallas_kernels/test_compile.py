@@ -13,8 +13,8 @@ import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.pallas_kernels.mosaic.private_jax import kernel_compilers
-from nybble.parallel.experts import Kernels, mix_experts
-from nybble.parallel.matmul import split_matmul
+from nybble.parallel.experts import Kernels, apply_experts
+from nybble.parallel.matmul import MatmulOptions, split_matmul
 from nybble.parallel.structure import Masked
 from nybble.train.planner.offline import Compiled
 
@@ -150,7 +150,7 @@ def test_grouped_products(compile_for, recipe, rows):
 def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
-        return mix_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
+        return apply_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
     specs = [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2
@@ -174,7 +174,7 @@ def test_block_sparse_products(compile_for, recipe, block, swiglu):
         if swiglu:
             structure = Masked(mask, mask[0, 0], block, swiglu)
             return sum(
-                each[:, :1536] for each in split_matmul(x, w, RECIPES[recipe], None, "auto", structure=structure)
+                each[:, :1536] for each in split_matmul(x, w, MatmulOptions(RECIPES[recipe], structure=structure))
             )
         return nybble.block_sparse_matmul(x, nybble.BlockSparse.from_dense(w, mask, capacity=150), recipe)
 

@@ -11,8 +11,8 @@ import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.pallas_kernels.attention import cudnn
-from nybble.parallel.experts import Kernels, mix_experts
-from nybble.parallel.matmul import split_matmul
+from nybble.parallel.experts import Kernels, apply_experts
+from nybble.parallel.matmul import MatmulOptions, split_matmul
 from nybble.parallel.structure import Masked
 from nybble.train.config import load_config
 from nybble.train.planner.offline import Compiled
@@ -65,7 +65,7 @@ def test_grouped_products(compile_for, recipe):
 def test_experts_under_fsdp(compile_for):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES["mxfp8"], "auto", swiglu=w is up) for w in (up, down))
-        return mix_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
+        return apply_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
     _, ptx = check(compile_for, "mxfp8", mixture, shapes, [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2)
@@ -77,7 +77,7 @@ def test_experts_under_fsdp(compile_for):
 def test_a_block_sparse_mlp(compile_for, recipe, block):
     def product(x, w):
         mask = w[::block, :1536:block] > 0
-        both = split_matmul(x, w, RECIPES[recipe], None, "auto", structure=Masked(mask, mask[0, 0], block, True))
+        both = split_matmul(x, w, MatmulOptions(RECIPES[recipe], structure=Masked(mask, mask[0, 0], block, True)))
         return sum(each[:, :1536] for each in both)
 
     check(compile_for, recipe, product, [(3328, 1536), (3328, 1024), (1024, 3072)])

@@ -46,7 +46,7 @@ def test_documents_reach_each_row_and_head(ids, monkeypatch):
 
     monkeypatch.setattr(cudnn, "cudnn_attention", stand_in)
     arguments = inputs(512, jnp.float32, sizes=(16, 16))
-    monkeypatch.setattr(cudnn, "obstacle", lambda *_: None)
+    monkeypatch.setattr(cudnn, "unsupported_reason", lambda *_: None)
     monkeypatch.setattr(devices, "current", lambda: devices.Device("B200", (10, 0)))
     actual = with_gradients(functools.partial(nybble.attention, backend="cudnn", segment_ids=ids), *arguments)
     wanted = with_gradients(lambda *qkv: by_definition(*qkv, segment_ids=ids)[0], *arguments)

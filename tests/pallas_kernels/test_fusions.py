@@ -10,15 +10,16 @@ import pytest
 from flax import nnx
 from helpers import assert_trees_close, both_passes, hostile, normal, relative_error
 
-from nybble.framework import rms, straight_through
+from nybble.framework import straight_through
+from nybble.framework.activations import swiglu_with_derivatives
 from nybble.framework.recipes import RECIPES
-from nybble.framework.slopes import swiglu_with_slopes
 from nybble.layers import MLP, Block, RMSNorm
 from nybble.layers.norm import branch_off
+from nybble.pallas_kernels import norm
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize import basis
 from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized
+from nybble.pallas_kernels.seeds import Seeds
 
 pytestmark = pytest.mark.usefixtures("hopper")
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -27,7 +28,7 @@ BF16, MXFP8 = jnp.bfloat16, RECIPES["mxfp8"]
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def operands(x, backend, role=Role.GRADIENT):
-    return LinearPasses(MXFP8, backend).quantize(x, role, Occasion(), (True, True))
+    return LinearPasses(MXFP8, backend).quantize(x, role, Seeds(), (True, True))
 
 
 def assert_quantised_as_its_value(deferred):
@@ -49,7 +50,7 @@ def test_a_weight_is_narrowed_as_it_is_loaded(shape):
 )
 def test_an_input_is_normalised_as_it_is_loaded(shape, dtype):
     x = hostile(*shape, dtype=dtype)
-    assert_quantised_as_its_value(Normalized(x, rms.row_factors(x, 1e-6), normal(shape[1], seed=1)))
+    assert_quantised_as_its_value(Normalized(x, norm.row_factors(x, 1e-6), normal(shape[1], seed=1)))
 
 
 @pytest.mark.parametrize(
@@ -91,8 +92,8 @@ def test_the_gradients_of_a_norm_and_the_stream_that_it_branches_off(shape, dtyp
     ids=str,
 )
 def test_a_gradient_goes_through_the_slopes_as_it_is_loaded(shape, dtype):
-    _, slopes = jax.jit(swiglu_with_slopes)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
-    assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, slopes))
+    _, derivatives = jax.jit(swiglu_with_derivatives)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
+    assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, derivatives))
 
 
 @pytest.mark.parametrize(
@@ -108,10 +109,10 @@ def test_the_epilogue_gives_the_activation_and_slopes_of_the_product(shape, back
     (m, k, n), passes = shape, LinearPasses(MXFP8, backend)
     x = (hostile(m, k, dtype=BF16) / 16).at[3, 5].set(jnp.nan)
     a, b = operands(x, backend)[0], operands(normal(k, n, seed=1, dtype=BF16) / 8, backend)[1]
-    activation, slopes = jax.jit(lambda a, b: passes.with_swiglu(a, b, (m, n), BF16))(a, b)
-    expected, of_product = jax.jit(lambda a, b: swiglu_with_slopes(passes.multiply(a, b, (m, n), BF16)))(a, b)
+    activation, derivatives = jax.jit(lambda a, b: passes.with_swiglu(a, b, (m, n), BF16))(a, b)
+    expected, of_product = jax.jit(lambda a, b: swiglu_with_derivatives(passes.multiply(a, b, (m, n), BF16)))(a, b)
     ones = jnp.ones((m, n // 2))
-    for ours, theirs in ((activation, expected), (slopes.chain(ones), of_product.chain(ones))):
+    for ours, theirs in ((activation, expected), (derivatives.chain(ones), of_product.chain(ones))):
         ours, theirs = np.float32(ours), np.float32(theirs)
         assert np.isnan(ours[3]).all() and np.isnan(ours).sum() == ours.shape[1]
         # The kernel's exponential is approximate, which now and then moves a value by one step.
@@ -162,7 +163,7 @@ def test_a_users_own_projection_in_a_block_is_given_an_array():
 def test_just_the_second_operands_pool_their_bases(role, expected):
     sizes = 2.0 ** (jnp.arange(64) % 2)
     found = operands(jnp.outer(sizes, sizes), "reference_folded", role)
-    assert [len(np.unique(each.span_scales)) == 1 for each in found] == expected
+    assert [len(np.unique(each.k_block_scales)) == 1 for each in found] == expected
 
 
 @pytest.mark.parametrize("operand", [0, 1], ids=["x", "w"])

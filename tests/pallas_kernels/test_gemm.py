@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from helpers import normal, relative_error
 
-from nybble.framework.folding import POOL, SPAN
+from nybble.framework.folding import K_BLOCK, SHARED_SCALE_ROWS
 from nybble.pallas_kernels.gemm import gemm
 from nybble.pallas_kernels.operand import Operand
 
@@ -14,39 +14,39 @@ E4M3, E5M2, BF16, F32 = jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.bfloat16, jnp.fl
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 
-def operand(rows, depth, dtype, span, seed):
+def operand(rows, depth, dtype, k_block, seed):
     """An operand and its values. Scales differ widely, so that one in the wrong place shows. Most pools share one."""
     data = normal(rows, depth, seed=seed).astype(dtype)
-    if span is None:
+    if k_block is None:
         return Operand(data, tensor_scale=jnp.float32(0.3 + seed)), np.asarray(data, np.float64) * (0.3 + seed)
-    scales = np.exp2(np.random.default_rng(seed).uniform(-3, 3, (-(-depth // span), rows))).astype(np.float32)
-    pool = np.arange(rows) // POOL
-    scales = np.where((pool + 3 * np.arange(len(scales))[:, None]) % 4 < 3, scales[:, pool * POOL], scales)
-    values = np.asarray(data, np.float64) * np.repeat(scales.T, span, 1)[:, :depth]
-    return Operand(data, jnp.asarray(scales), span=span), values
+    scales = np.exp2(np.random.default_rng(seed).uniform(-3, 3, (-(-depth // k_block), rows))).astype(np.float32)
+    pool = np.arange(rows) // SHARED_SCALE_ROWS
+    scales = np.where((pool + 3 * np.arange(len(scales))[:, None]) % 4 < 3, scales[:, pool * SHARED_SCALE_ROWS], scales)
+    values = np.asarray(data, np.float64) * np.repeat(scales.T, k_block, 1)[:, :depth]
+    return Operand(data, jnp.asarray(scales), k_block=k_block), values
 
 
 @pytest.mark.parametrize("in_kernel", [False, True], ids=["reference", "hopper"])
 @pytest.mark.parametrize(
-    ("rows", "depth", "columns", "dtypes", "span", "out"),
+    ("rows", "depth", "columns", "dtypes", "k_block", "out"),
     [
-        (256, 512, 384, (E4M3, E4M3), SPAN, F32),  # Clusters, two tiles for one of them, and a short last span.
-        (128, 128, 128, (E4M3, E4M3), SPAN, BF16),
+        (256, 512, 384, (E4M3, E4M3), K_BLOCK, F32),  # Clusters, two tiles for one of them, and a short last span.
+        (128, 128, 128, (E4M3, E4M3), K_BLOCK, BF16),
         (128, 384, 256, (BF16, BF16), None, F32),
         (128, 256, 128, (E4M3, E4M3), 128, F32),
         pytest.param(384, 1152, 256, (E5M2, E4M3), None, F32, marks=slow),
         pytest.param(256, 256, 384, (BF16, BF16), None, jnp.float16, marks=slow),
-        pytest.param(4096, 2816, 3200, (E4M3, E4M3), SPAN, F32, marks=gpu),
+        pytest.param(4096, 2816, 3200, (E4M3, E4M3), K_BLOCK, F32, marks=gpu),
         pytest.param(3200, 2048, 4096, (E4M3, E5M2), None, BF16, marks=gpu),
         pytest.param(4096, 1408, 3200, (E4M3, E4M3), 128, F32, marks=gpu),
         pytest.param(4096, 1408, 3328, (BF16, BF16), None, F32, marks=gpu),
         pytest.param(4096, 128, 3200, (BF16, BF16), None, BF16, marks=gpu),
     ],
 )
-def test_product(request, in_kernel, rows, depth, columns, dtypes, span, out):
+def test_product(request, in_kernel, rows, depth, columns, dtypes, k_block, out):
     if in_kernel:
         request.getfixturevalue("hopper")
-    (a, left), (b, right) = operand(rows, depth, dtypes[0], span, 0), operand(columns, depth, dtypes[1], span, 1)
+    (a, left), (b, right) = operand(rows, depth, dtypes[0], k_block, 0), operand(columns, depth, dtypes[1], k_block, 1)
     product = jax.jit(lambda a, b: gemm(a, b, (rows, columns), out, in_kernel=in_kernel))(a, b)
     assert product.dtype == out
     narrow_accumulator = in_kernel and dtypes[0] != BF16 and jax.default_backend() == "gpu"

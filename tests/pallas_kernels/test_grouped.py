@@ -14,8 +14,8 @@ from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear.dense import Role
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping
+from nybble.pallas_kernels.seeds import Seeds
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
@@ -26,7 +26,7 @@ def without_noise(name):
     """A loop would draw other noise, so stochastic rounding has tests of its own."""
     recipe, steady = RECIPES[name], functools.partial(dataclasses.replace, stochastic=False, fresh_signs=False)
     products = {
-        key: tuple(map(steady, pair)) for key, pair in zip(("fprop", "dgrad", "wgrad"), recipe.products, strict=False)
+        key: tuple(map(steady, pair)) for key, pair in zip(("fprop", "dgrad", "wgrad"), recipe.matmuls, strict=False)
     }
     return dataclasses.replace(recipe, **products)
 
@@ -158,9 +158,9 @@ def test_swiglu_in_the_epilogue(recipe):
     @jax.jit(static_argnums=0)
     def run(backend, x, w):
         passes = GroupedPasses(RECIPES[recipe], backend, swiglu=True)
-        rows, _ = passes.quantize(x, Role.INPUT, Occasion(), (True, False), Grouping(groups, groups.sources()))
+        rows, _ = passes.quantize(x, Role.INPUT, Seeds(), (True, False), Grouping(groups, groups.sources()))
         results = passes.gemm(groups).with_swiglu(
-            rows, passes.quantize(w, Role.WEIGHT, Occasion(), (False, True))[1], 768, BF16
+            rows, passes.quantize(w, Role.WEIGHT, Seeds(), (False, True))[1], 768, BF16
         )
         return [take_rows(each, groups.places()) for each in results]
 

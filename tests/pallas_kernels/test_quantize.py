@@ -20,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("hopper")
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 
-def storage(format, fold=False, pooled=False, **options):
-    return Storage(Quantizer(FORMATS[format], **options), fold, pooled=pooled)
+def storage(format, fold=False, shared_scales=False, **options):
+    return Storage(Quantizer(FORMATS[format], **options), fold, shared_scales=shared_scales)
 
 
 def case(format, *marks, **options):
@@ -48,10 +48,10 @@ def assert_same_bits(actual, expected):
 
 
 def assert_same_operand(actual, expected):
-    assert actual.span == expected.span
+    assert actual.k_block == expected.k_block
     assert not assert_same_bits(actual.data, expected.data).any()
-    if expected.span_scales is not None:
-        assert np.isfinite(assert_same_bits(actual.span_scales, expected.span_scales)).all()
+    if expected.k_block_scales is not None:
+        assert np.isfinite(assert_same_bits(actual.k_block_scales, expected.k_block_scales)).all()
     assert actual.tensor_scale == expected.tensor_scale
 
 
@@ -62,14 +62,14 @@ def assert_matches_reference(x, storage):
 
 def values(operand):
     result = np.asarray(operand.data, np.float64)
-    if operand.span:
-        result = result * np.repeat(np.asarray(operand.span_scales).T, operand.span, 1)[:, : result.shape[1]]
+    if operand.k_block:
+        result = result * np.repeat(np.asarray(operand.k_block_scales).T, operand.k_block, 1)[:, : result.shape[1]]
     return result if operand.tensor_scale is None else result * float(operand.tensor_scale)
 
 
 STORAGES = [
     case("mxfp8", fold=True),
-    case("mxfp8", fold=True, pooled=True),
+    case("mxfp8", fold=True, shared_scales=True),
     case("mxfp8"),
     case("nvfp4", stochastic=True),
     case("nvfp4_16x16"),
@@ -78,12 +78,12 @@ STORAGES = [
     case("fp8", slow),
     case("fp8_e5m2", slow),
     case("fp8_128x128", slow),
-    case("mxfp8", slow, fold=True, pooled=True, stochastic=True),
+    case("mxfp8", slow, fold=True, shared_scales=True, stochastic=True),
     case("mxfp8_floor", slow, fold=True),
     case("mxfp8_e5m2", slow, fold=True),
     case("mxfp4", slow, fold=True),
     case("mxfp4_floor", slow),
-    case("mxfp4_deviation", slow, fold=True, pooled=True),
+    case("mxfp4_deviation", slow, fold=True, shared_scales=True),
     case("nvfp4_unit", slow),
 ]
 
@@ -194,9 +194,9 @@ def test_rows_are_gathered_and_each_group_is_scaled_alone(storage, dtype):
         grouping, both = Grouping(groups, sources), Request(storage)
         by_row, by_column = quantize(x, both, both, in_kernel=in_kernel, seed=jnp.uint32(7), grouping=grouping)
         results = [by_row.data[:used], by_column.data[:, :used], by_row.tensor_scale, by_column.tensor_scale]
-        if storage.span:
-            spans = sum(-(-max(size, 1) // storage.span) for size in sizes)
-            results += [by_row.span_scales[:, :used], by_column.span_scales[:spans]]
+        if storage.k_block:
+            k_blocks = sum(-(-max(size, 1) // storage.k_block) for size in sizes)
+            results += [by_row.k_block_scales[:, :used], by_column.k_block_scales[:k_blocks]]
         return jax.tree.leaves(results)
 
     for actual, expected in zip(in_use(x, True), in_use(x, False), strict=True):

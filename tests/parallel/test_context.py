@@ -34,7 +34,7 @@ def test_a_ring_of_four_equals_whole_rows(backend, precision, tolerance):
     def on_each(*arrays):
         ids, *parts = map(axes.context_part, (IDS, *arrays))
         ring = both_passes(lambda *qkv: attend(*qkv, ids, None, Options(precision=precision), backend, axes)[0])
-        return jax.tree.map(axes.whole_rows, ring(*parts))
+        return jax.tree.map(axes.whole_sequences, ring(*parts))
 
     of_each = jax.jit(jax.vmap(on_each, None, axis_name="context", axis_size=4))(*arguments)
     whole = both_passes(functools.partial(nybble.attention, segment_ids=IDS, precision=precision, backend="reference"))
@@ -51,7 +51,7 @@ def test_a_ring_of_four_equals_whole_rows(backend, precision, tolerance):
 )
 def test_keys_from_another_part_of_the_row(hopper, backend, precision):
     """The first queries continue the keys' last document, and the rest see nothing."""
-    call = Call(Options(precision=precision), jnp.bfloat16, 64, 64, apart=True)
+    call = Call(Options(precision=precision), jnp.bfloat16, 64, 64, off_diagonal=True)
     segments = Segments(*(jnp.asarray(documents(row)) for row in ([(2, 170), (3, 86)], [(1, 100), (2, 156)])))
     dout, delta = normal(1, 256, 1, 64, seed=5, dtype=jnp.bfloat16), normal(1, 256, 1, seed=6)
 

@@ -12,8 +12,7 @@ from helpers import assert_trees_close, normal
 
 import nybble
 from nybble.framework.recipes import RECIPES
-from nybble.parallel.fused_loss import fused_cross_entropy
-from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.loss import fused_cross_entropy, summed_cross_entropy
 from nybble.parallel.weights import UNSPLIT
 
 X, W = normal(6, 128), normal(128, 128, seed=1) / 16

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 
-from nybble.parallel.exchange import Runs, send_runs_by_gathering
+from nybble.parallel.experts.all_to_all import Runs, send_runs_by_gathering
 from nybble.parallel.mesh import Axes
 
 

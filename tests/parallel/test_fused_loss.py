@@ -7,7 +7,7 @@ from flax import nnx
 from helpers import assert_trees_close, normal
 
 from nybble.layers import Transformer
-from nybble.parallel.fused_loss import fused_cross_entropy
+from nybble.parallel.loss import fused_cross_entropy
 from nybble.parallel.weights import UNSPLIT
 
 VOCABULARY = 67

@@ -10,7 +10,7 @@ from flax import nnx
 from helpers import assert_trees_close, both_passes, normal
 
 import nybble
-from nybble.framework.indices import as_int32
+from nybble.framework.arguments import as_int32
 from nybble.framework.recipes import RECIPES
 
 WRAPS_TO_7 = 2**32 + 7

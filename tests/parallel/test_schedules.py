@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from nybble.parallel.schedules import IDLE, Schedule
+from nybble.parallel.pipeline.schedules import IDLE, Schedule
 
 SHAPES = list(itertools.product((2, 3, 4), (1, 2, 5, 12), (1, 2, 3), (False, True)))
 

@@ -18,8 +18,8 @@ from nybble.layers.stack import Found, Tokens, run_block
 from nybble.layers.transformer import Transformer
 from nybble.layers.variables import Arrays, castable, is_trained, random_state
 from nybble.parallel.pipeline import Pipeline, Stack
+from nybble.parallel.pipeline.schedules import Stages
 from nybble.parallel.placement import Placement
-from nybble.parallel.schedules import Stages
 
 
 class Microbatch(NamedTuple):

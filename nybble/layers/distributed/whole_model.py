@@ -63,7 +63,7 @@ class _Methods:
         given = Microbatch(token_ids, None, segment_ids, positions, is_token(segment_ids) if mask is None else mask)
         own = jax.tree.map(lambda each: axes.context_part(jnp.broadcast_to(each, shape)), given)
         x, statistics = self._run_blocks(own, self._shared(key))
-        return axes.whole_rows(x), statistics
+        return axes.whole_sequences(x), statistics
 
     def logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
         axes = self._axes

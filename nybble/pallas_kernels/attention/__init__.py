@@ -3,17 +3,22 @@
 import jax.numpy as jnp
 
 from nybble.pallas_kernels import backends
-from nybble.pallas_kernels.attention import cudnn, hopper, hopper_fp8
+from nybble.pallas_kernels.attention import cudnn
 from nybble.pallas_kernels.attention.call import Call
+from nybble.pallas_kernels.attention.hopper import backend_16bit, backend_fp8
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 
 
 def choose_backend(call: Call, device: Device, requested: str = "auto") -> Backend:
     candidates = [
-        Backend("hopper", "native" if call.mode.scores is None else "exact emulation", hopper.obstacle(call, device)),
-        Backend("hopper_fp8", "native", hopper_fp8.obstacle(call, device)),
-        Backend("cudnn", "cuDNN", cudnn.obstacle(call, device)),
+        Backend(
+            "hopper",
+            "native" if call.mode.scores is None else "exact emulation",
+            backend_16bit.unsupported_reason(call, device),
+        ),
+        Backend("hopper_fp8", "native", backend_fp8.unsupported_reason(call, device)),
+        Backend("cudnn", "cuDNN", cudnn.unsupported_reason(call, device)),
         Backend("reference", "reference"),
     ]
     operation = f"{jnp.dtype(call.dtype)} attention with heads of size {call.head_size} on {device.kind}"

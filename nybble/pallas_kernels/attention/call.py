@@ -42,7 +42,7 @@ class Call:
     head_size: int
     value_size: int
     has_sinks: bool = False
-    apart: bool = False
+    off_diagonal: bool = False
     """Whether the keys are an earlier stretch of the row than the queries, so that no block is a query's own."""
     has_block_mask: bool = False
     mask_block: int = BLOCK
@@ -50,11 +50,11 @@ class Call:
 
     @property
     def band(self) -> Band:
-        return Band(self.options.causal and not self.apart, self.options.window)
+        return Band(self.options.causal and not self.off_diagonal, self.options.window)
 
     def rounds_values(self, length: int) -> bool:
         """Whether any P and V are rounded. A lone block is every query's own."""
-        return self.mode.values is not None and (self.apart or length > BLOCK)
+        return self.mode.values is not None and (self.off_diagonal or length > BLOCK)
 
     @property
     def mode(self) -> Mode:

@@ -23,7 +23,7 @@ MOST_DOCUMENTS = 64
 _LATENT_SIZES = 192, 128
 
 
-def obstacle(call: Call, device: Device) -> str | None:
+def unsupported_reason(call: Call, device: Device) -> str | None:
     if device.compute_capability is None or device.compute_capability < (8, 0):
         return "needs an NVIDIA GPU, Ampere or later"
     if call.dtype not in (jnp.bfloat16, jnp.float16):
@@ -74,8 +74,10 @@ def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: ja
     return cudnn_attention(q, k, v, scale=call.scale, causal=call.band.causal, window=None, mask=mask[:, None])
 
 
-def _in_groups(function: Callable[..., jax.Array], rows: Any, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """`function(rows, q, k, v)` on one row and key-value head at a time, which bounds the memory that it needs.
+def _in_groups(
+    function: Callable[..., jax.Array], per_sequence: Any, q: jax.Array, k: jax.Array, v: jax.Array
+) -> jax.Array:
+    """`function(per_sequence, q, k, v)` on one row and key-value head at a time, which bounds the memory that it needs.
 
     A mask is as large as a head's scores. With offsets, cuDNN's workspace grows with heads times `MOST_DOCUMENTS`.
     """
@@ -83,8 +85,8 @@ def _in_groups(function: Callable[..., jax.Array], rows: Any, q: jax.Array, k: j
     groups = [
         jax.lax.collapse(x.reshape(batch, length, kv_heads, -1, x.shape[3]).swapaxes(1, 2), 0, 2) for x in (q, k, v)
     ]
-    rows = jax.tree.map(lambda x: jnp.repeat(x, kv_heads, 0), rows)
-    out = jax.lax.map(lambda given: function(*jax.tree.map(lambda x: x[None], given))[0], (rows, *groups))
+    per_sequence = jax.tree.map(lambda x: jnp.repeat(x, kv_heads, 0), per_sequence)
+    out = jax.lax.map(lambda given: function(*jax.tree.map(lambda x: x[None], given))[0], (per_sequence, *groups))
     return out.reshape(batch, kv_heads, length, -1, v.shape[3]).swapaxes(1, 2).reshape(batch, length, heads, -1)
 
 

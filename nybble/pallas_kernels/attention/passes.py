@@ -11,10 +11,11 @@ from nybble.framework.attention_modes import BLOCK
 from nybble.framework.first_order import first_order_only
 from nybble.framework.masks import Segments, pad_segments
 from nybble.framework.padding import pad_to_multiple, round_up
-from nybble.pallas_kernels.attention import hopper, hopper_fp8, reference
+from nybble.pallas_kernels.attention import reference
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
+from nybble.pallas_kernels.attention.hopper import backend_16bit, backend_fp8
 
-type Prepared = Operands | hopper_fp8.Encoded
+type Prepared = Operands | backend_fp8.Encoded
 
 
 class Results(NamedTuple):
@@ -69,7 +70,7 @@ class AttentionPasses:
 
     @property
     def _implementation(self) -> ModuleType:
-        return {"hopper": hopper, "hopper_fp8": hopper_fp8, "reference": reference}[self.backend]
+        return {"hopper": backend_16bit, "hopper_fp8": backend_fp8, "reference": reference}[self.backend]
 
 
 def delta_of(out: jax.Array, dout: jax.Array, dlse: jax.Array) -> jax.Array:

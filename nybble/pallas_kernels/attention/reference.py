@@ -58,10 +58,10 @@ def backward(
     def add_block(sums: tuple[jax.Array, jax.Array], index: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
         block = _Block(call, operands, index)
         lse, delta = (block.queries_of(x.mT[..., None]) for x in statistics)
-        logits, slope = block.logits()
+        logits, derivative = block.logits()
         p, do = jnp.exp(logits - jnp.where(lse == -jnp.inf, 0, lse)), block.queries_of(dout)
         dp = sum(jnp.where(used, _einsum("bhgqd,bkhd->bhgqk", do, v), 0) for used, v in block.values())
-        ds = p * (dp - delta) * slope
+        ds = p * (dp - delta) * derivative
         dk = _einsum("bhgqk,bhgqd->bkhd", ds, block.queries_of(operands.q))
         dv = _einsum("bhgqk,bhgqd->bkhd", block.rounded(p) if call.mode.attn_qat else p, do)
         return (sums[0] + dk, sums[1] + dv), _einsum("bhgqk,bkhd->bhgqd", ds, operands.k.astype(jnp.float32))
@@ -93,18 +93,18 @@ class _Block:
     def logits(self) -> tuple[jax.Array, jax.Array | float]:
         """The masked logits, and their derivative by the raw scores."""
         q, k, _, _, segments, block_mask = self.operands
-        slope: jax.Array | float = self.call.scale
-        logits = slope * _einsum("bhgqd,bkhd->bhgqk", self.queries_of(q), k.astype(jnp.float32))
+        derivative: jax.Array | float = self.call.scale
+        logits = derivative * _einsum("bhgqd,bkhd->bhgqk", self.queries_of(q), k.astype(jnp.float32))
         if cap := self.call.soft_cap:
             squashed = jnp.tanh(logits / cap)
-            logits, slope = cap * squashed, slope * (1 - squashed**2)
+            logits, derivative = cap * squashed, derivative * (1 - squashed**2)
         mask = visible(self.call.band, self.length, segments, self.index * self.size + jnp.arange(self.size))
         mask = mask[:, None, None]
         if block_mask is not None and self.call.mask_block == 1:
             mask &= lax.dynamic_slice_in_dim(block_mask, self.index * self.size, self.size, 2)[:, :, None]
         elif block_mask is not None:
             mask &= jnp.repeat(block_mask[:, :, self.index], self.size, -1)[:, :, None, None]
-        return jnp.where(mask, logits, -jnp.inf), slope
+        return jnp.where(mask, logits, -jnp.inf), derivative
 
     def values(self) -> list[tuple[jax.Array | bool, jax.Array]]:
         """Each copy of V, with the keys for which it is used."""
@@ -120,7 +120,7 @@ class _Block:
 
     def _rounded_keys(self) -> jax.Array:
         blocks = attention_modes.whole_blocks(self.operands.v.shape[:2], self.operands.segments)
-        blocks &= self.call.apart | (jnp.arange(blocks.shape[1]) != self.index)
+        blocks &= self.call.off_diagonal | (jnp.arange(blocks.shape[1]) != self.index)
         return jnp.repeat(blocks, BLOCK, 1)[:, None, None, None]
 
 

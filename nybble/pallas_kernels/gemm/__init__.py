@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from nybble.framework.slopes import Slopes, swiglu_with_slopes
+from nybble.framework.activations import SwigluDerivatives, swiglu_with_derivatives
 from nybble.pallas_kernels.gemm import kernel, reference
 from nybble.pallas_kernels.operand import Operand
 
@@ -21,12 +21,12 @@ def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in
 
 def gemm_with_swiglu(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool
-) -> tuple[jax.Array, Slopes]:
+) -> tuple[jax.Array, SwigluDerivatives]:
     """Where the epilogue can compute these, the product itself never reaches memory."""
     if not (in_kernel and kernel.can_fuse_swiglu(a, b, shape[1], dtype)):
-        return swiglu_with_slopes(gemm(a, b, shape, dtype, in_kernel=in_kernel))
+        return swiglu_with_derivatives(gemm(a, b, shape, dtype, in_kernel=in_kernel))
     activation, codes, scales = kernel.gemm_with_swiglu(a, b, dtype)
-    return activation[: shape[0]], Slopes(codes[: shape[0]], scales[:, : shape[0]])
+    return activation[: shape[0]], SwigluDerivatives(codes[: shape[0]], scales[:, : shape[0]])
 
 
 def with_row_scales(

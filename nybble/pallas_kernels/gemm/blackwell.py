@@ -18,12 +18,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.framework.elements import E2M1
+from nybble.framework.formats import E2M1
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.gemm import stages
 from nybble.pallas_kernels.gemm.epilogue import BUFFERS, Epilogue, Writer
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Tile
-from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.gemm.tiles import Tiles, allocate_stages, stage_sources
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, launch
@@ -37,13 +36,13 @@ _SWIGLU_COLUMNS = 64
 """Gates and values in registers at a time. Twice as many would spill."""
 
 
-def obstacle(a: Storage, b: Storage) -> str | None:
+def unsupported_reason(a: Storage, b: Storage) -> str | None:
     """Why this kernel cannot multiply operands stored so, if it cannot."""
 
     def kind(x: Storage) -> tuple[Any, ...]:
         return jax.dtypes.itemsize_bits(x.dtype), x.is_tiled and (x.format.block, x.scale_dtype)
 
-    if a.span or b.span:
+    if a.k_block or b.k_block:
         return "has no float32 scales for blocks"
     if kind(a) != kind(b):
         return "needs both operands of a product in as many bits, and scaled the same way"
@@ -64,7 +63,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
     a, b, _, schedule = inputs
     tiles, copies = schedule.tiles, schedule.parts_of_a + epilogue.parts
     # A packed group starts anywhere.
-    buffers = [stages.allocate(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate), stages.allocate(b, tiles.columns, tiles)]
+    buffers = [allocate_stages(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate), allocate_stages(b, tiles.columns, tiles)]
     scales = []
     if a.block_scales is not None:
         copies, dtype, shapes = (
@@ -98,7 +97,7 @@ def _scales_per_step(x: Operand) -> int:
     """For each row."""
     if x.block_scales is None:
         return 0
-    return x.block_scales.shape[-3] * scale_tiles.PER_WORD * mosaic.ALIGNMENT // x.depth
+    return x.block_scales.shape[-3] * scale_tiles.PER_WORD * mosaic.ALIGNMENT // x.k
 
 
 def _arrive_when_done(barrier: Ref) -> None:
@@ -153,12 +152,12 @@ class _Warpgroup:
     def load(self) -> None:
         (a, b, tails, schedule), tiles = self.block.inputs, self.schedule.tiles
 
-        def load_steps(tile: Tile, data: list[Ref], first_depth: Any, steps: Any, slot: jax.Array) -> jax.Array:
+        def load_steps(tile: Tile, data: list[Ref], first_k: Any, steps: Any, slot: jax.Array) -> jax.Array:
             def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
-                place = schedule.locate(tile, first_depth + step * tiles.step)
+                place = schedule.locate(tile, first_k + step * tiles.step)
                 runs = place.runs_of_a, self.epilogue.runs_of_b(place.column, tiles, 0, b.rows)
                 sides = list(zip(data, (a, b), runs, place[:2], strict=True))
-                sources = [stages.sources(*side, tiles.step) for side in sides]
+                sources = [stage_sources(*side, tiles.step) for side in sides]
                 sources += [_scales(tile, *side[1:]) for side in sides if a.block_scales is not None]
                 return self.block.rings.fill(slot, *sources)
 
@@ -166,7 +165,7 @@ class _Warpgroup:
 
         def load_tile(tile: Tile, slot: jax.Array) -> jax.Array:
             data = [tile.own(x.data, 2) for x in (a, b)]
-            slot = load_steps(tile, data, tile.first_depth, tile.steps - tile.tail_steps, slot)
+            slot = load_steps(tile, data, tile.first_k, tile.steps - tile.tail_steps, slot)
             return (
                 slot if tails is None else load_steps(tile, [x.at[tile.group] for x in tails], 0, tile.tail_steps, slot)
             )
@@ -183,8 +182,8 @@ class _Warpgroup:
                 # The tensor core runs copies and products in order, so one place for scales is enough.
                 for staged, destination in zip(staged_scales, scales.values(), strict=True):
                     plgpu.async_copy_scales_to_tmem(staged, destination)
-                left = left.transpose((1, 0)) if a.depth_first else left
-                right = right if b.depth_first else right.transpose((1, 0))
+                left = left.transpose((1, 0)) if a.k_first else left
+                right = right if b.k_first else right.transpose((1, 0))
                 total = accumulators.columns(slots.accumulator, 0, schedule.tiles.columns)
                 plgpu.tcgen05_mma(total, left, right, accumulate=step > 0, **scales)
                 _arrive_when_done(ring.empty.at[stage])
@@ -227,9 +226,9 @@ class _Warpgroup:
         return accumulators.after(slot)
 
 
-def _scales(tile: Tile, x: Operand, runs: list[pl.Slice], depth: Any) -> list[Ref]:
+def _scales(tile: Tile, x: Operand, runs: list[pl.Slice], k: Any) -> list[Ref]:
     """The tiles of scales that go with one step's `runs` of rows."""
     words = _scales_per_step(x) // scale_tiles.PER_WORD
-    along = pl.ds(lax.div(depth, mosaic.ALIGNMENT) * words, words)
+    along = pl.ds(lax.div(k, mosaic.ALIGNMENT) * words, words)
     across = (pl.ds(lax.div(run.start, scale_tiles.ROWS), run.size // scale_tiles.ROWS) for run in runs)
     return [tile.own(x.block_scales, 4).at[rows, along] for rows in across]

@@ -14,6 +14,7 @@ The consumers run out of phase, so that one's products hide the other's promotio
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,15 +24,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from nybble.framework.folding import K_BLOCK, SHARED_SCALE_ROWS
+from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.gemm import promotion, stages
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
-from nybble.pallas_kernels.gemm.tiles import Tiles
+from nybble.pallas_kernels.gemm.tiles import Tiles, allocate_stages, stage_sources
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
-from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, Turns, launch
-from nybble.pallas_kernels.operand import Storage
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, PingPongBarrier, launch
+from nybble.pallas_kernels.operand import Operand, Storage
 
 
 class _Streams(NamedTuple):
@@ -46,9 +48,9 @@ type _Sums = tuple[list[jax.Array], _Streams]
 """Each panel's total so far, and the next slots."""
 
 
-def obstacle(a: Storage, b: Storage) -> str | None:
+def unsupported_reason(a: Storage, b: Storage) -> str | None:
     """Why this kernel cannot multiply operands stored so, if it cannot."""
-    if (a.is_premultiplied, a.span) != (b.is_premultiplied, b.span):
+    if (a.is_premultiplied, a.k_block) != (b.is_premultiplied, b.k_block):
         return "needs both operands of a product scaled the same way"
     return None
 
@@ -56,25 +58,28 @@ def obstacle(a: Storage, b: Storage) -> str | None:
 def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeStruct) -> list[jax.Array]:
     a, b, _, schedule = inputs
     tiles, step = schedule.tiles, schedule.tiles.step
-    scale_slots = tiles.stages if a.span == step or schedule.is_sparse else 2
+    scale_slots = tiles.stages if a.k_block == step or schedule.is_sparse else 2
     scales = [plgpu.SMEM((scale_slots, size), jnp.float32) for size in (TILE_ROWS, tiles.panel)]
     multicast, parts = "block" if tiles.cluster > 1 else None, schedule.parts_of_a
     rings = _Streams(
         # A packed group starts anywhere.
-        a=Ring.allocate([stages.allocate(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
+        a=Ring.allocate([allocate_stages(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
         b=Ring.allocate(
-            [stages.allocate(b, tiles.panel, tiles)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1
+            [allocate_stages(b, tiles.panel, tiles)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1
         ),
-        scales=Ring.allocate(scales, CONSUMERS, copies=parts + 1) if a.span else None,
+        scales=Ring.allocate(scales, CONSUMERS, copies=parts + 1) if a.k_block else None,
     )
     return launch(
         name,
         lambda block: _Producer(epilogue, block).run(),
         lambda block: _Consumer(epilogue, block).run(),
-        inputs=inputs._replace(b=promotion.with_runs_marked(b)),
+        inputs=inputs._replace(b=_with_runs_marked(b)),
         out_types=epilogue.out_types(out),
         rings=rings,
-        scratch={"staging": epilogue.allocate(out.dtype, tiles.columns, CONSUMERS), "turns": Turns.allocate()},
+        scratch={
+            "staging": epilogue.allocate(out.dtype, tiles.columns, CONSUMERS),
+            "warpgroup_barriers": PingPongBarrier.allocate(),
+        },
         clusters=schedule.clusters,
         cluster_size=tiles.cluster,
         approx_math=epilogue.swiglu,
@@ -99,10 +104,10 @@ class _Warpgroup:
         return self.schedule.tiles
 
     @property
-    def steps_per_span(self) -> int | None:
+    def steps_per_k_block(self) -> int | None:
         """None where nothing is promoted."""
-        if span := promotion.span_of(self.block.inputs.a):
-            return span // self.tiles.step
+        if k_block := promotion_interval(self.block.inputs.a):
+            return k_block // self.tiles.step
         return self.tiles.stages // self.tiles.panels if self.tiles.panels > 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
@@ -115,40 +120,40 @@ class _Producer(_Warpgroup):
         self.for_each_tile(self.load_tile)
 
     def load_tile(self, tile: Tile, slots: _Streams) -> _Streams:
-        (a, b, tails, _), per_span = self.block.inputs, self.steps_per_span
+        (a, b, tails, _), per_k_block = self.block.inputs, self.steps_per_k_block
         data = [tile.own(x.data, 2) for x in (a, b)]
-        if per_span is None:
-            slots = self.load_panel(tile, 0, data, tile.first_depth, tile.steps - tile.tail_steps, slots)
+        if per_k_block is None:
+            slots = self.load_panel(tile, 0, data, tile.first_k, tile.steps - tile.tail_steps, slots)
             if tails is None:
                 return slots
             return self.load_panel(tile, 0, [x.at[tile.group] for x in tails], 0, tile.tail_steps, slots)
 
-        def load_span(span: jax.Array, slots: _Streams) -> _Streams:
-            first_depth, steps = self.schedule.span(tile, span, per_span)
+        def load_k_block(k_block: jax.Array, slots: _Streams) -> _Streams:
+            first_k, steps = self.schedule.k_block(tile, k_block, per_k_block)
             for panel in range(self.tiles.panels):
-                slots = self.load_panel(tile, panel, data, first_depth, steps, slots)
+                slots = self.load_panel(tile, panel, data, first_k, steps, slots)
                 # Scales come last, when the slot of an earlier panel is sure to be free.
                 if scales := self.rings.scales:
-                    place = self.schedule.locate_scales(tile, span, first_depth, a.span)
-                    of_a, of_b = (tile.own(x.span_scales, 2).at[at] for x, at in zip((a, b), place, strict=False))
+                    place = self.schedule.locate_scales(tile, k_block, first_k, a.k_block)
+                    of_a, of_b = (tile.own(x.k_block_scales, 2).at[at] for x, at in zip((a, b), place, strict=False))
                     sources = [of_a.at[rows] for rows in place.runs_of_a], of_b.at[self.columns(place, panel)[0]]
                     slots = slots._replace(scales=scales.fill(slots.scales, *sources))
             return slots
 
-        return lax.fori_loop(0, self.schedule.count_spans(tile, per_span), load_span, slots)
+        return lax.fori_loop(0, self.schedule.count_k_blocks(tile, per_k_block), load_k_block, slots)
 
     def load_panel(
-        self, tile: Tile, panel: int, data: list[Ref], first_depth: Any, steps: Any, slots: _Streams
+        self, tile: Tile, panel: int, data: list[Ref], first_k: Any, steps: Any, slots: _Streams
     ) -> _Streams:
-        (a, b, *_), depth = self.block.inputs, self.tiles.step
+        (a, b, *_), k = self.block.inputs, self.tiles.step
 
         def load_step(step: jax.Array, slots: _Streams) -> _Streams:
-            place = self.schedule.locate(tile, first_depth + step * depth)
+            place = self.schedule.locate(tile, first_k + step * k)
             if panel == 0:
-                parts = stages.sources(data[0], a, place.runs_of_a, place.in_a, depth)
+                parts = stage_sources(data[0], a, place.runs_of_a, place.in_a, k)
                 slots = slots._replace(a=self.rings.a.fill(slots.a, parts))
-            parts = stages.sources(data[1], b, self.columns(place, panel), place.in_b, depth)
-            return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.shares_b))
+            parts = stage_sources(data[1], b, self.columns(place, panel), place.in_b, k)
+            return slots._replace(b=self.rings.b.fill(slots.b, parts, multicast=tile.multicasts_b))
 
         return lax.fori_loop(0, steps, load_step, slots)
 
@@ -160,23 +165,23 @@ class _Producer(_Warpgroup):
 
 class _Consumer(_Warpgroup):
     @property
-    def turns(self) -> Turns:
-        return Turns(self.block.scratch["turns"], self.block.warpgroup)
+    def ping_pong(self) -> PingPongBarrier:
+        return PingPongBarrier(self.block.scratch["warpgroup_barriers"], self.block.warpgroup)
 
     @property
     def shape(self) -> tuple[int, int]:
         return WARPGROUP_ROWS, self.tiles.panel
 
     def run(self) -> None:
-        with self.turns:
+        with self.ping_pong:
             self.for_each_tile(self.compute_tile)
 
     def compute_tile(self, tile: Tile, slots: _Streams) -> _Streams:
         tensor_scales = tile.tensor_scales(*self.block.inputs[:2])
-        if self.steps_per_span:
-            promote = self.promote_short_spans if self.schedule.is_sparse else self.promote_spans
+        if self.steps_per_k_block:
+            promote = self.promote_short_k_blocks if self.schedule.is_sparse else self.promote_k_blocks
             totals, slots = promote(
-                tile, self.steps_per_span, ([mosaic.filled(0, self.shape)] * self.tiles.panels, slots)
+                tile, self.steps_per_k_block, ([mosaic.filled(0, self.shape)] * self.tiles.panels, slots)
             )
             total = jnp.concatenate(totals, 1)
         elif self.schedule.is_sparse:
@@ -198,28 +203,30 @@ class _Consumer(_Warpgroup):
             )
         return slots
 
-    def promote_short_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
+    def promote_short_k_blocks(self, tile: Tile, per_k_block: int, carry: _Sums) -> _Sums:
         def add(index: jax.Array, carry: _Sums) -> _Sums:
-            return self.add_span(self.schedule.span(tile, index, per_span)[1], *carry)
+            return self.add_k_block(self.schedule.k_block(tile, index, per_k_block)[1], *carry)
 
-        return lax.fori_loop(0, self.schedule.count_spans(tile, per_span), add, carry)
+        return lax.fori_loop(0, self.schedule.count_k_blocks(tile, per_k_block), add, carry)
 
-    def promote_spans(self, tile: Tile, per_span: int, carry: _Sums) -> _Sums:
+    def promote_k_blocks(self, tile: Tile, per_k_block: int, carry: _Sums) -> _Sums:
         """All but the last are whole, and so can be unrolled."""
 
         def repeat(count: Any, steps: Any, carry: Any) -> Any:
             if isinstance(count, int) and count < 2:
-                return self.add_span(steps, *carry) if count else carry
-            return lax.fori_loop(0, count, lambda _, carry: self.add_span(steps, *carry), carry)
+                return self.add_k_block(steps, *carry) if count else carry
+            return lax.fori_loop(0, count, lambda _, carry: self.add_k_block(steps, *carry), carry)
 
         steps, is_static = tile.steps, isinstance(tile.steps, int)
-        whole, rest = divmod(steps, per_span) if is_static else (lax.div(steps, per_span), lax.rem(steps, per_span))
-        carry = repeat(whole, per_span, carry)
-        if per_span > 1:
+        whole, rest = (
+            divmod(steps, per_k_block) if is_static else (lax.div(steps, per_k_block), lax.rem(steps, per_k_block))
+        )
+        carry = repeat(whole, per_k_block, carry)
+        if per_k_block > 1:
             carry = repeat(min(rest, 1) if is_static else jnp.minimum(rest, 1), rest, carry)
         return carry
 
-    def add_span(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> _Sums:
+    def add_k_block(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> _Sums:
         totals = list(totals)
         for panel in range(len(totals)):
             totals[panel], slots = self.multiply(panel, steps, totals[panel], slots)
@@ -240,8 +247,8 @@ class _Consumer(_Warpgroup):
         def scope(accumulator: Ref) -> tuple[jax.Array, _Streams]:
             def issue(slots: _Streams, product: Callable[..., None] = plgpu.wgmma) -> _Streams:
                 (left,), (right,) = rings.a.read(slots.a, wait=panel == 0), rings.b.read(slots.b)
-                left = left.at[:, self.block.rows].transpose((1, 0)) if a.depth_first else left.at[self.block.rows]
-                product(accumulator, left, right if b.depth_first else right.transpose((1, 0)))
+                left = left.at[:, self.block.rows].transpose((1, 0)) if a.k_first else left.at[self.block.rows]
+                product(accumulator, left, right if b.k_first else right.transpose((1, 0)))
                 return slots
 
             def advance(_: Any, previous: _Streams) -> _Streams:
@@ -253,10 +260,12 @@ class _Consumer(_Warpgroup):
 
             is_static = isinstance(steps, int)
             lead = min(self.tiles.lead, steps) if is_static else 1
-            self.turns.take()
-            last = lax.fori_loop(1, lead, advance, issue(slots, mosaic.first_product), unroll=True)
-            self.turns.give()
-            last = lax.fori_loop(lead, steps, advance, last, unroll=(is_static and bool(self.steps_per_span)) or None)
+            self.ping_pong.wait_turn()
+            last = lax.fori_loop(1, lead, advance, issue(slots, mosaic.first_wgmma), unroll=True)
+            self.ping_pong.pass_turn()
+            last = lax.fori_loop(
+                lead, steps, advance, last, unroll=(is_static and bool(self.steps_per_k_block)) or None
+            )
 
             def finish() -> jax.Array:
                 partial = accumulator[...]
@@ -273,9 +282,46 @@ class _Consumer(_Warpgroup):
                 # Put off, the sum would keep its registers from the next panel, which would spill.
                 return mosaic.without_delay(functools.partial(jnp.add, finish()), total, last.b), after(last)
             of_a, of_b = rings.scales.read(slots.scales)
-            summed = promotion.add_scaled(total, of_a.at[self.block.rows], of_b, release_scales, finish)
+            summed = _add_scaled(total, of_a.at[self.block.rows], of_b, release_scales, finish)
             return summed, after(last)._replace(scales=rings.scales.after(slots.scales))
 
         result, following = pl.run_scoped(scope, plgpu.ACC(self.shape, jnp.float32))
         # The barrier stops LLVM from keeping this panel's addresses of A for the next, which would spill.
         return result, following if is_last else following._replace(a=lax.optimization_barrier(slots.a))
+
+
+def promotion_interval(a: Operand) -> int | None:
+    """The depth after which its product must be promoted. In 16 bits there is none."""
+    return (a.k_block or K_BLOCK) if a.data.dtype.itemsize == 1 else None
+
+
+def _with_runs_marked(b: Operand) -> Operand:
+    if b.k_block_scales is None:
+        return b
+    runs = split_last_axis(b.k_block_scales, SHARED_SCALE_ROWS)
+    marked = jnp.where(jnp.all(runs == runs[..., :1], -1, keepdims=True), -runs, runs)
+    return dataclasses.replace(b, k_block_scales=join_last_axes(marked)[..., : b.k_block_scales.shape[-1]])
+
+
+def _add_scaled(
+    total: jax.Array, of_a: Ref, of_b: Ref, release: Callable[[], None], finish: Callable[[], jax.Array]
+) -> jax.Array:
+    """The scales load under the span's last step. `release` then frees them, and `finish` waits for the product.
+
+    Being a branch, this is done before what follows, as in `mosaic.without_delay`.
+    """
+    per_row, per_run = mosaic.load_rows(of_a), [of_b[first] for first in range(0, of_b.shape[0], SHARED_SCALE_ROWS)]
+
+    def by_runs() -> jax.Array:
+        release()
+        runs = zip(mosaic.split_columns(finish(), SHARED_SCALE_ROWS), per_run, strict=True)
+        scaled = [mosaic.scale_rows(run, per_row * -scale) for run, scale in runs]
+        # Or LLVM would move the sum out of both branches, away from the products that it fuses with.
+        return lax.optimization_barrier(total + jnp.concatenate(scaled, 1))
+
+    def by_columns() -> jax.Array:
+        per_column = jnp.abs(mosaic.load_columns(of_b))
+        release()
+        return total + mosaic.scale_rows(finish() * mosaic.along_columns(per_column, total.shape), per_row)
+
+    return lax.cond(functools.reduce(operator.and_, [scale < 0 for scale in per_run]), by_runs, by_columns)

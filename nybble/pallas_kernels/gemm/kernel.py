@@ -6,9 +6,8 @@ from jax.typing import DTypeLike
 
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.gemm import blackwell, hopper
-from nybble.pallas_kernels.gemm.epilogue import Epilogue
+from nybble.pallas_kernels.gemm.epilogue import Epilogue, SwigluDerivativesEpilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs
-from nybble.pallas_kernels.gemm.slopes import SlopesEpilogue
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.operand import Operand
 
@@ -23,7 +22,7 @@ def can_fuse_swiglu(a: Operand, b: Operand, columns: int, dtype: DTypeLike) -> b
 
 
 def gemm_with_swiglu(a: Operand, b: Operand, dtype: DTypeLike) -> list[jax.Array]:
-    return _dense("gemm_swiglu", a, b, SlopesEpilogue(), dtype)
+    return _dense("gemm_swiglu", a, b, SwigluDerivativesEpilogue(), dtype)
 
 
 def _dense(
@@ -32,8 +31,8 @@ def _dense(
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
     # SwiGLU's epilogue needs wide tiles, even if those leave multiprocessors idle.
     cores = 0 if epilogue.swiglu else devices.current().cores
-    tiles = fit(tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.span, cores), a)
-    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.depth // tiles.step)
+    tiles = fit(tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.k_block, cores), a)
+    schedule = Dense(tiles, tiles.grid(a.rows, b.rows), a.k // tiles.step)
     return multiply(name, a, b, schedule, epilogue, jax.ShapeDtypeStruct((a.rows, b.rows), dtype))
 
 

@@ -14,8 +14,8 @@ def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
     """left @ right.T in float32. Formats with different blocks pad to different depths, with zeros."""
-    depth, highest = min(left.shape[1], right.shape[1]), lax.Precision.HIGHEST
-    return jnp.dot(left[:, :depth], right[:, :depth].T, precision=highest, preferred_element_type=jnp.float32)
+    k, highest = min(left.shape[1], right.shape[1]), lax.Precision.HIGHEST
+    return jnp.dot(left[:, :k], right[:, :k].T, precision=highest, preferred_element_type=jnp.float32)
 
 
 def with_tensor_scales(total: jax.Array, *scales: jax.Array | None) -> jax.Array:
@@ -29,9 +29,9 @@ def with_tensor_scales(total: jax.Array, *scales: jax.Array | None) -> jax.Array
 def values(operand: Operand) -> jax.Array:
     """[rows, depth], before any tensor scale."""
     if operand.data.dtype.itemsize > 1:
-        return operand.data.T if operand.depth_first else operand.data
+        return operand.data.T if operand.k_first else operand.data
     codes = operand.data.astype(jnp.float32)
-    if operand.span_scales is None or operand.span is None:
+    if operand.k_block_scales is None or operand.k_block is None:
         # The barrier keeps XLA from handing FP8 to cuBLAS, whose accumulator is narrower than float32.
         return lax.optimization_barrier(codes)
-    return codes * jnp.repeat(operand.span_scales.T, operand.span, 1)[:, : codes.shape[1]]
+    return codes * jnp.repeat(operand.k_block_scales.T, operand.k_block, 1)[:, : codes.shape[1]]

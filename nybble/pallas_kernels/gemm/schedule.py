@@ -28,15 +28,15 @@ class Tile(NamedTuple):
     steps: Any
     group: Any = 0
     """Indexes whatever has an axis of groups."""
-    first_depth: Any = 0
-    first_span: Any = 0
-    shares_b: Any = True
+    first_k: Any = 0
+    first_k_block: Any = 0
+    multicasts_b: Any = True
     """Whether the other block of the cluster multiplies by the same tile of B."""
     height: Any = TILE_ROWS
     """How many of its rows belong to the group."""
     tail_steps: Any = 0
     """How many of its steps, the last, are from the operands' tails."""
-    spans: Any = None
+    k_blocks: Any = None
     """How many it has, if that does not follow from its steps."""
 
     def own(self, ref: Ref, ndim: int) -> Ref:
@@ -101,20 +101,20 @@ class Dense:
         row, column = self._own(row) * TILE_ROWS, column * self.tiles.columns
         return Tile([row], column, row, column, self.steps)
 
-    def count_spans(self, tile: Tile, per_span: int) -> Any:
-        return lax.div(tile.steps + per_span - 1, per_span)
+    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Any:
+        return lax.div(tile.steps + per_k_block - 1, per_k_block)
 
-    def span(self, tile: Tile, index: jax.Array, per_span: int) -> tuple[Any, Any]:
+    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Any, Any]:
         """Its first depth, and its steps."""
-        first_depth = tile.first_depth + index * per_span * self.tiles.step
-        return first_depth, jnp.minimum(tile.steps - index * per_span, per_span)
+        first_k = tile.first_k + index * per_k_block * self.tiles.step
+        return first_k, jnp.minimum(tile.steps - index * per_k_block, per_k_block)
 
-    def locate(self, tile: Tile, depth: Any) -> Place:
-        return Place(depth, depth, tile.rows, tile.column)
+    def locate(self, tile: Tile, k: Any) -> Place:
+        return Place(k, k, tile.rows, tile.column)
 
-    def locate_scales(self, tile: Tile, index: jax.Array, depth: Any, span: int) -> Place:
-        """Of the tile's span `index`, which starts at `depth`."""
-        return self.locate(tile, tile.first_span + index)
+    def locate_scales(self, tile: Tile, index: jax.Array, k: Any, k_block: int) -> Place:
+        """Of the tile's span `index`, which starts at `k`."""
+        return self.locate(tile, tile.first_k_block + index)
 
     def for_each_tile[T](self, body: Callable[[Tile, T], T], carry: T) -> T:
         cluster, clusters = lax.axis_index("cluster"), lax.axis_size("cluster")
@@ -168,14 +168,14 @@ class GroupedRows(Dense):
         pair, column = plgpu.planar_snake(visit, (self.count[0], self.grid[1]), 0, self.tiles.band)
         own = self._own(pair)
         group, row, out_row, height = (mosaic.load_scalar(self.table, field, own) for field in range(4))
-        shares_b = self.tiles.cluster == 1 or group == self.table[0, own ^ 1]
+        multicasts_b = self.tiles.cluster == 1 or group == self.table[0, own ^ 1]
         column *= self.tiles.columns
-        return Tile([row], column, out_row, column, self.steps, group, shares_b=shares_b, height=height)
+        return Tile([row], column, out_row, column, self.steps, group, multicasts_b=multicasts_b, height=height)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class GroupedDepth(Dense):
+class GroupedK(Dense):
     """Each group of the depth has its own output."""
 
     table: Any
@@ -183,10 +183,10 @@ class GroupedDepth(Dense):
 
     @classmethod
     def plan(
-        cls, tiles: Tiles, grid: tuple[int, int], starts: jax.Array, steps: jax.Array, spans: Any = 0, tails: Any = 0
-    ) -> "GroupedDepth":
+        cls, tiles: Tiles, grid: tuple[int, int], starts: jax.Array, steps: jax.Array, k_blocks: Any = 0, tails: Any = 0
+    ) -> "GroupedK":
         """The arrays are those of the table, for each group in turn."""
-        table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, spans, tails))
+        table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, k_blocks, tails))
         return cls(tiles, grid, 0, table[:, jnp.argsort(-steps)])  # With the longest first, clusters finish together.
 
     @property
@@ -195,6 +195,6 @@ class GroupedDepth(Dense):
 
     def tile(self, visit: jax.Array) -> Tile:
         rank, visit = mosaic.unravel(visit, (self.table.shape[1], self.grid[0] * self.grid[1]))
-        names = "group", "first_depth", "steps", "first_span", "tail_steps"
+        names = "group", "first_k", "steps", "first_k_block", "tail_steps"
         fields: Any = {name: mosaic.load_scalar(self.table, index, rank) for index, name in enumerate(names)}
         return Dense.tile(self, visit)._replace(**fields)

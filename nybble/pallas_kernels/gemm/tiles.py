@@ -1,12 +1,17 @@
 """How the GEMM cuts up its work."""
 
 import dataclasses
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.operand import Operand
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,12 +51,24 @@ _WIDE = {
 }
 
 
-def choose_tiles(rows: int, columns: int, dtype: DTypeLike, span: int | None, cores: int) -> Tiles:
+def choose_tiles(rows: int, columns: int, dtype: DTypeLike, k_block: int | None, cores: int) -> Tiles:
     tiles = _WIDE[jnp.dtype(dtype).itemsize]
     if columns % tiles.columns or 2 * (rows // TILE_ROWS) * (columns // tiles.columns) <= cores:
         tiles = dataclasses.replace(tiles, panel=128, panels=1, stages=6, lead=2)
     if rows % (TILE_ROWS * tiles.cluster):
         tiles = dataclasses.replace(tiles, cluster=1)
-    if span == tiles.step:  # Every stage has scales of its own, which need the room.
+    if k_block == tiles.step:  # Every stage has scales of its own, which need the room.
         tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
     return tiles
+
+
+def allocate_stages(x: Operand, rows: int, tiles: Tiles, kind: Callable[..., Any] = mosaic.swizzled) -> Any:
+    if x.k_first:
+        return mosaic.swizzled((tiles.stages, tiles.step, rows), x.data.dtype, k=tiles.step)
+    return kind((tiles.stages, rows, tiles.step), x.data.dtype)
+
+
+def stage_sources(data: Ref, x: Operand, runs: list[pl.Slice], start: Any, step: int) -> list[Ref]:
+    """What one stage is loaded from: a part for each of the `runs` of rows."""
+    k = pl.ds(start, step)
+    return [data.at[k, rows] if x.k_first else data.at[rows, k] for rows in runs]

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework.names import look_up
+from nybble.framework.arguments import look_up
 from nybble.framework.recipes import Quantizer, Recipe
 from nybble.pallas_kernels import backends
 from nybble.pallas_kernels.backends import Backend
@@ -19,13 +19,13 @@ _NAMES = "hopper", "hopper_exact", "blackwell", "blackwell_exact", "reference", 
 _UNTRIED = ", never run on hardware: checked at first use"
 
 
-def storage(backend: str, quantizer: Quantizer, travels: bool = False) -> Storage:
-    return Storage(quantizer, backend in ("hopper", "reference_folded"), travels, native=backend == "blackwell")
+def storage(backend: str, quantizer: Quantizer, for_transfer: bool = False) -> Storage:
+    return Storage(quantizer, backend in ("hopper", "reference_folded"), for_transfer, native=backend == "blackwell")
 
 
 def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> Backend:
     """Our kernels where there are some, and the reference elsewhere. With nothing to quantise, XLA's product."""
-    if recipe.products:
+    if recipe.matmuls:
         return _choose(f"recipe {recipe.name!r}", recipe, device, requested, {})
     look_up("backend", requested, dict.fromkeys(("auto", *_NAMES)))
     return Backend("xla", "cuBLAS" if device.compute_capability else "XLA")
@@ -38,24 +38,29 @@ def choose_own_backend(
 
     `block` is the side of a sparse weight's blocks.
     """
-    if not recipe.products:
-        obstacles = {} if jnp.dtype(dtype).itemsize == 2 else dict.fromkeys(_NAMES[:4], "needs bfloat16 or float16")
-        return _choose(f"a {kind} {jnp.dtype(dtype)} product", recipe, device, requested, obstacles)
-    (_, w), (_, w_again), along_tokens = recipe.products
+    if not recipe.matmuls:
+        unsupported_reasons = (
+            {} if jnp.dtype(dtype).itemsize == 2 else dict.fromkeys(_NAMES[:4], "needs bfloat16 or float16")
+        )
+        return _choose(f"a {kind} {jnp.dtype(dtype)} product", recipe, device, requested, unsupported_reasons)
+    (_, w), (_, w_again), along_tokens = recipe.matmuls
     if any(each.format.per_row for each in (w, w_again, *along_tokens)):
         raise ValueError(f"A {kind} product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
     splits_tiles = block % scale_tiles.ROWS and any(storage("blackwell", each).is_tiled for each in recipe.quantizers)
-    obstacles = {"blackwell": f"scales sparse blocks of {scale_tiles.ROWS} only"} if splits_tiles else {}
-    return _choose(f"recipe {recipe.name!r}", recipe, device, requested, obstacles)
+    unsupported_reasons = {"blackwell": f"scales sparse blocks of {scale_tiles.ROWS} only"} if splits_tiles else {}
+    return _choose(f"recipe {recipe.name!r}", recipe, device, requested, unsupported_reasons)
 
 
-def _choose(operation: str, recipe: Recipe, device: Device, requested: str, obstacles: dict[str, str]) -> Backend:
+def _choose(
+    operation: str, recipe: Recipe, device: Device, requested: str, unsupported_reasons: dict[str, str]
+) -> Backend:
     """On Hopper, every quantised recipe is meant to have a kernel, so one that has none is an error."""
     candidates = [
-        Backend(name, _label(name, recipe), _obstacle(name, recipe, device) or obstacles.get(name)) for name in _NAMES
+        Backend(name, _label(name, recipe), _unsupported_reason(name, recipe, device) or unsupported_reasons.get(name))
+        for name in _NAMES
     ]
     automatic = ["hopper", "blackwell", "blackwell_exact", "reference"]
-    automatic = automatic[:1] if device.is_hopper and recipe.products else automatic
+    automatic = automatic[:1] if device.is_hopper and recipe.matmuls else automatic
     return backends.choose(f"{operation} on {device.kind}", requested, candidates, automatic)
 
 
@@ -68,19 +73,19 @@ def _label(backend: str, recipe: Recipe) -> str:
     return label + _UNTRIED * backend.startswith("blackwell")
 
 
-def _obstacle(backend: str, recipe: Recipe, device: Device) -> str | None:
+def _unsupported_reason(backend: str, recipe: Recipe, device: Device) -> str | None:
     family = backend.partition("_")[0]
     if family == "reference":
         return None
     gemm, is_there = {"hopper": (hopper, device.is_hopper), "blackwell": (blackwell, device.is_blackwell)}[family]
     if not is_there:
         return f"needs a {family.title()} GPU"
-    for product in recipe.products:
-        left, right = (storage(backend, quantizer) for quantizer in product)
+    for matmul in recipe.matmuls:
+        left, right = (storage(backend, quantizer) for quantizer in matmul)
         if (
-            obstacle := quantizer_kernel.obstacle(left)
-            or quantizer_kernel.obstacle(right)
-            or gemm.obstacle(left, right)
+            unsupported_reason := quantizer_kernel.unsupported_reason(left)
+            or quantizer_kernel.unsupported_reason(right)
+            or gemm.unsupported_reason(left, right)
         ):
-            return obstacle
+            return unsupported_reason
     return None

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
+from nybble.framework.activations import SwigluDerivatives
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Quantizer, Recipe
-from nybble.framework.slopes import Slopes
 from nybble.pallas_kernels.gemm import gemm, gemm_with_swiglu
 from nybble.pallas_kernels.linear import backends
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import Request, basis, probes, quantize
 from nybble.pallas_kernels.quantize.deferred import Deferred, computed
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
+from nybble.pallas_kernels.seeds import Seeds
 
 type Operands = tuple[Operand | None, Operand | None]
 """A matrix and its transpose, as far as they are wanted."""
@@ -33,7 +33,7 @@ class Role(enum.IntEnum):
     GRADIENT = 2
 
 
-_PRODUCTS = "fprop", "dgrad", "wgrad"
+_MATMULS = "fprop", "dgrad", "wgrad"
 _USES = {Role.INPUT: ((0, 0), (2, 0)), Role.WEIGHT: ((1, 1), (0, 1)), Role.GRADIENT: ((1, 0), (2, 1))}
 """For a tensor and for its transpose: which product takes it, and as which operand."""
 _TENSORS = "x", "w", "dy"
@@ -48,23 +48,23 @@ class Quantization:
     recipe: Recipe
     backend: str
     shard: Shard = WHOLE
-    travels: bool = False
+    for_transfer: bool = False
     """As in `Storage`."""
 
     @property
     def in_kernel(self) -> bool:
         return not self.backend.startswith("reference")
 
-    def of(self, shard: Shard, travels: bool = False) -> Self:
-        return dataclasses.replace(self, shard=shard, travels=travels)
+    def of(self, shard: Shard, for_transfer: bool = False) -> Self:
+        return dataclasses.replace(self, shard=shard, for_transfer=for_transfer)
 
     def quantizers(self, role: Role) -> tuple[Quantizer, Quantizer]:
         """Of the tensor and of its transpose."""
-        plain, transposed = (self.recipe.products[product][operand] for product, operand in _USES[role])
+        plain, transposed = (self.recipe.matmuls[matmul][operand] for matmul, operand in _USES[role])
         return plain, transposed
 
     def storage(self, quantizer: Quantizer) -> Storage:
-        return backends.storage(self.backend, quantizer, self.travels)
+        return backends.storage(self.backend, quantizer, self.for_transfer)
 
     def prepare(self, x: jax.Array, role: Role) -> jax.Array:
         """What the recipe does to x[..., K] or w[..., K, N] ahead of all three products."""
@@ -74,76 +74,76 @@ class Quantization:
         self,
         x: jax.Array | Deferred,
         role: Role,
-        occasion: Occasion,
+        seeds: Seeds,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
-        if self.recipe.products or self.backend not in ("xla", "reference", "reference_folded"):
+        if self.recipe.matmuls or self.backend not in ("xla", "reference", "reference_folded"):
             x = first_order_only(f"A product in {self.recipe.name!r} on backend {self.backend!r}", x)
-        if not self.recipe.products:
+        if not self.recipe.matmuls:
             x = computed(x)
-            return Operand(x) if wanted[0] else None, Operand(x, depth_first=True) if wanted[1] else None
+            return Operand(x) if wanted[0] else None, Operand(x, k_first=True) if wanted[1] else None
         forward = _forward_side(role)
         if not self.recipe.requantize or role is Role.GRADIENT or not wanted[1 - forward]:
-            return self._quantize(x, role, occasion, [side if wanted[side] else None for side in range(2)], grouping)
+            return self._quantize(x, role, seeds, [side if wanted[side] else None for side in range(2)], grouping)
         storage = self.storage(self.quantizers(role)[forward])
         serves_fprop = wanted[forward] and storage.is_premultiplied and not storage.is_packed
-        rounded = self.rounded(x, role, occasion if serves_fprop else occasion._replace(probe=None), grouping)
-        backward = self.requantize(rounded, x.shape, role, occasion, grouping)
+        rounded = self.rounded(x, role, seeds if serves_fprop else seeds._replace(probe=None), grouping)
+        backward = self.requantize(rounded, x.shape, role, seeds, grouping)
         if serves_fprop or not wanted[forward]:
             first = rounded if serves_fprop else None
         else:
-            first = self._quantize(x, role, occasion, _only(forward), grouping)[forward]
+            first = self._quantize(x, role, seeds, _only(forward), grouping)[forward]
         return (backward, first) if forward else (first, backward)
 
-    def rounded(self, x: jax.Array | Deferred, role: Role, occasion: Occasion, grouping: Grouping | None) -> Operand:
+    def rounded(self, x: jax.Array | Deferred, role: Role, seeds: Seeds, grouping: Grouping | None) -> Operand:
         """fprop's operand, as 16-bit values under its tensor scale."""
         backend, side = backends.EXACT.get(self.backend, self.backend), _forward_side(role)
-        exact = dataclasses.replace(self, backend=backend, travels=False)
-        operand: Any = exact._quantize(x, role, occasion, _only(side), grouping)[side]
+        exact = dataclasses.replace(self, backend=backend, for_transfer=False)
+        operand: Any = exact._quantize(x, role, seeds, _only(side), grouping)[side]
         return operand
 
     def requantize(
-        self, rounded: Operand, shape: tuple[int, ...], role: Role, occasion: Occasion, grouping: Grouping | None
+        self, rounded: Operand, shape: tuple[int, ...], role: Role, seeds: Seeds, grouping: Grouping | None
     ) -> Operand:
         """The gradient's operand, which is the transpose of that one. `shape` is the original's."""
         side, passes = _forward_side(role), self
         if side:
-            shape, passes = shape[::-1], self.of(Shard(*self.shard[::-1]), self.travels)
+            shape, passes = shape[::-1], self.of(Shard(*self.shard[::-1]), self.for_transfer)
         values, aligned = rounded.data[: None if grouping else shape[0], : shape[1]], grouping and Grouping(grouping[0])
-        operand: Any = passes._quantize(values, role, occasion, [None, 1 - side], aligned, rounded.tensor_scale)[1]
+        operand: Any = passes._quantize(values, role, seeds, [None, 1 - side], aligned, rounded.tensor_scale)[1]
         return operand
 
     def _quantize(
         self,
         x: jax.Array | Deferred,
         role: Role,
-        occasion: Occasion,
+        seeds: Seeds,
         sides: list[int | None],
         grouping: Grouping | None,
         unit: jax.Array | None = None,
     ) -> Operands:
         """`sides` says which of the role's two quantisers, if any, applies to `x` and to its transpose."""
-        plain, transposed = (None if side is None else self._request(role, side, occasion) for side in sides)
+        plain, transposed = (None if side is None else self._request(role, side, seeds) for side in sides)
         if not any(each and each.storage.quantizer.stochastic for each in (plain, transposed)):
             seed = None
-        elif occasion.seed is None:
+        elif seeds.seed is None:
             x = computed(x)
             seed = noise.seed_from_contents(x if grouping is None else grouping.in_use(x))
             seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
-            seed = occasion.part(int(role)).seed
+            seed = seeds.part(int(role)).seed
         where: dict[str, Any] = {"in_kernel": self.in_kernel, "shard": self.shard, "grouping": grouping}
         return quantize(x, plain, transposed, seed=seed, unit=unit, **where)
 
-    def _request(self, role: Role, side: int, occasion: Occasion) -> Request:
-        quantizer, (product, operand), signs, report = self.quantizers(role)[side], _USES[role][side], None, None
+    def _request(self, role: Role, side: int, seeds: Seeds) -> Request:
+        quantizer, (matmul, operand), signs, report = self.quantizers(role)[side], _USES[role][side], None, None
         if quantizer.fresh_signs:
-            assert occasion.signs is not None
-            signs = noise.substream(~occasion.signs, product)
-        if occasion.probe is not None:
-            report = functools.partial(probes.report, occasion.probe, f"{_PRODUCTS[product]}_{_TENSORS[role]}")
-        return Request(dataclasses.replace(self.storage(quantizer), pooled=operand == 1), signs, report)
+            assert seeds.signs is not None
+            signs = noise.substream(~seeds.signs, matmul)
+        if seeds.probe is not None:
+            report = functools.partial(probes.report, seeds.probe, f"{_MATMULS[matmul]}_{_TENSORS[role]}")
+        return Request(dataclasses.replace(self.storage(quantizer), shared_scales=operand == 1), signs, report)
 
 
 def _forward_side(role: Role) -> int:
@@ -158,16 +158,18 @@ def _only(side: int) -> list[int | None]:
 class LinearPasses(Quantization):
     def multiply(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
         """a @ b.T, less any padding."""
-        if self.recipe.products:
+        if self.recipe.matmuls:
             return gemm(a, b, shape, dtype, in_kernel=self.in_kernel)
-        return unquantized_product(a.data.T if a.depth_first else a.data, b.data if b.depth_first else b.data.T, dtype)
+        return unquantized_matmul(a.data.T if a.k_first else a.data, b.data if b.k_first else b.data.T, dtype)
 
-    def with_swiglu(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> tuple[jax.Array, Slopes]:
+    def with_swiglu(
+        self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike
+    ) -> tuple[jax.Array, SwigluDerivatives]:
         """The SwiGLU of that product, which is gates and then values."""
         return gemm_with_swiglu(a, b, shape, dtype, in_kernel=self.in_kernel)
 
 
-def unquantized_product(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
+def unquantized_matmul(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:
     # A GPU would otherwise multiply float32 as TF32.
     precision = jax.lax.Precision.HIGHEST if jnp.result_type(x, w) == jnp.float32 else None
     return jnp.dot(x, w, precision=precision, preferred_element_type=dtype)

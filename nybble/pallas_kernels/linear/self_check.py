@@ -16,8 +16,8 @@ from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.quantize.job import Grouping
+from nybble.pallas_kernels.seeds import Seeds
 
 SHAPE = 4500, 1280, 2560
 """Tokens, inputs and outputs: enough that rings wrap round, and that each multiprocessor takes several wide tiles."""
@@ -74,12 +74,12 @@ def _uneven(seed: int, rows: int, columns: int) -> np.ndarray:
     return (random.standard_normal((rows, columns)) * scales).astype(jnp.bfloat16)
 
 
-def _occasion() -> Occasion:
-    return Occasion(jnp.uint32(1), jnp.uint32(2))
+def _seeds() -> Seeds:
+    return Seeds(jnp.uint32(1), jnp.uint32(2))
 
 
 def _operands(passes: Quantization, *arrays: jax.Array) -> list[Any]:
-    return [passes.quantize(x, role, _occasion(), (True, True)) for x, role in zip(arrays, Role, strict=True)]
+    return [passes.quantize(x, role, _seeds(), (True, True)) for x, role in zip(arrays, Role, strict=True)]
 
 
 def _dense(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
@@ -93,13 +93,13 @@ def _dense(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> d
 
 def _grouped(passes: GroupedPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
     groups, w = Groups(jnp.array([5, 0, len(x) - 30]), len(x)), jnp.stack([w, w[::-1], w[:, ::-1]])
-    of_w: Any = passes.quantize(w, Role.WEIGHT, _occasion(), (True, True))
-    y, of_x = passes.forward(x, of_w[1], groups, _occasion(), dy.shape[1], for_backward=True)
+    of_w: Any = passes.quantize(w, Role.WEIGHT, _seeds(), (True, True))
+    y, of_x = passes.forward(x, of_w[1], groups, _seeds(), dy.shape[1], for_backward=True)
     assert of_x is not None
-    dx, dw = passes.backward(dy, of_x, of_w[0], groups, _occasion(), x.shape[1])
+    dx, dw = passes.backward(dy, of_x, of_w[0], groups, _seeds(), x.shape[1])
     fused = dataclasses.replace(passes, swiglu=True)
-    rows: Any = fused.quantize(x, Role.INPUT, _occasion(), (True, False), Grouping(groups, groups.sources()))[0]
-    kernels: Any = fused.quantize(w, Role.WEIGHT, _occasion(), (False, True))[1]
+    rows: Any = fused.quantize(x, Role.INPUT, _seeds(), (True, False), Grouping(groups, groups.sources()))[0]
+    kernels: Any = fused.quantize(w, Role.WEIGHT, _seeds(), (False, True))[1]
     activation = fused.gemm(groups).with_swiglu(rows, kernels, dy.shape[1], x.dtype)[1]
     return {"fprop": y, "dgrad": dx, "wgrad": dw, "SwiGLU": take_rows(activation, groups.places())}
 

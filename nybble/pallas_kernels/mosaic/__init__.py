@@ -43,12 +43,12 @@ def swizzle_width(dtype: DTypeLike) -> int:
     return 8 * SWIZZLE_BYTES // jax.dtypes.itemsize_bits(dtype)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, depth: int | None = None) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, k: int | None = None) -> Any:
     """Shared memory in the layout that TMA, `wgmma` and `ldmatrix` all read without bank conflicts.
 
-    A product's `depth` must be a multiple of the swizzle's width, so a shallow one narrows it.
+    A product's `k` must be a multiple of the swizzle's width, so a shallow one narrows it.
     """
-    width = math.gcd(shape[-1], swizzle_width(dtype), depth or shape[-1])
+    width = math.gcd(shape[-1], swizzle_width(dtype), k or shape[-1])
     tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
     swizzle = plgpu.SwizzleTransform(width * jax.dtypes.itemsize_bits(dtype) // 8)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=(tiling, swizzle))
@@ -125,10 +125,10 @@ def filled(value: float, shape: tuple[int, ...], layout: Any = MATRIX) -> jax.Ar
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
-def first_product(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
+def first_wgmma(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
     """`plgpu.wgmma` into a new accumulator, which then needs no zeroing."""
     plgpu.wgmma(accumulator, left, right)
-    private_jax.overwrite_with_last_product()
+    private_jax.overwrite_with_last_wgmma()
 
 
 def without_delay(
@@ -171,3 +171,9 @@ def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
         index, coordinate = lax.div(index, size), lax.rem(index, size)
         coordinates.append(coordinate)
     return coordinates[::-1]
+
+
+def vary_like(x: jax.Array, *others: jax.Array) -> jax.Array:
+    """Declares that `x` differs along every mesh axis that the `others` do."""
+    wanted = frozenset().union(*(jax.typeof(other).manual_axis_type.varying for other in others))
+    return jax.lax.pcast(x, tuple(sorted(wanted - jax.typeof(x).manual_axis_type.varying)), to="varying")

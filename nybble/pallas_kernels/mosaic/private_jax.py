@@ -69,21 +69,21 @@ def as_mma_operand(x: jax.Array) -> jax.Array:
     return relabel(x)
 
 
-def overwrite_with_last_product() -> None:
+def overwrite_with_last_wgmma() -> None:
     """Has the `plgpu.wgmma` just issued, of 64 rows, replace its accumulator rather than add to it.
 
     The instruction has a flag for that, which Mosaic always sets to add. With it clear, ptxas drops the instructions
     that zero the accumulator.
     """
 
-    def is_product(operation: Any) -> bool:
+    def is_wgmma(operation: Any) -> bool:
         return "asm_string" in operation.attributes and "wgmma.mma_async" in operation.attributes["asm_string"].value
 
     @plgpu.inline_mgpu()
     def clear_flag(_: Any) -> None:
-        first: Any = next(filter(is_product, reversed(list(ir.InsertionPoint.current.block))))
+        first: Any = next(filter(is_wgmma, reversed(list(ir.InsertionPoint.current.block))))
         # A product is a chain of instructions, each of which takes its registers out of the result of the one before.
-        while is_product(earlier := first.operands[0].owner.operands[0].owner):
+        while is_wgmma(earlier := first.operands[0].owner.operands[0].owner):
             first = earlier
         flag = -first.attributes["constraints"].value.split(",").count("n")  # The first of the immediate operands.
         with ir.InsertionPoint(first):

@@ -98,7 +98,7 @@ def launch(
 
 
 @dataclasses.dataclass(frozen=True)
-class Turns:
+class PingPongBarrier:
     """Keeps the consumers out of phase, so that one's products hide the other's arithmetic."""
 
     barriers: Ref
@@ -114,16 +114,16 @@ class Turns:
     def __exit__(self, *_: object) -> None:
         pl.when(self.warpgroup == 0)(lambda: plgpu.barrier_wait(self.barriers.at[0]))
 
-    def take(self) -> None:
+    def wait_turn(self) -> None:
         plgpu.barrier_wait(self.barriers.at[self.warpgroup])
 
-    def give(self) -> None:
+    def pass_turn(self) -> None:
         plgpu.barrier_arrive(self.barriers.at[1 - self.warpgroup])
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pool:
+class JointStaging:
     """Where the consumers put their rows of a tile together. They alternate between two slots, 0 and 1.
 
     A consumer must be done with one slot before it shares the next. Then nobody writes a slot that is still being read.
@@ -133,7 +133,7 @@ class Pool:
     shared: Ref
 
     @classmethod
-    def allocate(cls, columns: int, dtype: DTypeLike) -> "Pool":
+    def allocate(cls, columns: int, dtype: DTypeLike) -> "JointStaging":
         barriers = plgpu.Barrier(num_arrivals=CONSUMERS, num_barriers=2)
         return cls(mosaic.swizzled((2, TILE_ROWS, columns), dtype), barriers)
 
@@ -141,7 +141,7 @@ class Pool:
         """A consumer's own part of the slot that it will share next, which is free for other uses until then."""
         return self.tiles.at[slot, rows]
 
-    def share(self, slot: jax.Array, rows: pl.Slice, x: jax.Array) -> Ref:
+    def exchange(self, slot: jax.Array, rows: pl.Slice, x: jax.Array) -> Ref:
         """The whole tile, once both have written."""
         self.tiles[slot, rows] = x
         plgpu.commit_smem()

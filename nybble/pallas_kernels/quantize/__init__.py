@@ -11,7 +11,7 @@ from jax import lax
 
 from nybble.framework import floats, folding, hadamard, noise, scales
 from nybble.framework.encoding import without_row_scales
-from nybble.framework.fidelity import Tally
+from nybble.framework.error_statistics import ErrorStatistics
 from nybble.framework.formats import Format
 from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
@@ -28,7 +28,7 @@ class Request(NamedTuple):
     storage: Storage
     signs: jax.Array | None = None
     """The seed of a rotation's fresh signs."""
-    report: Callable[[Tally], None] | None = None
+    report: Callable[[ErrorStatistics], None] | None = None
     """If given, it is told of the errors."""
 
 
@@ -65,7 +65,7 @@ def quantize(
     for job, (index, request) in zip(jobs, requests.items(), strict=True):
         operands[index] = _times(matrix.by_rows(job) if job.storage.format.per_row else next(fused), unit)
         if request.report:
-            request.report(matrix.examine(job, unit))
+            request.report(matrix.error_statistics(job, unit))
     return operands.get(0), operands.get(1)
 
 
@@ -113,12 +113,12 @@ class _Matrix:
     def together(self, jobs: list[Job]) -> list[Operand]:
         return self.implementation.quantize(self.x, jobs, self.grouping) if jobs else []
 
-    def examine(self, job: Job, unit: jax.Array | None) -> Tally:
-        tally = reference.examine(self.x, job, self.grouping)
+    def error_statistics(self, job: Job, unit: jax.Array | None) -> ErrorStatistics:
+        errors = reference.error_statistics(self.x, job, self.grouping)
         if unit is None:
-            return tally
-        unit = unit if self.grouping is None else unit[self.grouping.groups.cut(folding.SPAN).group]
-        return tally._replace(amax=tally.amax * unit, unit=tally.unit * unit)
+            return errors
+        unit = unit if self.grouping is None else unit[self.grouping.groups.cut(folding.K_BLOCK).group]
+        return errors._replace(amax=errors.amax * unit, unit=errors.unit * unit)
 
     def by_rows(self, job: Job) -> Operand:
         """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""

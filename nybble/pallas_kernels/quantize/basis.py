@@ -18,9 +18,8 @@ from nybble.framework.first_order import first_order_only
 from nybble.framework.formats import Format
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.mosaic import ALIGNMENT, Ref
+from nybble.pallas_kernels.mosaic import ALIGNMENT, Ref, vary_like
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS as SIDE
-from nybble.pallas_kernels.mosaic.varying import vary_like
 from nybble.pallas_kernels.quantize import rotation, rounding
 
 _TILES = ALIGNMENT // SIDE

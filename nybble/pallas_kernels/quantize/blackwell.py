@@ -9,8 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats
-from nybble.framework.elements import E4M3
-from nybble.framework.formats import Format
+from nybble.framework.formats import E4M3, Format
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.mosaic import Ref, private_jax
 from nybble.pallas_kernels.quantize import scale_tiles

@@ -13,9 +13,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.framework import rms
-from nybble.framework.slopes import BLOCK, Slopes
-from nybble.pallas_kernels import mosaic
+from nybble.framework.activations import DERIVATIVE_BLOCK, SwigluDerivatives
+from nybble.pallas_kernels import mosaic, norm
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 
 type Place = tuple[pl.Slice, pl.Slice]
@@ -40,9 +39,9 @@ class Deferred(abc.ABC):
         """Buffers that are free again once the tiles are filled."""
         return []
 
-    def column_of(self, turn: jax.Array, count: int) -> jax.Array:
+    def column_of(self, index: jax.Array, count: int) -> jax.Array:
         """Which of `count` columns of squares is visited in this turn."""
-        return turn
+        return index
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:  # noqa: B027
         """Starts its copies."""
@@ -95,7 +94,7 @@ class Normalized(Deferred):
         return self.x.dtype
 
     def value(self) -> jax.Array:
-        return rms.normalized(self.x, self.factors, self.scale)
+        return norm.normalized(self.x, self.factors, self.scale)
 
     def allocate(self, tiles: int) -> Any:
         return [plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)] * 2
@@ -117,7 +116,7 @@ class Chained(Deferred):
 
     gradient: Any
     """Of the activation."""
-    slopes: Slopes
+    derivatives: SwigluDerivatives
 
     copies = 3
 
@@ -130,22 +129,24 @@ class Chained(Deferred):
         return self.gradient.dtype
 
     def value(self) -> jax.Array:
-        return self.slopes.chain(self.gradient)
+        return self.derivatives.chain(self.gradient)
 
     def allocate(self, tiles: int) -> Any:
-        codes = mosaic.swizzled((tiles, WARPGROUP_ROWS, WARPGROUP_ROWS), self.slopes.codes.dtype)
+        codes = mosaic.swizzled((tiles, WARPGROUP_ROWS, WARPGROUP_ROWS), self.derivatives.codes.dtype)
         return [codes, plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)]
 
-    def column_of(self, turn: jax.Array, count: int) -> jax.Array:
+    def column_of(self, index: jax.Array, count: int) -> jax.Array:
         """Gates and values take turns, so that the second to need a part of the gradient finds it in the L2 cache."""
-        return (turn >> 1) + (turn & 1) * ((count + 1) // 2)
+        return (index >> 1) + (index & 1) * ((count + 1) // 2)
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:
         (rows, columns), (codes, scales) = place, buffers
         features = pl.ds(lax.rem(columns.start, self.gradient.shape[1]), columns.size)
         plgpu.copy_gmem_to_smem(self.gradient.at[rows, features], tile, loaded)
-        plgpu.copy_gmem_to_smem(self.slopes.codes.at[place], codes, loaded)
-        plgpu.copy_gmem_to_smem(self.slopes.scales.at[lax.div(columns.start, BLOCK), rows], scales, loaded)
+        plgpu.copy_gmem_to_smem(self.derivatives.codes.at[place], codes, loaded)
+        plgpu.copy_gmem_to_smem(
+            self.derivatives.scales.at[lax.div(columns.start, DERIVATIVE_BLOCK), rows], scales, loaded
+        )
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
         gradient, codes = (plgpu.load(each, layout=mosaic.MATRIX).astype(jnp.float32) for each in (tile, buffers[0]))

@@ -36,7 +36,7 @@ from nybble.pallas_kernels.quantize.strip import ROWS, Strip, for_each_strip
 _SHORT_STRIP = 256
 
 
-def obstacle(storage: Storage) -> str | None:
+def unsupported_reason(storage: Storage) -> str | None:
     """Why this kernel cannot write `storage`, if it cannot."""
     format = storage.format
     if storage.has_short_blocks or storage.is_folded:
@@ -73,7 +73,7 @@ def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[ja
 
     x, length = _padded(x, grouping), _strip_length(jobs)
     rotated = [job for job in jobs if job.rotation]
-    out_types = [jax.ShapeDtypeStruct((2, *_per_span(x, job, grouping, length)), jnp.float32) for job in rotated]
+    out_types = [jax.ShapeDtypeStruct((2, *_per_k_block(x, job, grouping, length)), jnp.float32) for job in rotated]
     work = [(job, strip_maxima) for job in rotated]
     outputs = for_each_strip("measure", x, grouping, length, work, [None] * len(rotated), out_types)
     maxima = [[largest(job, each) for each in output] for job, output in zip(rotated, outputs, strict=True)]
@@ -115,16 +115,16 @@ def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand
             tiles = found.view(job.storage.scale_dtype).reshape(len(found), -1, *scale_tiles.TILE)
             operands.append(Operand(data, tensor_scale=tensor_scale, block_scales=tiles))
         else:
-            operands.append(Operand(data, found, tensor_scale, span=job.storage.span))
+            operands.append(Operand(data, found, tensor_scale, k_block=job.storage.k_block))
     return operands
 
 
 def _scales_type(x: jax.Array, job: Job, grouping: Grouping | None) -> jax.ShapeDtypeStruct | None:
-    (rows, depth), block, span = job.shape(x, grouping), job.storage.format.block, job.storage.span
+    (rows, k), block, k_block = job.shape(x, grouping), job.storage.format.block, job.storage.k_block
     if job.storage.is_tiled and block:
-        across, along, *_ = scale_tiles.shape(rows, depth // block)
+        across, along, *_ = scale_tiles.shape(rows, k // block)
         return jax.ShapeDtypeStruct((across, along * scale_tiles.ROWS), jnp.int32)
-    return None if span is None else jax.ShapeDtypeStruct(_per_span(x, job, grouping, span), jnp.float32)
+    return None if k_block is None else jax.ShapeDtypeStruct(_per_k_block(x, job, grouping, k_block), jnp.float32)
 
 
 def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
@@ -133,13 +133,13 @@ def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
 
 def _strip_length(jobs: list[Job]) -> int:
     """Shorter strips fit more blocks on a multiprocessor."""
-    return folding.SPAN if any(job.storage.is_folded for job in jobs) else _SHORT_STRIP
+    return folding.K_BLOCK if any(job.storage.is_folded for job in jobs) else _SHORT_STRIP
 
 
-def _per_span(x: jax.Array, job: Job, grouping: Grouping | None, span: int) -> tuple[int, int]:
+def _per_k_block(x: jax.Array, job: Job, grouping: Grouping | None, k_block: int) -> tuple[int, int]:
     """The shape of an array with a number for each span of the operand's depth, and each of its rows."""
-    rows, depth = job.shape(x, grouping)
-    return len(grouping.groups.cut(span).group) if grouping and job.transposed else pl.cdiv(depth, span), rows
+    rows, k = job.shape(x, grouping)
+    return len(grouping.groups.cut(k_block).group) if grouping and job.transposed else pl.cdiv(k, k_block), rows
 
 
 def _inputs(x: jax.Array, job: Job) -> _Inputs:
@@ -179,7 +179,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             lambda index, largest: jnp.maximum(largest, rounding.largest_block(format, read(index, wait=True))),
             mosaic.filled(0, (ROWS,), mosaic.PER_ROW),
         )
-        base = rounding.folding_base(format, largest, storage.pooled)
+        base = rounding.folding_base(format, largest, storage.shared_scales)
         scale_output[strip.index, strip.rows] = base.decode
 
     def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, Any]:

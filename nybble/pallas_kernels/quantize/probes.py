@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.framework.fidelity import Tally
+from nybble.framework.error_statistics import ErrorStatistics
 
 type Reports = dict[tuple[int, str], list[np.ndarray]]
 """By probe and operand, [pieces, fields of a Tally] from each device and each time that it was quantised."""
@@ -33,7 +33,7 @@ def listen() -> Iterator[Reports]:
         _listeners.pop()
 
 
-def report(probe: jax.Array | int, operand: str, tally: Tally) -> None:
+def report(probe: jax.Array | int, operand: str, errors: ErrorStatistics) -> None:
     @jax.custom_batching.custom_vmap
     def send(probe: jax.Array, table: jax.Array) -> tuple[()]:
         jax.debug.callback(functools.partial(_receive, operand), probe, table)
@@ -45,10 +45,10 @@ def report(probe: jax.Array | int, operand: str, tally: Tally) -> None:
         pairs = zip((probe, table), is_batched, strict=True)
         return send(*(x if batched else jnp.broadcast_to(x, (size, *x.shape)) for x, batched in pairs)), ()
 
-    send(jnp.asarray(probe), jax.lax.stop_gradient(jnp.stack(tally, -1)))
+    send(jnp.asarray(probe), jax.lax.stop_gradient(jnp.stack(errors, -1)))
 
 
 def _receive(operand: str, probes: np.ndarray, tables: np.ndarray) -> None:
     probes = np.ravel(probes)
-    for probe, table in zip(probes, np.reshape(tables, (len(probes), -1, len(Tally._fields))), strict=True):
+    for probe, table in zip(probes, np.reshape(tables, (len(probes), -1, len(ErrorStatistics._fields))), strict=True):
         _listeners[-1][int(probe), operand].append(np.array(table, np.float64))

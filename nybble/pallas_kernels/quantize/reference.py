@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from nybble.framework import floats, folding, hadamard, noise
 from nybble.framework.encoding import Encoded, encode
-from nybble.framework.fidelity import Tally, tally
+from nybble.framework.error_statistics import ErrorStatistics, measure_errors
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.qtensor import pack
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
@@ -30,15 +30,15 @@ def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[O
     return [_quantize_groups(take_rows(x, grouping.sources), job, grouping.groups) for job in jobs]
 
 
-def examine(x: jax.Array, job: Job, grouping: Grouping | None) -> Tally:
+def error_statistics(x: jax.Array, job: Job, grouping: Grouping | None) -> ErrorStatistics:
     """Of the whole, or of each piece of a group."""
 
-    def of_view(x: jax.Array, job: Job) -> Tally:
-        return tally(x, job.storage.format, _dither(x, job), job.largest, job.storage.pooled)
+    def of_view(x: jax.Array, job: Job) -> ErrorStatistics:
+        return measure_errors(x, job.storage.format, _dither(x, job), job.largest, job.storage.shared_scales)
 
     if grouping is None:
         return of_view(_view(x, job), job)
-    return _for_each_piece(of_view, take_rows(x, grouping.sources), job, grouping.groups, folding.SPAN)
+    return _for_each_piece(of_view, take_rows(x, grouping.sources), job, grouping.groups, folding.K_BLOCK)
 
 
 def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups: Groups, length: int) -> Any:
@@ -53,17 +53,17 @@ def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups
 
 
 def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
-    length = max(job.storage.span or TILE, TILE) if job.transposed else TILE
+    length = max(job.storage.k_block or TILE, TILE) if job.transposed else TILE
     pieces, tiles, each = groups.cut(length), groups.cut(TILE), _for_each_piece(_quantize, x, job, groups, length)
     tensor_scale = None if each.tensor_scale is None else each.tensor_scale[pieces.first[:-1]]
     if job.transposed:
         by_tile = split_last_axis(each.data, TILE)
         data = by_tile[pieces.first[tiles.group] + tiles.offset // length, :, tiles.offset % length // TILE]
-        data, span_scales = join_last_axes(data.swapaxes(0, 1)), each.span and each.span_scales[:, 0]
+        data, k_block_scales = join_last_axes(data.swapaxes(0, 1)), each.k_block and each.k_block_scales[:, 0]
     else:
         data = each.data.reshape(len(x), -1)
-        span_scales = each.span and join_last_axes(each.span_scales.swapaxes(0, 1))
-    return Operand(data, span_scales, tensor_scale, span=each.span)
+        k_block_scales = each.k_block and join_last_axes(each.k_block_scales.swapaxes(0, 1))
+    return Operand(data, k_block_scales, tensor_scale, k_block=each.k_block)
 
 
 def _view(x: jax.Array, job: Job) -> jax.Array:
@@ -82,7 +82,7 @@ def _dither(x: jax.Array, job: Job) -> jax.Array | None:
 def _quantize(x: jax.Array, job: Job) -> Operand:
     storage, dither = job.storage, _dither(x, job)
     if storage.is_folded:
-        codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither, storage.pooled)
+        codes, scales, tensor_scale = folding.encode_folded(x, storage.format, dither, storage.shared_scales)
     else:
         codes, scales, tensor_scale = encode(x, storage.format, dither, job.largest)
     if storage.is_packed:
@@ -90,4 +90,6 @@ def _quantize(x: jax.Array, job: Job) -> Operand:
     elif storage.is_premultiplied:
         assert scales is not None and storage.format.block is not None
         codes, scales = join_last_axes(split_last_axis(codes, storage.format.block) * scales[..., None]), None
-    return Operand(codes.astype(storage.dtype), None if scales is None else scales.T, tensor_scale, span=storage.span)
+    return Operand(
+        codes.astype(storage.dtype), None if scales is None else scales.T, tensor_scale, k_block=storage.k_block
+    )

@@ -7,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nybble.framework import floats, folding, scales
-from nybble.framework.elements import E4M3, Element
-from nybble.framework.formats import Format, Scaling
+from nybble.framework.formats import E4M3, Element, Format, Scaling
 from nybble.framework.scales import Scale, TensorScale
 from nybble.pallas_kernels import mosaic
 
@@ -93,11 +92,11 @@ def _row_means(x: jax.Array) -> jax.Array:
     return jnp.sum(x, 1) * (1 / x.shape[1])
 
 
-def folding_base(format: Format, largest: jax.Array, pooled: bool) -> Scale:
+def folding_base(format: Format, largest: jax.Array, shared_scales: bool) -> Scale:
     """Scales grow with magnitude, so a span's largest value has its largest scale. The rows are one pool."""
     fields = folding.base_field(format, scales.e8m0_field(format, largest))
-    if pooled:
-        fields = folding.pooled_field(fields, jnp.max(jnp.where(largest <= floats.LARGEST, fields, 0)))
+    if shared_scales:
+        fields = folding.shared_scale_field(fields, jnp.max(jnp.where(largest <= floats.LARGEST, fields, 0)))
     return scales.e8m0_scale(fields, largest)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator
 
 from nybble.framework.formats import FORMATS
-from nybble.framework.recipes import RECIPES, Product, Quantizer, Recipe
+from nybble.framework.recipes import RECIPES, MatmulQuantizers, Quantizer, Recipe
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.section import Section
 
@@ -38,7 +38,7 @@ class _Product(Section):
     rotation: int | None = None
     fresh_signs: bool | None = None
 
-    def build(self, place: str, names: tuple[str, str], base: Product | None) -> Product:
+    def build(self, place: str, names: tuple[str, str], base: MatmulQuantizers | None) -> MatmulQuantizers:
         def quantizer(name: str, inherited: Quantizer | None) -> Quantizer:
             operand: _Operand | None = getattr(self, name)
             if operand is None and inherited is None:

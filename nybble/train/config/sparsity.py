@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 
-from nybble.framework.block_sparse import check_block
+from nybble.framework.sparsity.block_sparse import check_block
 from nybble.train.section import Section
 
 

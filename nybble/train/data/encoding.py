@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from nybble.train.data.cache import Chunk
-from nybble.train.data.examples import Example, chat_examples, completion_examples
-from nybble.train.data.records import BadRecord, Completion, Conversation, Piece, Record
-from nybble.train.data.template import TemplateFault
+from nybble.train.data.chat.examples import Example, chat_examples, completion_examples
+from nybble.train.data.chat.template import TemplateFault
+from nybble.train.data.reading.records import BadRecord, Completion, Conversation, Piece, Record
 from nybble.train.data.tokenizer import Tokenizer
 from nybble.train.errors import UserError
 

@@ -18,14 +18,14 @@ import jinja2
 import numpy as np
 
 from nybble.train.data import cache
+from nybble.train.data.chat.template import ANSWER, CHATML, MARK, QUESTION, ChatTemplate, Message
 from nybble.train.data.config import DataConfig, Source
-from nybble.train.data.corpus import open_file, stamp
-from nybble.train.data.decoding import File, open_text
-from nybble.train.data.files import find_files
-from nybble.train.data.json_files import LongString, read_objects
-from nybble.train.data.readers import PIECE_CHARACTERS, format_of, holds_records, read_text
-from nybble.train.data.records import BadRecord, Piece
-from nybble.train.data.template import ANSWER, CHATML, MARK, QUESTION, ChatTemplate, Message
+from nybble.train.data.reading.corpus import open_file, stamp
+from nybble.train.data.reading.decoding import File, open_text
+from nybble.train.data.reading.files import find_files
+from nybble.train.data.reading.json_files import LongString, read_objects
+from nybble.train.data.reading.readers import PIECE_CHARACTERS, format_of, holds_records, read_text
+from nybble.train.data.reading.records import BadRecord, Piece
 from nybble.train.data.tokenizer import Tokenizer
 from nybble.train.data.tokenizer_sources import SETTINGS, parse_json, parse_templates
 from nybble.train.errors import UserError

@@ -5,10 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from nybble.train.data.batch import NO_TARGET
 from nybble.train.data.config import DataConfig
 from nybble.train.data.preparation import prepare_with
-from nybble.train.data.rows import Packer, Rows
+from nybble.train.data.rows import NO_TARGET, Packer, Rows
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 
 _OPENING, _CLOSING = "⟦", "⟧"

@@ -6,11 +6,10 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 from nybble.train.data import format_1
-from nybble.train.data.batch import Batch
+from nybble.train.data.chat.template import CHATML
 from nybble.train.data.config import RANDOM, DataConfig
 from nybble.train.data.preparation import Prepared, prepare_with
-from nybble.train.data.rows import Packer, RandomRows, Rows, Share
-from nybble.train.data.template import CHATML
+from nybble.train.data.rows import Batch, Packer, ProcessRows, RandomRows, Rows
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.data.tokenizer_sources import TEMPLATE
 from nybble.train.errors import UserError
@@ -69,15 +68,19 @@ class Data:
         # Grain takes seconds to import, which checking a config or preparing a corpus should not pay.
         from nybble.train.data.batching import shuffled_batches
 
-        share, weights = self._share(rows), [source.weight for source in self._config.train]
-        return shuffled_batches(self._rows("train"), weights, self._packer("train", share), share, self._seed, start)
+        process_rows, weights = self._process_rows(rows), [source.weight for source in self._config.train]
+        return shuffled_batches(
+            self._rows("train"), weights, self._packer("train", process_rows), process_rows, self._seed, start
+        )
 
     def valid_batches(self, rows: Iterable[int] | None = None) -> Generator[Batch]:
         """Yields the validation data once, in order, with the last batch padded; or those `rows` of each batch."""
         from nybble.train.data.batching import ordered_batches
 
-        share = self._share(rows)
-        return ordered_batches(self._rows("valid"), self._valid_indices, self._packer("valid", share), share)
+        process_rows = self._process_rows(rows)
+        return ordered_batches(
+            self._rows("valid"), self._valid_indices, self._packer("valid", process_rows), process_rows
+        )
 
     def summary(self, steps: int) -> list[str]:
         """Describes each source: its size, what does not fit in a sequence, and the epochs that `steps` steps take."""
@@ -123,15 +126,17 @@ class Data:
             return [RandomRows(count, self._config.seq_len, self.vocab_size, stream=split)]
         return [prepared.rows for prepared in (self._train if split == "train" else self._valid)]
 
-    def _packer(self, split: str, share: Share) -> Packer:
+    def _packer(self, split: str, process_rows: ProcessRows) -> Packer:
         # End tokens drawn by chance would shorten attention, and so flatter a benchmark.
         end_token = None if self._is_random(split) else self.tokenizer.end_token
         config = self._config
-        return Packer(len(share.rows), config.seq_len, end_token, config.mask_documents, self.tokenizer.start_token)
+        return Packer(
+            len(process_rows.rows), config.seq_len, end_token, config.mask_documents, self.tokenizer.start_token
+        )
 
-    def _share(self, rows: Iterable[int] | None) -> Share:
+    def _process_rows(self, rows: Iterable[int] | None) -> ProcessRows:
         batch_size = self._config.batch_size
-        return Share(tuple(range(batch_size) if rows is None else map(int, rows)), batch_size)
+        return ProcessRows(tuple(range(batch_size) if rows is None else map(int, rows)), batch_size)
 
 
 def load(config: DataConfig, *, seed: int, vocab_size: int | None = None, tokenizer: Tokenizer | None = None) -> Data:

@@ -8,13 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
-from nybble.train.data import cache, format_1, megatron
+from nybble.train.data import cache, format_1
 from nybble.train.data.config import DataConfig, Source
-from nybble.train.data.corpus import read_files, stamp
-from nybble.train.data.decoding import File
 from nybble.train.data.encoding import encode
-from nybble.train.data.files import find_files, identity
-from nybble.train.data.records import BadRecord
+from nybble.train.data.reading import megatron
+from nybble.train.data.reading.corpus import read_files, stamp
+from nybble.train.data.reading.decoding import File
+from nybble.train.data.reading.files import find_files, identity
+from nybble.train.data.reading.records import BadRecord
 from nybble.train.data.rows import ExampleRows, IndexedRows, Rows, StreamRows
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.errors import UserError

@@ -12,8 +12,32 @@ from typing import NamedTuple
 import numpy as np
 
 from nybble.framework.masks import PADDING
-from nybble.train.data.batch import NO_TARGET, Batch
 from nybble.train.data.cache import Entry, Joined
+
+NO_TARGET = -1
+
+
+class Batch(NamedTuple):
+    """Rows of packed documents. Every array is int32 [rows, seq_len]: a whole batch, or one process's share.
+
+    Attributes:
+        inputs: Token ids.
+        targets: The next token, or -1 where there is nothing to predict: in padding, in prompts and, when
+            documents are masked, at a document's last token.
+        segment_ids: Numbers each row's documents from 1; padding is -1. None when documents are not masked.
+        positions: Counts from 0 in each segment; padding is 0. None when documents are not masked.
+    """
+
+    inputs: np.ndarray
+    targets: np.ndarray
+    segment_ids: np.ndarray | None = None
+    positions: np.ndarray | None = None
+
+    @property
+    def is_token(self) -> np.ndarray:
+        """False for padding."""
+        return self.targets != NO_TARGET if self.segment_ids is None else self.segment_ids > 0
+
 
 _NO_TOKEN = -1
 _SCANNED_TOKENS = 1 << 24
@@ -50,7 +74,7 @@ class StreamRows:
         return not _is_last(self[index], self.end_token, self.start_token).all()
 
 
-class Marked(NamedTuple):
+class MarkedRow(NamedTuple):
     """A row in which end tokens mean nothing."""
 
     tokens: np.ndarray
@@ -71,9 +95,9 @@ class IndexedRows:
     def __len__(self) -> int:
         return len(self.stream)
 
-    def __getitem__(self, index: int) -> Marked:
+    def __getitem__(self, index: int) -> MarkedRow:
         start = index * self.stream.seq_len
-        return Marked(self.stream[index], _ends_within(self.ends, start, self.stream.seq_len + 1) - start - 1, None)
+        return MarkedRow(self.stream[index], _ends_within(self.ends, start, self.stream.seq_len + 1) - start - 1, None)
 
     def has_target(self, index: int) -> bool:
         start = index * self.stream.seq_len
@@ -117,10 +141,10 @@ class ExampleRows:
     def __len__(self) -> int:
         return len(self._spans)
 
-    def __getitem__(self, index: int) -> Marked:
+    def __getitem__(self, index: int) -> MarkedRow:
         start, end = self._spans[index]
         lasts = _ends_within(self._ends, start, end - start) - start - 1
-        return Marked(self._tokens[start:end], lasts, self._answers[start:end])
+        return MarkedRow(self._tokens[start:end], lasts, self._answers[start:end])
 
     def has_target(self, index: int) -> bool:
         return True
@@ -162,7 +186,7 @@ type Rows = StreamRows | IndexedRows | ExampleRows | RandomRows
 
 
 @dataclasses.dataclass(frozen=True)
-class Share:
+class ProcessRows:
     """The rows that one process takes of each batch of `batch_size`."""
 
     rows: tuple[int, ...]
@@ -183,12 +207,12 @@ class Packer:
     mask_documents: bool
     start_token: int | None = None
 
-    def pack(self, rows: Sequence[np.ndarray | Marked]) -> Batch:
+    def pack(self, rows: Sequence[np.ndarray | MarkedRow]) -> Batch:
         """Pads short and missing rows, and marks the documents."""
         tokens = np.full((self.batch_size, self.seq_len + 1), _NO_TOKEN, np.int32)
         is_last, is_target = np.zeros(tokens.shape, bool), np.ones(tokens.shape, bool)
         for index, row in enumerate(rows):
-            if isinstance(row, Marked):
+            if isinstance(row, MarkedRow):
                 tokens[index, : len(row.tokens)], is_last[index, row.lasts] = row.tokens, True
                 if row.answers is not None:
                     is_target[index, : len(row.tokens)] = row.answers

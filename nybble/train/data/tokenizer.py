@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from nybble.train.data.chat.messages import BadValue, read_messages
+from nybble.train.data.chat.template import CALL, CHATML, MARK, QUESTION, ChatTemplate, Message, TemplateFault
 from nybble.train.data.config import BYTES, DataConfig
-from nybble.train.data.messages import BadValue, read_messages
-from nybble.train.data.template import CALL, CHATML, MARK, QUESTION, ChatTemplate, Message, TemplateFault
 from nybble.train.data.tokenizer_sources import (
     SETTINGS,
     SPECIFICATION,

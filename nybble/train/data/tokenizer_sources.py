@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from nybble.train.data.chat.template import CHATML
 from nybble.train.data.config import BYTES, DataConfig
-from nybble.train.data.template import CHATML
 from nybble.train.errors import UserError
 
 SPECIFICATION = "tokenizer.json"

@@ -8,12 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.framework.elements import E2M1, E4M3
 from nybble.framework.encoding import Encoded, decode, encode
-from nybble.framework.formats import FORMATS, Format
-from nybble.framework.overrides import match_overrides
+from nybble.framework.formats import E2M1, E4M3, FORMATS, Format
 from nybble.framework.qtensor import pack, quantize
-from nybble.framework.recipes import Recipe
+from nybble.framework.recipes import Recipe, match_overrides
 from nybble.layers import Transformer
 from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError

@@ -8,7 +8,7 @@ import jax
 from flax import nnx
 from jax.typing import ArrayLike
 
-from nybble.framework.overrides import covers
+from nybble.framework.recipes import covers
 from nybble.layers import SelfAttention, Transformer
 from nybble.layers.conversion import convert, recipes_of
 from nybble.layers.layer import modules_of
@@ -43,12 +43,12 @@ def _with_recipes(model: nnx.Module, config: Config) -> nnx.Module:
     precision, scope = config.precision, "blocks" if isinstance(model, Transformer) else "*"
     present = dict(sorted(recipes_of(model).items()))  # A pattern covers what lies within it, and a later one wins.
     patterns = {
-        path: own if own.products else precision.build(precision.recipe)
+        path: own if own.matmuls else precision.build(precision.recipe)
         for path, own in present.items()
         if covers(scope, path)
     }
-    if not precision.overrides and not any(recipe.products for recipe in patterns.values()):
-        if precision.build(precision.recipe).products:
+    if not precision.overrides and not any(recipe.matmuls for recipe in patterns.values()):
+        if precision.build(precision.recipe).matmuls:
             raise UserError(
                 f"the model has no linear layer that recipe {precision.recipe} can apply to; set precision.recipe=bf16"
             )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from nybble.parallel.mesh import FOLDED, ORDER
-from nybble.parallel.schedules import Schedule
+from nybble.parallel.pipeline.schedules import Schedule
 from nybble.train.config import Config
 from nybble.train.planner.cluster import Cluster
 

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 
-from nybble.framework.names import look_up
+from nybble.framework.arguments import look_up
 from nybble.parallel.axis import Axis
 from nybble.parallel.mesh import Axes
 from nybble.train.errors import UserError

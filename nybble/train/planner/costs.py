@@ -15,7 +15,7 @@ from nybble.layers.distributed.sharding import shard
 from nybble.layers.operations import ExpertMatmul, Matmul, Operation, Routing, SoftmaxAttention, Work
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
-from nybble.parallel.exchange import HEADROOM
+from nybble.parallel.experts.all_to_all import HEADROOM
 from nybble.parallel.mesh import Axes
 from nybble.parallel.weights import Split
 from nybble.train.config import Config
@@ -127,9 +127,9 @@ class Costs:
         link, wire = self.link(split.inputs + split.outputs), _wire_bytes(recipe) or self.itemsize
         side = k if split.outputs else n
         gathering, scattering = (link.gather(link.size * side * size) for size in (wire, self.itemsize))
-        trading = link.exchange(side * self.itemsize) * bool(recipe.products)
+        trading = link.exchange(side * self.itemsize) * bool(recipe.matmuls)
         # Unquantised, dy is gathered once for both gradients.
-        backward = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.products))
+        backward = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.matmuls))
         return (
             self._product(k, n, recipe, 1, is_grouped=False)
             + self._weights(k * n, recipe, split)
@@ -148,7 +148,7 @@ class Costs:
         gpu, operand = self.cluster.gpu, _operand_bytes(recipe)
         if operand != 1:
             rate = gpu.grouped_bf16 if is_grouped else gpu.bf16
-        elif (format := recipe.products[0][0].format).block and not format.is_microscaled:
+        elif (format := recipe.matmuls[0][0].format).block and not format.is_microscaled:
             rate = gpu.blockwise_fp8
         else:
             rate = gpu.grouped_fp8 if is_grouped else gpu.fp8
@@ -195,7 +195,7 @@ class Costs:
 
 def _operand_bytes(recipe: Recipe) -> int:
     """0 if nothing is quantised."""
-    return 0 if not recipe.products else 2 if Storage(recipe.products[0][0], fold=True).is_premultiplied else 1
+    return 0 if not recipe.matmuls else 2 if Storage(recipe.matmuls[0][0], fold=True).is_premultiplied else 1
 
 
 def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
@@ -205,16 +205,16 @@ def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
         """A tensor's scale takes one pass to measure. Scales per row add three, to make and read a scaled copy."""
         return (format.has_tensor_scale and format.bound is None) + 3 * format.per_row
 
-    if not recipe.products:
+    if not recipe.matmuls:
         return 0, 0, 0
-    (x, w), (dy, _), _ = recipe.products
+    (x, w), (dy, _), _ = recipe.matmuls
     # A basis takes two passes forward and three back. A rounded copy takes a read, a write and a second read.
     of_operands = 5 * bool(recipe.basis) + 3 * recipe.requantize
     return for_scales(x.format) + of_operands, for_scales(w.format) + of_operands, for_scales(dy.format)
 
 
 def _wire_bytes(recipe: Recipe) -> float:
-    if not recipe.products:
+    if not recipe.matmuls:
         return 0
-    storage = Storage(recipe.products[0][0], fold=True, travels=True)
-    return storage.format.element.bits / 8 + (4 / storage.span if storage.span else 0)
+    storage = Storage(recipe.matmuls[0][0], fold=True, for_transfer=True)
+    return storage.format.element.bits / 8 + (4 / storage.k_block if storage.k_block else 0)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nybble.parallel.schedules import Schedule, Stages
+from nybble.parallel.pipeline.schedules import Schedule, Stages
 from nybble.train.planner.cluster import HOST_BANDWIDTH, Link
 from nybble.train.planner.costs import Cost, Costs
 

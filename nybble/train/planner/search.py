@@ -11,7 +11,7 @@ from flax import nnx
 
 from nybble.layers import Layer, MoE, Transformer
 from nybble.layers.layer import modules_of
-from nybble.parallel.schedules import Schedule, even_chunks
+from nybble.parallel.pipeline.schedules import Schedule, even_chunks
 from nybble.train.config import Config
 from nybble.train.data import open_tokenizer
 from nybble.train.models.building import abstract_model

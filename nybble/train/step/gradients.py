@@ -21,7 +21,7 @@ from nybble.layers.layer import Path, auxiliary_loss
 from nybble.layers.linear import quantize_weights
 from nybble.layers.stack import Found
 from nybble.layers.variables import Arrays, arrays_of, is_trained, random_state
-from nybble.parallel.schedules import Stages
+from nybble.parallel.pipeline.schedules import Stages
 from nybble.train.objectives.objective import Batch, Objective, StepInputs
 
 

@@ -13,7 +13,7 @@ from nybble.layers.stack import kind_of
 from nybble.layers.variables import Arrays
 from nybble.pallas_kernels.groups import TILE
 from nybble.parallel.mesh import FOLDED, ORDER, Axes
-from nybble.parallel.schedules import Schedule, Stages, even_chunks
+from nybble.parallel.pipeline.schedules import Schedule, Stages, even_chunks
 from nybble.train.config import Config
 from nybble.train.errors import UserError
 

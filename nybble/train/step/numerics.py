@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from nybble.framework.fidelity import Tally
+from nybble.framework.error_statistics import ErrorStatistics
 from nybble.layers.conversion import probed_layers
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.linear import Probe
@@ -28,7 +28,7 @@ class Probes:
 
     def __init__(self, passes: ForwardBackward) -> None:
         model = nnx.clone(passes.sharded.plain)
-        layers = {path: layer for path, layer in probed_layers(model).items() if layer.recipe.products}
+        layers = {path: layer for path, layer in probed_layers(model).items() if layer.recipe.matmuls}
         # A pipeline fills its shorter stages with blank layers, whose number is 0.
         self.paths = dict(enumerate(layers, start=1))
         for number, layer in enumerate(layers.values(), start=1):
@@ -46,13 +46,13 @@ class Probes:
         everywhere = processes.gather([_pool(reports.get(key, [])) for key in keys])
         numerics: Numerics = {path: {} for path in self.paths.values()}
         for (number, operand), *rows in zip(keys, *everywhere, strict=True):
-            numerics[self.paths[number]][operand] = _figures(Tally(*np.array(_pool([np.array(rows)]))))
+            numerics[self.paths[number]][operand] = _figures(ErrorStatistics(*np.array(_pool([np.array(rows)]))))
         return numerics
 
 
 def _pool(tables: list[np.ndarray]) -> Any:
     """Rows of tallies as one, in a unit of 1, for which float64 has the range."""
-    each = Tally(*np.concatenate([np.zeros((1, len(Tally._fields))), *tables]).T)
+    each = ErrorStatistics(*np.concatenate([np.zeros((1, len(ErrorStatistics._fields))), *tables]).T)
     sums = [np.sum(squares * each.unit**2) for squares in (each.signal, each.noise, each.folding)]
     counts = map(np.sum, (each.nonzero, each.underflowed, each.saturated))
     return [float(value) for value in (np.max(each.amax), 1, *sums, *counts)]

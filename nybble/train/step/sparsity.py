@@ -12,7 +12,7 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh
 
-from nybble.framework import pruning, two_four
+from nybble.framework.sparsity import pruning, two_four
 from nybble.layers.layer import Path, modules_of
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.layers.variables import Arrays

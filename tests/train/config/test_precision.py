@@ -31,7 +31,7 @@ def test_a_recipe_spelt_out_equals_the_stock_one(tmp_path):
 
 def test_a_recipe_keeps_what_it_does_not_change_of_its_base():
     mine = precision("precision.recipes.mine={base: nvfp4, wgrad: {rotation: 64, x: mxfp8}}").build("mine")
-    assert (mine.fprop, mine.dgrad) == RECIPES["nvfp4"].products[:2]
+    assert (mine.fprop, mine.dgrad) == RECIPES["nvfp4"].matmuls[:2]
     assert mine.wgrad == (Quantizer("mxfp8", rotation=64), Quantizer("nvfp4", stochastic=True, rotation=64))
 
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from nybble.train.data import DataConfig, open_tokenizer
-from nybble.train.data.examples import chat_examples
-from nybble.train.data.records import interpret
-from nybble.train.data.template import TODAY, TemplateFault
+from nybble.train.data.chat.examples import chat_examples
+from nybble.train.data.chat.template import TODAY, TemplateFault
+from nybble.train.data.reading.records import interpret
 from nybble.train.data.tokenizer import _byte_specification
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 
-from nybble.train.data import examples, load, open_tokenizer, prepare, show
-from nybble.train.data.template import CHATML, ChatTemplate
+from nybble.train.data import load, open_tokenizer, prepare, show
+from nybble.train.data.chat import examples
+from nybble.train.data.chat.template import CHATML, ChatTemplate
 from nybble.train.errors import UserError
 
 CHAT = [

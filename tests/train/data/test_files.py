@@ -1,7 +1,7 @@
 import pytest
 
 from nybble.train.data.config import Source
-from nybble.train.data.files import find_files
+from nybble.train.data.reading.files import find_files
 from nybble.train.errors import UserError
 
 

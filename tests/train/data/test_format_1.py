@@ -6,7 +6,8 @@ import lzma
 import numpy as np
 import pytest
 
-from nybble.train.data import cache, corpus, load, prepare
+from nybble.train.data import cache, load, prepare
+from nybble.train.data.reading import corpus
 
 TEXT = b'{"text": "tide"}\n'
 

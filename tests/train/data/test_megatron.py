@@ -4,7 +4,8 @@ import struct
 import numpy as np
 import pytest
 
-from nybble.train.data import load, megatron, prepare
+from nybble.train.data import load, prepare
+from nybble.train.data.reading import megatron
 from nybble.train.errors import UserError
 
 # Each document is a list of sequences, as when Megatron splits sentences.

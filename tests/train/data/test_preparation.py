@@ -3,7 +3,8 @@ import tracemalloc
 
 import pytest
 
-from nybble.train.data import cache, encoding, prepare, readers
+from nybble.train.data import cache, encoding, prepare
+from nybble.train.data.reading import readers
 from nybble.train.errors import UserError
 
 

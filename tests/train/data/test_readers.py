@@ -10,7 +10,8 @@ import pyarrow.parquet
 import pytest
 import zstandard
 
-from nybble.train.data import DataConfig, json_files, readers
+from nybble.train.data import DataConfig
+from nybble.train.data.reading import json_files, readers
 from nybble.train.errors import UserError
 
 TEXTS = ["Café\u2028au lait\r\n", "二つ目 🙂", "third"]

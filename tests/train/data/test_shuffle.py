@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from nybble.train.data.shuffle import shuffled_index
+from nybble.train.data.batching import shuffled_index
 
 
 def order(length, epoch=0, key="key"):

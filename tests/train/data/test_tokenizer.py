@@ -4,7 +4,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub.errors import EntryNotFoundError
 
-from nybble.train.data import DataConfig, cache, encoding, load, open_tokenizer, prepare, readers, tokenizer_files
+from nybble.train.data import DataConfig, cache, encoding, load, open_tokenizer, prepare, tokenizer_files
+from nybble.train.data.reading import readers
 from nybble.train.errors import UserError
 
 SPECIAL = ["</s>", "<s>", "<eot>"]

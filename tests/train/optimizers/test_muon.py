@@ -7,7 +7,7 @@ from helpers import assert_trees_close
 from meshes import DENSE, MIXED, mesh, on_mesh
 
 from nybble.parallel.axis import NO_AXIS, Axis
-from nybble.parallel.whole_matrices import Stack, deal_all
+from nybble.parallel.whole_matrices import Stack, assign_all
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 RATE, DECAY = 0.01, 0.1
@@ -97,13 +97,14 @@ def test_removed_blocks_stay_zero():
 @pytest.mark.parametrize("counts", [(3, 3, 3, 3), (32, 5, 17, 1)], ids=str)
 def test_every_matrix_goes_to_one_device_and_no_device_has_two_more_than_another(counts):
     data, fsdp, tensor = (Axis(((name, size),)) for name, size in {"data": 2, "fsdp": 3, "tensor": 2}.items())
-    crew, loads = data + fsdp + tensor, np.zeros((2, 3, 2), int)
+    device_group, loads = data + fsdp + tensor, np.zeros((2, 3, 2), int)
     stacks = [
-        Stack(None, sides, crew) for sides in [(fsdp, tensor), (tensor, fsdp), (fsdp, NO_AXIS), (NO_AXIS, NO_AXIS)]
+        Stack(None, sides, device_group)
+        for sides in [(fsdp, tensor), (tensor, fsdp), (fsdp, NO_AXIS), (NO_AXIS, NO_AXIS)]
     ]
-    for stack, dealt, count in zip(stacks, deal_all(stacks, counts), counts, strict=True):
-        assert sorted(dealt[dealt < count]) == list(range(count))
+    for stack, assignment, count in zip(stacks, assign_all(stacks, counts), counts, strict=True):
+        assert sorted(assignment[assignment < count]) == list(range(count))
         order = sum(stack.sides, stack.replicas).parts
-        held = np.sum(dealt < count, 1).reshape([size for _, size in order])
-        loads += held.transpose([order.index(part) for part in crew.parts])
+        held = np.sum(assignment < count, 1).reshape([size for _, size in order])
+        loads += held.transpose([order.index(part) for part in device_group.parts])
     assert np.ptp(loads) <= 1

@@ -199,7 +199,7 @@ def test_nvfp4_gradients_under_nearest_rounding(monkeypatch):
     def to_nearest(product):
         return tuple(dataclasses.replace(each, stochastic=False) for each in product)
 
-    monkeypatch.setitem(RECIPES, "nearest", Recipe("nearest", *map(to_nearest, RECIPES["nvfp4"].products)))
+    monkeypatch.setitem(RECIPES, "nearest", Recipe("nearest", *map(to_nearest, RECIPES["nvfp4"].matmuls)))
     layouts = mesh(fsdp=2, tensor=2, expert=2, expert_tensor=2), ""
     results = [meshes.gradients(f"{ONE_MIXTURE} precision.recipe=nearest", layout) for layout in layouts]
     of_experts = [[each[1]["blocks"][0]["mlp"].pop(name) for name in ("up", "down")] for each in results]

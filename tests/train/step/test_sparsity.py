@@ -9,7 +9,7 @@ import pytest
 from helpers import assert_trees_close, train
 from meshes import mesh, on_mesh, program
 
-from nybble.framework.two_four import transposable_mask
+from nybble.framework.sparsity.two_four import transposable_mask
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 

@@ -76,7 +76,7 @@ def test_weights_are_quantised_once_a_step_with_the_same_result(monkeypatch):
     callers, quantize_weight = [], Split.quantize_weight
 
     def spy(self, passes, *arguments, **options):
-        if passes.recipe.products:  # The head passes through here unquantised.
+        if passes.recipe.matmuls:  # The head passes through here unquantised.
             jax.debug.callback(lambda: callers.append(self))
         return quantize_weight(self, passes, *arguments, **options)
 

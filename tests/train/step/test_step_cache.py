@@ -124,7 +124,7 @@ def test_all_else_has_a_place_of_its_own(tmp_path, monkeypatch):
     copy = shutil.copytree(Path(nybble.__file__).parent, tmp_path / "nybble", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr("nybble.train.step.step_cache.__file__", str(copy / "train/step/step_cache.py"))
     assert place() == places[0]
-    with (copy / "framework" / "rms.py").open("a") as source:
+    with (copy / "framework" / "padding.py").open("a") as source:
         source.write("\n")
     places.append(place())
     assert len(set(places)) == len(places)

@@ -40,7 +40,7 @@ class GroupedGemm:
         product = self.by_rows(a, b, width, dtype)
         return product, swiglu(floats.as_stored(product))
 
-    def by_depth(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
+    def by_k(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
         """a @ b.T over each group of the depth, as [groups, *shape]."""
         implementation = kernel if self.in_kernel else reference
-        return implementation.by_depth(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]
+        return implementation.by_k(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]

@@ -17,14 +17,14 @@ from nybble.framework.activations import swiglu
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear.dense import Role
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping
+from nybble.pallas_kernels.seeds import Seeds
 
 _BY_TOKEN, _BY_FEATURE, _BOTH = (True, False), (False, True), (True, True)
 
 
-type Occasions = tuple[Occasion, Occasion]
+type ExpertSeeds = tuple[Seeds, Seeds]
 """Of the up and the down projection."""
 
 
@@ -39,8 +39,8 @@ class ExpertPasses:
     """Of one expert's kernels. Their inputs may be padded, and their outputs are not."""
     dtype: DTypeLike
 
-    def inputs(self, x: jax.Array, grouping: Grouping, occasions: Occasions) -> Operand:
-        rows: Any = self.up.quantize(x, Role.INPUT, occasions[0], _BY_TOKEN, grouping)[0]
+    def inputs(self, x: jax.Array, grouping: Grouping, expert_seeds: ExpertSeeds) -> Operand:
+        rows: Any = self.up.quantize(x, Role.INPUT, expert_seeds[0], _BY_TOKEN, grouping)[0]
         return rows
 
     def expand(self, rows: Operand, groups: Groups, kernel: Operand) -> tuple[jax.Array, jax.Array]:
@@ -48,12 +48,12 @@ class ExpertPasses:
         return self.up.gemm(groups).with_swiglu(rows, kernel, self.up_shape[1], self.dtype)
 
     def forward(
-        self, rows: Operand, groups: Groups, kernels: list[Operand], occasions: Occasions
+        self, rows: Operand, groups: Groups, kernels: list[Operand], expert_seeds: ExpertSeeds
     ) -> tuple[jax.Array, jax.Array]:
         """Each row's unweighted output, and H."""
         hidden, active = self.expand(rows, groups, kernels[0])
         active = self.down.prepare(active, Role.INPUT)
-        of_active: Any = self.down.quantize(active, Role.INPUT, occasions[1], _BY_TOKEN, Grouping(groups))[0]
+        of_active: Any = self.down.quantize(active, Role.INPUT, expert_seeds[1], _BY_TOKEN, Grouping(groups))[0]
         return self.down.gemm(groups).by_rows(of_active, kernels[1], self.down_shape[1], self.dtype), hidden
 
     def backward(
@@ -64,23 +64,23 @@ class ExpertPasses:
         gates: jax.Array,
         hidden: jax.Array,
         kernels: list[Operand],
-        occasions: Occasions,
+        expert_seeds: ExpertSeeds,
         dtype: DTypeLike,
     ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
         """The gradients of each row and of its weight in `gates`, and in `dtype` those of the kernels."""
-        groups, (up_occasion, down_occasion) = grouping.groups, occasions
+        groups, (up_seeds, down_seeds) = grouping.groups, expert_seeds
         up, down, aligned, gates = self.up.gemm(groups), self.down.gemm(groups), Grouping(groups), gates[:, None]
 
-        of_dy: Any = self.down.quantize(dy, Role.GRADIENT, down_occasion, _BOTH, grouping)
+        of_dy: Any = self.down.quantize(dy, Role.GRADIENT, down_seeds, _BOTH, grouping)
         unweighted = down.by_rows(of_dy[0], kernels[1], self.down_shape[0], x.dtype).astype(jnp.float32)
         active, pull_back = jax.vjp(lambda x: self.down.prepare(swiglu(x), Role.INPUT), hidden.astype(jnp.float32))
         dgates, dhidden = jnp.sum(unweighted * active, 1), pull_back(unweighted * gates)[0].astype(x.dtype)
-        of_active = self.down.weighted_input(active, gates, x.dtype, down_occasion, groups)
-        ddown = down.by_depth(of_active, of_dy[1], self.down_shape, dtype)
+        of_active = self.down.weighted_input(active, gates, x.dtype, down_seeds, groups)
+        ddown = down.by_k(of_active, of_dy[1], self.down_shape, dtype)
 
-        of_dhidden: Any = self.up.quantize(dhidden, Role.GRADIENT, up_occasion, _BOTH, aligned)
+        of_dhidden: Any = self.up.quantize(dhidden, Role.GRADIENT, up_seeds, _BOTH, aligned)
         drows = up.by_rows(of_dhidden[0], kernels[0], self.up_shape[0], x.dtype)
         # The barrier stops XLA from keeping the forward pass's gathered rows for this.
         x, _ = jax.lax.optimization_barrier((x, dhidden))
-        of_x: Any = self.up.quantize(x, Role.INPUT, up_occasion, _BY_FEATURE, grouping)[1]
-        return drows, dgates, [up.by_depth(of_x, of_dhidden[1], self.up_shape, dtype), ddown]
+        of_x: Any = self.up.quantize(x, Role.INPUT, up_seeds, _BY_FEATURE, grouping)[1]
+        return drows, dgates, [up.by_k(of_x, of_dhidden[1], self.up_shape, dtype), ddown]

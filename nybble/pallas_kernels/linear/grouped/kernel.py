@@ -15,7 +15,7 @@ from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
-from nybble.pallas_kernels.gemm.schedule import GroupedDepth, GroupedRows
+from nybble.pallas_kernels.gemm.schedule import GroupedK, GroupedRows
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.mosaic import ALIGNMENT
@@ -38,7 +38,7 @@ def with_swiglu(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> tup
     return product, activation
 
 
-def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
+def by_k(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
     a, b = _padded(a), _padded(b)
     tiles = _tiles(a.rows, b.rows, a, devices.current().cores // len(groups))
     step, tails = tiles.step, None
@@ -46,8 +46,8 @@ def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeL
         *table, tail_rows = _with_tails(groups, step)
         tails = take_rows(a.data, tail_rows), take_rows(b.data, tail_rows)
     else:
-        table = [groups.aligned_starts[:-1], groups.extents // step, groups.cut(a.span or TILE).first[:-1]]
-    schedule = GroupedDepth.plan(tiles, tiles.grid(a.rows, b.rows), *table)
+        table = [groups.aligned_starts[:-1], groups.extents // step, groups.cut(a.k_block or TILE).first[:-1]]
+    schedule = GroupedK.plan(tiles, tiles.grid(a.rows, b.rows), *table)
     out = jax.ShapeDtypeStruct((len(groups), a.rows, b.rows), dtype)
     return multiply("grouped_depth", a, b, schedule, Epilogue(), out, tails)[0]
 
@@ -58,25 +58,25 @@ def _by_rows(
     a, b = _padded(a), _padded(b)
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
     tiles = _tiles(WIDE_COLUMNS, b.rows, a, cores=0)
-    schedule = GroupedRows.plan(tiles, b.rows, a.depth // tiles.step, groups, packed)
+    schedule = GroupedRows.plan(tiles, b.rows, a.k // tiles.step, groups, packed)
     rows = max(groups.rows, TILE) if packed[1] else groups.aligned_rows
     return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype))
 
 
 def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
-    return fit(choose_tiles(rows, columns, a.data.dtype, a.span, cores), a)
+    return fit(choose_tiles(rows, columns, a.data.dtype, a.k_block, cores), a)
 
 
 def _padded(x: Operand) -> Operand:
     """A quantiser's operands are padded already. Beyond the last of the groups' rows, TMA reads zeros."""
     if x.data.ndim == 3:
         return x.padded(ALIGNMENT)
-    rows = ALIGNMENT if len(x.data) < ALIGNMENT else _OCTET if x.depth_first else 1
+    rows = ALIGNMENT if len(x.data) < ALIGNMENT else _OCTET if x.k_first else 1
     return dataclasses.replace(x, data=pad_to_multiple(x.data, rows, ALIGNMENT))
 
 
 def _with_tails(groups: Groups, step: int) -> list[Any]:
-    """The arguments of `GroupedDepth.plan`, and then the rows of each tail. A tail is never less than one step."""
+    """The arguments of `GroupedK.plan`, and then the rows of each tail. A tail is never less than one step."""
     starts, sizes = groups.packed_starts[:-1], groups.sizes
     head = jnp.minimum(-starts % _OCTET, sizes)
     whole = (sizes - head) // step

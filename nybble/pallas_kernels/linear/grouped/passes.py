@@ -14,14 +14,14 @@ from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear import backends
 from nybble.pallas_kernels.linear.dense import Operands, Quantization, Role
 from nybble.pallas_kernels.linear.grouped import GroupedGemm
-from nybble.pallas_kernels.occasion import Occasion
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping
+from nybble.pallas_kernels.seeds import Seeds
 
 
 def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: str = "auto") -> Backend:
-    if recipe.products:
-        (x, _), (dy, _), along_tokens = recipe.products
+    if recipe.matmuls:
+        (x, _), (dy, _), along_tokens = recipe.matmuls
         if any(each.format.square for each in (x, dy, *along_tokens)):
             raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
     return backends.choose_own_backend("grouped", recipe, dtype, device, requested)
@@ -38,58 +38,54 @@ class GroupedPasses(Quantization):
         self,
         x: Any,
         role: Role,
-        occasion: Occasion,
+        seeds: Seeds,
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
         """The weights of all groups or, given a `grouping`, aligned rows."""
         quantize = super().quantize
         if grouping is not None:
-            return quantize(
-                x if self.recipe.products else take_rows(x, grouping.sources), role, occasion, wanted, grouping
-            )
-        if self.recipe.products:
-            return jax.vmap(lambda w, index: quantize(w, role, occasion.part(index), wanted))(x, jnp.arange(len(x)))
+            return quantize(x if self.recipe.matmuls else take_rows(x, grouping.sources), role, seeds, wanted, grouping)
+        if self.recipe.matmuls:
+            return jax.vmap(lambda w, index: quantize(w, role, seeds.part(index), wanted))(x, jnp.arange(len(x)))
         # A tile's gates and values can be loaded one below the other only if the depth comes last.
-        return (
-            quantize(x.mT, role, occasion, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, occasion, wanted)
-        )
+        return quantize(x.mT, role, seeds, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, seeds, wanted)
 
     def weighted_input(
-        self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, occasion: Occasion, groups: Groups
+        self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, seeds: Seeds, groups: Groups
     ) -> Operand:
         """wgrad's operand, from aligned float32 rows that fprop took in `dtype` and without their `weights`."""
         grouping = Grouping(groups)
         if not self.recipe.requantize:
-            operand: Any = self.quantize((x * weights).astype(dtype), Role.INPUT, occasion, (False, True), grouping)[1]
+            operand: Any = self.quantize((x * weights).astype(dtype), Role.INPUT, seeds, (False, True), grouping)[1]
             return operand
-        rounded = self.rounded(x.astype(dtype), Role.INPUT, occasion._replace(probe=None), grouping)
+        rounded = self.rounded(x.astype(dtype), Role.INPUT, seeds._replace(probe=None), grouping)
         weighted = (rounded.data * weights).astype(jnp.float32 if dtype == jnp.float32 else jnp.bfloat16)
-        return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, occasion, grouping)
+        return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, seeds, grouping)
 
     def gemm(self, groups: Groups) -> GroupedGemm:
         return GroupedGemm(groups, self.in_kernel)
 
     def forward(
-        self, x: jax.Array, w: Operand, groups: Groups, occasion: Occasion, width: int, for_backward: bool
+        self, x: jax.Array, w: Operand, groups: Groups, seeds: Seeds, width: int, for_backward: bool
     ) -> tuple[jax.Array, Operand | None]:
         """y from packed rows, and x as the weight's gradient will need it."""
-        gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, occasion, for_backward)
+        gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, seeds, for_backward)
         return gemm.by_rows(by_token, w, width, x.dtype), by_feature
 
     def backward(
-        self, dy: jax.Array, x: Operand, w: Operand, groups: Groups, occasion: Occasion, width: int
+        self, dy: jax.Array, x: Operand, w: Operand, groups: Groups, seeds: Seeds, width: int
     ) -> tuple[jax.Array, jax.Array]:
-        gemm, by_token, by_feature = self._packed(dy, Role.GRADIENT, groups, occasion, True)
+        gemm, by_token, by_feature = self._packed(dy, Role.GRADIENT, groups, seeds, True)
         assert by_feature is not None
-        return gemm.by_rows(by_token, w, width, dy.dtype), gemm.by_depth(x, by_feature, (width, dy.shape[1]), dy.dtype)
+        return gemm.by_rows(by_token, w, width, dy.dtype), gemm.by_k(x, by_feature, (width, dy.shape[1]), dy.dtype)
 
     def _packed(
-        self, x: jax.Array, role: Role, groups: Groups, occasion: Occasion, by_feature: bool
+        self, x: jax.Array, role: Role, groups: Groups, seeds: Seeds, by_feature: bool
     ) -> tuple[GroupedGemm, Operand, Operand | None]:
         """A quantiser aligns rows as it reads them. Unquantised ones are multiplied where they lie."""
-        in_place = not self.recipe.products
+        in_place = not self.recipe.matmuls
         grouping = Grouping(groups, None if in_place else groups.sources())
-        first, second = self.quantize(x, role, occasion, (True, by_feature), grouping)
+        first, second = self.quantize(x, role, seeds, (True, by_feature), grouping)
         assert first is not None
         return GroupedGemm(groups, self.in_kernel, packed_operands=in_place, packed_output=True), first, second

@@ -18,24 +18,24 @@ def by_rows(a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], d
 
     def multiply(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         first, group = tile
-        span_scales = None if a.span_scales is None else _tile(a.span_scales, first, 1)
-        left = Operand(_tile(a.data, first, 0), span_scales, _entry(a.tensor_scale, group), span=a.span)
+        k_block_scales = None if a.k_block_scales is None else _tile(a.k_block_scales, first, 1)
+        left = Operand(_tile(a.data, first, 0), k_block_scales, _entry(a.tensor_scale, group), k_block=a.k_block)
         return gemm(left, _entry(b, group), dtype)
 
     products = lax.map(multiply, (jnp.arange(0, groups.aligned_rows, TILE), groups.cut(TILE).group))
     return take_rows(products.reshape(groups.aligned_rows, -1), groups.places() if packed[1] else None)
 
 
-def by_depth(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
+def by_k(a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike) -> jax.Array:
     a, b = (_aligned(x, groups) if packed else x for x in (a, b))
     tiles = groups.cut(TILE)
 
     def part(x: Operand, index: jax.Array) -> Operand:
-        data = _tile(x.data, index * TILE, 0 if x.depth_first else 1)
-        if x.span is None or x.span_scales is None:
-            return Operand(data, depth_first=x.depth_first)
-        span = groups.cut(x.span).first[tiles.group[index]] + tiles.offset[index] // x.span
-        return Operand(data, lax.dynamic_slice_in_dim(x.span_scales, span, 1), span=x.span)
+        data = _tile(x.data, index * TILE, 0 if x.k_first else 1)
+        if x.k_block is None or x.k_block_scales is None:
+            return Operand(data, k_first=x.k_first)
+        k_block = groups.cut(x.k_block).first[tiles.group[index]] + tiles.offset[index] // x.k_block
+        return Operand(data, lax.dynamic_slice_in_dim(x.k_block_scales, k_block, 1), k_block=x.k_block)
 
     def add(sums: jax.Array, index: jax.Array) -> tuple[jax.Array, None]:
         group, product = tiles.group[index], gemm(part(a, index), part(b, index), jnp.float32)

@@ -6,19 +6,19 @@ import jax.numpy as jnp
 from nybble.framework import folding
 from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
-from nybble.pallas_kernels.occasion import Occasion
+from nybble.pallas_kernels.seeds import Seeds
 
 
 def quantize_blocks(
-    passes: Quantization, blocks: jax.Array, pattern: Pattern, occasion: Occasion, for_backward: bool
+    passes: Quantization, blocks: jax.Array, pattern: Pattern, seeds: Seeds, for_backward: bool
 ) -> tuple[Weight | None, Weight]:
     """For dgrad, and for fprop. No scale but a folding base reaches beyond a block, so others need no rearranging."""
-    if passes.recipe.products and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
-        backward = _in_strips(passes, blocks, pattern.transposed(), occasion, side=0) if for_backward else None
-        return backward, _in_strips(passes, blocks, pattern, occasion, side=1)
-    if passes.recipe.products:  # A spare slot must not reach a tensor scale.
+    if passes.recipe.matmuls and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
+        backward = _in_strips(passes, blocks, pattern.transposed(), seeds, side=0) if for_backward else None
+        return backward, _in_strips(passes, blocks, pattern, seeds, side=1)
+    if passes.recipe.matmuls:  # A spare slot must not reach a tensor scale.
         blocks = jnp.where(pattern.is_kept[:, None, None], blocks, 0)
-    plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, occasion, (for_backward, True))
+    plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, seeds, (for_backward, True))
     assert transposed is not None
     (by_row, in_plain), (by_column, in_transposed) = pattern.transposed().ordered(), pattern.ordered()
     zeros = jnp.zeros_like(in_plain)
@@ -26,17 +26,17 @@ def quantize_blocks(
     return backward, Weight(by_column, transposed, zeros, in_transposed * pattern.block)
 
 
-def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, occasion: Occasion, side: int) -> Weight:
+def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, seeds: Seeds, side: int) -> Weight:
     """The blocks of a column of `pattern` that share a span are put in a strip, one span deep. None is transposed."""
-    (pattern, slots), block, per_span = pattern.ordered(), pattern.block, folding.SPAN // pattern.block
-    strips, places = pattern.runs(folding.SPAN)[0], pattern.rows % per_span
-    sources = jnp.full((pattern.most_runs(folding.SPAN), per_span), pattern.capacity, jnp.int32)
+    (pattern, slots), block, per_k_block = pattern.ordered(), pattern.block, folding.K_BLOCK // pattern.block
+    strips, places = pattern.runs(folding.K_BLOCK)[0], pattern.rows % per_k_block
+    sources = jnp.full((pattern.most_runs(folding.K_BLOCK), per_k_block), pattern.capacity, jnp.int32)
     sources = sources.at[strips, places].set(jnp.where(pattern.is_kept, slots, pattern.capacity), mode="drop")
     gathered = blocks.at[sources].get(mode="fill", fill_value=0)  # [strip, place, input, output]
     if side:
-        matrix = gathered.transpose(1, 2, 0, 3).reshape(folding.SPAN, -1)
+        matrix = gathered.transpose(1, 2, 0, 3).reshape(folding.K_BLOCK, -1)
     else:
-        matrix = gathered.transpose(0, 2, 1, 3).reshape(-1, folding.SPAN)
-    operand = passes.quantize(matrix, Role.WEIGHT, occasion, (side == 0, side == 1))[side]
+        matrix = gathered.transpose(0, 2, 1, 3).reshape(-1, folding.K_BLOCK)
+    operand = passes.quantize(matrix, Role.WEIGHT, seeds, (side == 0, side == 1))[side]
     assert operand is not None
     return Weight(pattern, operand, strips * block, places * block)

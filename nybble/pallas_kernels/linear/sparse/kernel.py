@@ -16,12 +16,12 @@ from jax.typing import DTypeLike
 
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.gemm import promotion
+from nybble.pallas_kernels.gemm import hopper
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
-from nybble.pallas_kernels.linear.sparse.schedule import KeptBlocks, SparseDepth
+from nybble.pallas_kernels.linear.sparse.schedule import KeptBlocks, SparseK
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 from nybble.pallas_kernels.operand import Operand
 
@@ -38,14 +38,14 @@ def with_swiglu(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
 
 
 def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
-    if a.depth_first and pattern.block < TILE_ROWS:  # A tile's blocks can be loaded only one below another.
-        a = dataclasses.replace(a, data=a.data.T, depth_first=False)
+    if a.k_first and pattern.block < TILE_ROWS:  # A tile's blocks can be loaded only one below another.
+        a = dataclasses.replace(a, data=a.data.T, k_first=False)
     a, b = _with_whole_steps(a), _with_whole_steps(b)
-    step = pattern.width if b.depth_first else mosaic.SWIZZLE_BYTES
-    tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.span == step)
+    step = pattern.width if b.k_first else mosaic.SWIZZLE_BYTES
+    tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.k_block == step)
     if _can_widen(pattern) and pattern.capacity > devices.current().cores:
         tiles = dataclasses.replace(tiles, panels=2)
-    schedule, places = KeptBlocks.plan(tiles, a.depth // tiles.step, pattern)
+    schedule, places = KeptBlocks.plan(tiles, a.k // tiles.step, pattern)
     out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, tiles.columns), dtype)
     (product,), across = multiply("kept_blocks", a, b, schedule, Epilogue(), out), tiles.columns // pattern.width
     blocks = product.reshape(-1, pattern.block, across, pattern.width)
@@ -55,8 +55,8 @@ def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> j
 def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike) -> list[jax.Array]:
     a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
     transposed = _runs_transposed(a.rows, pattern, dtype)
-    tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.span is not None)
-    schedule = SparseDepth.plan(tiles, a.rows, b, promotion.span_of(a), transposed)
+    tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.k_block is not None)
+    schedule = SparseK.plan(tiles, a.rows, b, hopper.promotion_interval(a), transposed)
     out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
     operands = (b.operand, a) if transposed else (a, b.operand)
     return multiply("sparse_depth", *operands, schedule, dataclasses.replace(epilogue, transposed=transposed), out)
@@ -82,4 +82,4 @@ def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: b
 
 def _with_whole_steps(x: Operand) -> Operand:
     """Its rows are whole blocks, and need no padding."""
-    return dataclasses.replace(x, data=pad_to_multiple(x.data, mosaic.ALIGNMENT, *[1] * x.depth_first))
+    return dataclasses.replace(x, data=pad_to_multiple(x.data, mosaic.ALIGNMENT, *[1] * x.k_first))

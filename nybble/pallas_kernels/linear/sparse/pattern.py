@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nybble.framework.block_sparse import NO_BLOCK
+from nybble.framework.sparsity.block_sparse import NO_BLOCK
 from nybble.pallas_kernels.operand import Operand
 
 
@@ -54,28 +54,28 @@ class Pattern:
 
         With a `band`, that many rows of the matrix are finished before the next.
         """
-        keys = [self.columns, self.rows] if band is None else [self._spans(band), self.columns, self.rows]
+        keys = [self.columns, self.rows] if band is None else [self._k_blocks(band), self.columns, self.rows]
         unsigned = [jnp.where(self.is_kept, key, NO_BLOCK).astype(jnp.uint32) for key in keys]  # That sorts last.
         *_, columns, rows, slots = lax.sort([*unsigned, lax.iota(jnp.int32, self.capacity)], num_keys=len(keys))
         return dataclasses.replace(self, rows=rows.astype(jnp.int32), columns=columns.astype(jnp.int32)), slots
 
-    def runs(self, span: int, longest: int | None = None) -> tuple[jax.Array, jax.Array]:
+    def runs(self, k_block: int, longest: int | None = None) -> tuple[jax.Array, jax.Array]:
         """Each slot's run, and its place in that. The pattern must be `ordered`.
 
-        A run has the blocks of one column that lie in one `span` of the depth, or `longest` of them. Spare slots make
-        runs of their own.
+        A run has the blocks of one column that lie in one stretch of `k_block` along K, or at most `longest` of them.
+        Spare slots make runs of their own.
         """
-        spans, index = self._spans(span), lax.iota(jnp.int32, self.capacity)
-        is_first = (index == 0) | (spans != jnp.roll(spans, 1)) | (self.columns != jnp.roll(self.columns, 1))
+        k_blocks, index = self._k_blocks(k_block), lax.iota(jnp.int32, self.capacity)
+        is_first = (index == 0) | (k_blocks != jnp.roll(k_blocks, 1)) | (self.columns != jnp.roll(self.columns, 1))
         place = (index - lax.cummax(jnp.where(is_first, index, 0))) % (longest or self.capacity)
         return jnp.cumsum(place == 0 if longest else is_first, dtype=jnp.int32) - 1, place
 
-    def most_runs(self, span: int) -> int:
+    def most_runs(self, k_block: int) -> int:
         """Of kept blocks, with no `longest`."""
-        return min(self.capacity, self.grid[1] * -(-self.grid[0] // max(span // self.block, 1)))
+        return min(self.capacity, self.grid[1] * -(-self.grid[0] // max(k_block // self.block, 1)))
 
-    def _spans(self, span: int) -> jax.Array:
-        return self.rows // max(span // self.block, 1)
+    def _k_blocks(self, k_block: int) -> jax.Array:
+        return self.rows // max(k_block // self.block, 1)
 
 
 @jax.tree_util.register_dataclass
@@ -86,7 +86,7 @@ class Weight:
     pattern: Pattern
     operand: Operand
     first_rows: jax.Array
-    first_depths: jax.Array
+    first_ks: jax.Array
 
     @classmethod
     def in_place(cls, pattern: Pattern, operand: Operand) -> Self:

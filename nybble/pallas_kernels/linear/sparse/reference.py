@@ -17,7 +17,7 @@ def by_weight(a: Operand, b: Weight, dtype: DTypeLike) -> jax.Array:
 
     def add(slot: jax.Array, total: jax.Array) -> jax.Array:
         inputs = lax.dynamic_slice_in_dim(left, pattern.rows[slot] * pattern.block, pattern.block, 1)
-        block = lax.dynamic_slice(right, (b.first_rows[slot], b.first_depths[slot]), (pattern.width, pattern.block))
+        block = lax.dynamic_slice(right, (b.first_rows[slot], b.first_ks[slot]), (pattern.width, pattern.block))
         return total.at[pattern.columns[slot]].add(product(inputs, block))
 
     total = _fold(pattern, add, jnp.zeros_like(left, jnp.float32, shape=(pattern.grid[1], a.rows, pattern.width)))

@@ -19,81 +19,85 @@ from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 _BAND = 4096
 """The tiles in flight come from this many rows or columns of the weight, so that they share loads in the L2 cache."""
 _MOST_IDLE = 0.04
-"""The share of the multiprocessors that `deal` may leave out to keep the others in step."""
+"""The share of the multiprocessors that `assign_tiles` may leave out to keep the others in step."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class SparseDepth(Dense):
+class SparseK(Dense):
     """a @ w. A tile is one column of blocks wide, and its depth is that column's kept blocks, end to end.
 
-    Columns are ranked by their count of blocks, and `deal` shares their tiles out.
+    Columns are ranked by their count of blocks, and `assign_tiles` shares their tiles out.
     """
 
     block: int = dataclasses.field(metadata={"static": True})
     transposed: bool = dataclasses.field(metadata={"static": True})
     """Whether the kernel computes w.T @ a.T instead: the weight is its A, and the tokens are a tile's columns."""
-    dealt: Any
+    assignment: Any
     """int32[clusters, turns, 2]: the rank of the column, and the row. A cluster finds its next in the L1 cache."""
     columns: Any
     """int32[ranks] each: the column, its first block and their count, and then the same of any spans."""
     blocks: Any
     """int32[blocks] each: its depth in `a`, and its depth and first row in the weight's operand."""
-    spans: Any
+    k_blocks: Any
     """int32[spans + 1]: the first block of each. A span here has only the kept blocks of one of A's."""
 
     is_sparse = True
 
     @classmethod
-    def plan(cls, tiles: Tiles, rows: int, b: Weight, span: int | None, transposed: bool) -> "SparseDepth":
-        """There is no `span` where nothing is promoted."""
-        pattern, index, spans = b.pattern, lax.iota(jnp.int32, b.pattern.grid[1] + 1), None
+    def plan(cls, tiles: Tiles, rows: int, b: Weight, k_block: int | None, transposed: bool) -> "SparseK":
+        """There is no `k_block` where nothing is promoted."""
+        pattern, index, k_blocks = b.pattern, lax.iota(jnp.int32, b.pattern.grid[1] + 1), None
         starts = [count_below(jnp.where(pattern.is_kept, pattern.columns, pattern.grid[1]), index)]
-        if span:
-            runs = pattern.runs(span)[0]
+        if k_block:
+            runs = pattern.runs(k_block)[0]
             starts.append(jnp.append(runs, runs[-1] + 1)[starts[0]])
-            spans = jnp.full(pattern.most_runs(span) + 1, pattern.capacity, jnp.int32)
-            spans = spans.at[runs].min(lax.iota(jnp.int32, pattern.capacity), mode="drop")
+            k_blocks = jnp.full(pattern.most_runs(k_block) + 1, pattern.capacity, jnp.int32)
+            k_blocks = k_blocks.at[runs].min(lax.iota(jnp.int32, pattern.capacity), mode="drop")
         fields = [field for each in starts for field in (each[:-1], jnp.diff(each))]
         columns = lax.sort([-jnp.diff(starts[0]), index[:-1], *fields])[1:]
-        blocks = pattern.rows * pattern.block, b.first_depths, b.first_rows
+        blocks = pattern.rows * pattern.block, b.first_ks, b.first_rows
         grid = rows // (tiles.columns if transposed else TILE_ROWS), pattern.grid[1]
-        dealt = jnp.asarray(deal(grid, tiles.clusters(grid[0] * grid[1]), _BAND // pattern.width), jnp.int32)
-        return cls(tiles, grid, pattern.block // tiles.step, pattern.block, transposed, dealt, columns, blocks, spans)
+        assignment = jnp.asarray(
+            assign_tiles(grid, tiles.clusters(grid[0] * grid[1]), _BAND // pattern.width), jnp.int32
+        )
+        return cls(
+            tiles, grid, pattern.block // tiles.step, pattern.block, transposed, assignment, columns, blocks, k_blocks
+        )
 
     @property
     def clusters(self) -> int:
-        return self.dealt.shape[0]
+        return self.assignment.shape[0]
 
     def tile(self, visit: jax.Array) -> Tile:
-        turn, cluster = lax.div(visit, self.clusters), lax.axis_index("cluster")
-        rank, row = (mosaic.load_scalar(self.dealt, cluster, turn, field) for field in range(2))
-        column, first, count, *spans = (mosaic.load_scalar(field, rank) for field in self.columns)
-        depth = {"steps": count * self.steps, "first_depth": first * self.block}
-        depth |= zip(("first_span", "spans"), spans, strict=False)
+        wave, cluster = lax.div(visit, self.clusters), lax.axis_index("cluster")
+        rank, row = (mosaic.load_scalar(self.assignment, cluster, wave, field) for field in range(2))
+        column, first, count, *k_blocks = (mosaic.load_scalar(field, rank) for field in self.columns)
+        along_k = {"steps": count * self.steps, "first_k": first * self.block}
+        along_k |= zip(("first_k_block", "k_blocks"), k_blocks, strict=False)
         if self.transposed:
             token = row * self.tiles.columns
-            return Tile(None, token, column * TILE_ROWS, token, **depth)
+            return Tile(None, token, column * TILE_ROWS, token, **along_k)
         token = row * TILE_ROWS
-        return Tile([token], None, token, column * self.tiles.columns, **depth)
+        return Tile([token], None, token, column * self.tiles.columns, **along_k)
 
-    def count_spans(self, tile: Tile, per_span: int) -> Any:
-        return tile.spans
+    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Any:
+        return tile.k_blocks
 
-    def span(self, tile: Tile, index: jax.Array, per_span: int) -> tuple[Any, Any]:
-        first, end = (mosaic.load_scalar(self.spans, tile.first_span + index + offset) for offset in range(2))
+    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Any, Any]:
+        first, end = (mosaic.load_scalar(self.k_blocks, tile.first_k_block + index + offset) for offset in range(2))
         return first * self.block, (end - first) * self.steps
 
-    def locate(self, tile: Tile, depth: Any) -> Place:
-        of_a, of_b, row = (mosaic.load_scalar(field, lax.div(depth, self.block)) for field in self.blocks)
-        within = lax.rem(depth, self.block) if self.steps > 1 else 0
+    def locate(self, tile: Tile, k: Any) -> Place:
+        of_a, of_b, row = (mosaic.load_scalar(field, lax.div(k, self.block)) for field in self.blocks)
+        within = lax.rem(k, self.block) if self.steps > 1 else 0
         if self.transposed:
             return Place(of_b + within, of_a + within, [row], tile.column)
         return Place(of_a + within, of_b + within, tile.rows, row)
 
-    def locate_scales(self, tile: Tile, index: jax.Array, depth: Any, span: int) -> Place:
-        place = self.locate(tile, depth)
-        return place._replace(in_a=lax.div(place.in_a, span), in_b=lax.div(place.in_b, span))
+    def locate_scales(self, tile: Tile, index: jax.Array, k: Any, k_block: int) -> Place:
+        place = self.locate(tile, k)
+        return place._replace(in_a=lax.div(place.in_a, k_block), in_b=lax.div(place.in_b, k_block))
 
 
 @jax.tree_util.register_dataclass
@@ -143,7 +147,7 @@ class KeptBlocks(Dense):
         return Tile(rows, column, visit * TILE_ROWS, 0, self.steps)
 
 
-def deal(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
+def assign_tiles(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
     """[clusters, turns, 2]: the rank and the row of each tile, or -1 for a last turn that is not taken.
 
     Tiles go round the clusters from the costliest down, so no two loads differ by more than one tile. The rest is their
@@ -156,13 +160,13 @@ def deal(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
     """
     rows, counts = grid[0], range(most_clusters, math.ceil(most_clusters * (1 - _MOST_IDLE)) - 1, -1)
     clusters, index = max(counts, key=lambda count: math.gcd(count, rows)), np.arange(rows * grid[1])
-    turn, cluster = np.divmod(index, clusters)
+    wave, cluster = np.divmod(index, clusters)
     window = max(round(band * rows / clusters), 1)
-    place, first = turn % window, turn // window * window
+    place, first = wave % window, wave // window * window
     length = np.minimum(np.bincount(cluster)[cluster] - first, window)
     place = np.minimum(2 * place, 2 * (length - place) - 1)
-    turn = first + (np.where(cluster % 2, length - 1 - place, place) + cluster // 2 * 2) % length
-    turn, cluster = np.divmod(np.sort((turn * clusters + cluster).reshape(-1, rows)).ravel(), clusters)
-    table = np.full((clusters, turn.max() + 1, 2), -1)
-    table[cluster, turn] = np.stack(np.divmod(index, rows), 1)
+    wave = first + (np.where(cluster % 2, length - 1 - place, place) + cluster // 2 * 2) % length
+    wave, cluster = np.divmod(np.sort((wave * clusters + cluster).reshape(-1, rows)).ravel(), clusters)
+    table = np.full((clusters, wave.max() + 1, 2), -1)
+    table[cluster, wave] = np.stack(np.divmod(index, rows), 1)
     return table

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from nybble.framework.folding import POOL
+from nybble.framework.folding import SHARED_SCALE_ROWS
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.gemm import gemm
@@ -23,7 +23,7 @@ from nybble.train.commands.bench.result import Contender, Result, require
 M, K, N = 16384, 4096, 14336
 """A batch of tokens through one projection of Llama-3-8B's MLP."""
 
-_FOLDED = Storage(RECIPES["mxfp8"].products[0][0], fold=True)
+_FOLDED = Storage(RECIPES["mxfp8"].matmuls[0][0], fold=True)
 
 
 def measure_kernels() -> Iterator[Result]:
@@ -32,8 +32,8 @@ def measure_kernels() -> Iterator[Result]:
         yield from (_linear(recipe, "blackwell") for recipe in ("mxfp8", "nvfp4", "quartet", "quartet2", "fp8"))
         return
     yield _quantizer(_FOLDED)
-    yield _gemm(pooled=False)
-    yield _gemm(pooled=True)
+    yield _gemm(shared_scales=False)
+    yield _gemm(shared_scales=True)
     yield _long_gemm()
     yield _linear("mxfp8", "hopper", target=1.35)
     yield _linear("nvfp4", "hopper", target=0.80)
@@ -49,19 +49,21 @@ def _quantizer(stored: Storage) -> Result:
     name, x = "MXFP8 quantiser", normal(0, M, N)
     ours = jax.jit(functools.partial(operands, stored, True))
     # XLA tiles scales only on their way from another device.
-    reference = jax.jit(functools.partial(operands, dataclasses.replace(stored, travels=stored.is_tiled), False))
+    reference = jax.jit(functools.partial(operands, dataclasses.replace(stored, for_transfer=stored.is_tiled), False))
     error = require(name, worst_error(ours(x), reference(x)), 0)
     # Two bytes read and two written for each element: the traffic of a copy.
     peers = {"XLA copy": compiled(jnp.negative, x), **torch_peers.copy(M, N)}
     return compare(name, Contender(lambda: ours(x)), peers, 0.70, error, bytes=2 * x.nbytes, calls=30)
 
 
-def _gemm(pooled: bool) -> Result:
+def _gemm(shared_scales: bool) -> Result:
     """With a scale of its own for every row, or with those of B shared as the quantiser pools them."""
-    name = "Scaled FP8 GEMM" + ", pooled bases" * pooled
+    name = "Scaled FP8 GEMM" + ", pooled bases" * shared_scales
     a, b = (_with_random_scales(normal(seed, rows, K)) for seed, rows in enumerate((M, N)))
-    if pooled and b.span_scales is not None:
-        b = dataclasses.replace(b, span_scales=jnp.repeat(b.span_scales[:, ::POOL], POOL, 1))
+    if shared_scales and b.k_block_scales is not None:
+        b = dataclasses.replace(
+            b, k_block_scales=jnp.repeat(b.k_block_scales[:, ::SHARED_SCALE_ROWS], SHARED_SCALE_ROWS, 1)
+        )
     ours = compiled(functools.partial(gemm, shape=(M, N), dtype=jnp.bfloat16, in_kernel=True), a, b)
     error = require(name, worst_error(ours.run(), gemm(a, b, (M, N), jnp.float32, in_kernel=False)), 3e-3)
     return compare(name, ours, torch_peers.fp8_gemm(M, K, N), 1.0, error, flops=2 * M * K * N, bits=8)
@@ -97,6 +99,6 @@ def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
 
 def _with_random_scales(x: jax.Array) -> Operand:
     """The codes that the peer multiplies, under a scale per row and span."""
-    assert _FOLDED.span is not None
-    scales = jax.random.uniform(jax.random.key(len(x)), (-(-x.shape[1] // _FOLDED.span), len(x)))
-    return Operand(x.astype(_FOLDED.dtype), scales, span=_FOLDED.span)
+    assert _FOLDED.k_block is not None
+    scales = jax.random.uniform(jax.random.key(len(x)), (-(-x.shape[1] // _FOLDED.k_block), len(x)))
+    return Operand(x.astype(_FOLDED.dtype), scales, k_block=_FOLDED.k_block)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.framework.block_sparse import BlockSparse
+from nybble.framework.sparsity.block_sparse import BlockSparse
 from nybble.pallas_kernels import devices
 from nybble.parallel.attention import attention
 from nybble.parallel.block_sparse_matmul import block_sparse_matmul

@@ -1,0 +1,118 @@
+"""dV = P.T @ dO from the very P that the forward pass rounded, as Attn-QAT asks, for Hopper.
+
+P's scales run along the keys, so this kernel keeps a query in each row, as the forward pass does, though the keys are
+resident. In each step warpgroups 0 and 1 compute and round P for 64 queries each and pool it in shared memory. Each
+then multiplies the transpose of 64 keys' columns by dO. Warpgroup 2 loads.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from nybble.framework.attention_modes import BLOCK
+from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.attention.call import Call, Operands
+from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, round_weights
+from nybble.pallas_kernels.attention.hopper.scheduler import Item, plan
+from nybble.pallas_kernels.attention.hopper.softmax import NOTHING_SEEN, Logits, RowMask, exponent_shift
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic.ring import Ring
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, JointStaging, launch
+
+
+class _Tensors(NamedTuple):
+    """Arrays, or their rings. One slot each is enough: q refills during the rounding, and dout during the next."""
+
+    k: Any
+    q: Any
+    dout: Any
+
+
+def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) -> jax.Array:
+    q, k, v, _, segments, block_mask = operands
+    length, group, format = q.shape[1], q.shape[2] // k.shape[2], call.mode.values
+    assert format is not None
+    logits = Logits(call)
+    least, greatest = limits = call.band.limits(length)
+    by_keys = segments and segments[::-1], None if block_mask is None else block_mask.mT
+    worklist = plan(k.shape[:3], (-greatest, -least), *by_keys, BLOCK, devices.current().cores, keys_resident=True)
+
+    def produce(block: Block) -> None:
+        tensors, ids, _, _, worklist = block.inputs
+
+        def load_item(item: Item, _: None) -> None:
+            def load_step(head: jax.Array, iteration: jax.Array, _: None) -> None:
+                for ring, x in zip(block.rings[1:], tensors[1:], strict=True):
+                    ring.fill(0, x.at[item.batch, pl.ds(item.step(iteration) * BLOCK, BLOCK), head])
+
+            keys = pl.ds(item.start, BLOCK)
+            of_keys = None if ids is None else ids.keys.at[item.batch, keys]
+            block.rings.k.fill(0, tensors.k.at[item.batch, keys, item.head], of_keys)
+            item.fold_queries(group, load_step, None)
+
+        worklist.fold(load_item, None)
+
+    def weights(block: Block, item: Item, head: jax.Array, iteration: jax.Array) -> jax.Array:
+        (_, ids, shifts, blocks, _), rings = block.inputs, block.rings
+        first_row = item.step(iteration) * BLOCK + block.rows.start
+        resident = rings.k.read(0, wait=False)
+
+        def multiply(scores: Ref) -> jax.Array:
+            plgpu.wgmma(scores, rings.q.read(0)[0].at[block.rows], resident[0].transpose((1, 0)))
+            return scores[...]
+
+        mask = RowMask.load(item, first_row, length, limits, ids and ids.queries)
+        shift = mosaic.load_rows(shifts.at[item.batch, head, pl.ds(first_row, WARPGROUP_ROWS)])
+        scores = logits.squash(pl.run_scoped(multiply, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32)))
+        rings.q.release(0)
+        scores = mask.apply(scores, item.is_clear(iteration), item.unless_hidden(iteration, item.start), resident[-1])
+        unit = jnp.maximum(jnp.max(scores, 1) * logits.scale, NOTHING_SEEN) - math.log2(format.reach)
+        p = jnp.exp2(scores * logits.scale - mosaic.along_rows(unit, scores.shape))
+        p = round_weights(p, format, blocks.are_rounded(item.batch, first_row, item.start))
+        return mosaic.scale_rows(p, jnp.exp2(unit - shift)).astype(dout.dtype)
+
+    def consume(block: Block) -> None:
+        def differentiate(item: Item, slot: jax.Array) -> jax.Array:
+            def sweep(total: Ref) -> tuple[jax.Array, jax.Array]:
+                def add_step(head: jax.Array, iteration: jax.Array, slot: jax.Array) -> jax.Array:
+                    joint_tile = block.scratch["joint_staging"].exchange(
+                        slot, block.rows, weights(block, item, head, iteration)
+                    )
+                    plgpu.wgmma(total, joint_tile.at[:, block.rows].transpose((1, 0)), *block.rings.dout.read(0))
+                    plgpu.wgmma_wait(0)
+                    block.rings.dout.release(0)
+                    return 1 - slot
+
+                following = item.fold_queries(group, add_step, slot)
+                return total[...], following
+
+            block.rings.k.read(0)
+            dv, slot = pl.run_scoped(sweep, plgpu.ACC((WARPGROUP_ROWS, v.shape[3]), jnp.float32))
+            block.rings.k.release(0)
+            rows = (item.batch, pl.ds(item.start + block.rows.start, WARPGROUP_ROWS), item.head)
+            mosaic.store_in_pieces(dv, block.scratch["staging"].at[block.warpgroup], block.outputs, rows)
+            return slot
+
+        block.inputs[-1].fold(differentiate, jnp.int32(0))
+
+    tensors = _Tensors(k, q, dout)
+    buffers = _Tensors(*([mosaic.swizzled((1, BLOCK, x.shape[3]), x.dtype)] for x in tensors))
+    buffers.k.append(None if segments is None else plgpu.SMEM((1, BLOCK), jnp.int32))
+    return launch(
+        "attention_backward_rounded_v",
+        produce,
+        consume,
+        inputs=(tensors, segments, exponent_shift(lse), RoundedBlocks.of(call, operands), worklist),
+        out_types=jax.ShapeDtypeStruct(v.shape, v.dtype),
+        rings=_Tensors(*(Ring.allocate(each, CONSUMERS) for each in buffers)),
+        scratch={
+            "joint_staging": JointStaging.allocate(BLOCK, dout.dtype),
+            "staging": mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, mosaic.swizzle_width(v.dtype)), v.dtype),
+        },
+        clusters=len(worklist.counts),
+        approx_math=True,
+    )

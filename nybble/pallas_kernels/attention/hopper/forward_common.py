@@ -1,0 +1,129 @@
+"""Attention's forward pass for Hopper: what its 16-bit and FP8 kernels share.
+
+Each is persistent. An item is 128 queries of one head, and steps of keys and values stream past them. Warpgroup 2
+loads. Warpgroups 0 and 1 each keep 64 rows of the output in registers, with the running maximum and sum of an online
+softmax, and take turns so as to stay out of phase.
+"""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.attention.call import Call
+from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks
+from nybble.pallas_kernels.attention.hopper.scheduler import Item, plan
+from nybble.pallas_kernels.attention.hopper.softmax import RowMask, Softmax
+from nybble.pallas_kernels.attention.hopper.tiles import ForwardTiles
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, warpgroups
+from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, PingPongBarrier
+
+
+class Inputs(NamedTuple):
+    tensors: Any
+    """Q, K and V, in whatever form the kernel multiplies them."""
+    blocks: RoundedBlocks
+    segments: Any
+    sinks: Any
+    block_mask: Any
+    worklist: Any = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Warpgroup(abc.ABC):
+    """`slots` is a tuple like the kernel's rings, with the next slot of each."""
+
+    call: Call
+    tiles: ForwardTiles
+    group: int
+    """Query heads for each key-value head."""
+    block: Block
+
+    @abc.abstractmethod
+    def load_queries(self, item: Item, slots: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def load_keys(self, item: Item, keys: pl.Slice, slots: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def load_values(self, item: Item, keys: pl.Slice, slots: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def attend(self, item: Item, slots: Any) -> Any:
+        """A consumer's work on one item, from `start` to `store`."""
+
+    @classmethod
+    def launch(
+        cls, name: str, call: Call, tiles: ForwardTiles, inputs: Inputs, rings: Any, heads: int, v: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """The output, like `v` but with `heads` heads, and the log-sum-exp."""
+        batch, length, kv_heads, size = v.shape
+        limits, cores = call.band.limits(length), devices.current().cores
+        worklist = plan((batch, length, heads), limits, inputs.segments, inputs.block_mask, tiles.step, cores)
+        staging = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), v.dtype)
+        return warpgroups.launch(
+            name,
+            lambda block: cls(call, tiles, heads // kv_heads, block).produce(),
+            lambda block: cls(call, tiles, heads // kv_heads, block).consume(),
+            inputs=inputs._replace(block_mask=None, worklist=worklist),
+            out_types=(
+                jax.ShapeDtypeStruct((batch, length, heads, size), v.dtype),
+                jax.ShapeDtypeStruct((batch, heads, length), jnp.float32),
+            ),
+            rings=rings,
+            scratch={"staging": staging, "warpgroup_barriers": PingPongBarrier.allocate()},
+            clusters=len(worklist.counts),
+            approx_math=True,
+        )
+
+    @property
+    def ping_pong(self) -> PingPongBarrier:
+        return PingPongBarrier(self.block.scratch["warpgroup_barriers"], self.block.warpgroup)
+
+    def kv_head(self, item: Item) -> jax.Array:
+        return lax.div(item.head, self.group)
+
+    def ids_of(self, item: Item, keys: pl.Slice) -> Ref | None:
+        segments = self.block.inputs.segments
+        return None if segments is None else segments.keys.at[item.batch, keys]
+
+    def produce(self) -> None:
+        def load_item(item: Item, slots: Any) -> Any:
+            def keys(iteration: jax.Array) -> pl.Slice:
+                return pl.ds(item.step(iteration) * self.tiles.step, self.tiles.step)
+
+            def load_step(iteration: jax.Array, slots: Any) -> Any:
+                """The keys run a step ahead of the values, as they are used."""
+                return self.load_values(item, keys(iteration), self.load_keys(item, keys(iteration + 1), slots))
+
+            slots = self.load_queries(item, self.load_keys(item, keys(item.first), slots))
+            last = item.first + item.steps - 1
+            return self.load_values(item, keys(last), lax.fori_loop(item.first, last, load_step, slots))
+
+        self.block.inputs.worklist.fold(load_item, self._first_slots())
+
+    def consume(self) -> None:
+        with self.ping_pong:
+            self.block.inputs.worklist.fold(self.attend, self._first_slots())
+
+    def start(self, item: Item) -> tuple[RowMask, Softmax]:
+        (_, _, segments, sinks, *_), length = self.block.inputs, self.block.outputs[0].shape[1]
+        ids = segments and segments.queries
+        mask = RowMask.load(item, item.start + self.block.rows.start, length, self.call.band.limits(length), ids)
+        return mask, Softmax.start(None if sinks is None else sinks[item.head])
+
+    def store(self, item: Item, out: jax.Array, softmax: Softmax) -> None:
+        outputs, lse = self.block.outputs
+        rows = pl.ds(item.start + self.block.rows.start, WARPGROUP_ROWS)
+        out = mosaic.scale_rows(out, 1 / jnp.where(softmax.total == 0, 1, softmax.total))
+        staging = self.block.scratch["staging"].at[self.block.warpgroup]
+        mosaic.store_in_pieces(out, staging, outputs, (item.batch, rows, item.head))
+        lse[item.batch, item.head, rows] = softmax.lse
+
+    def _first_slots(self) -> Any:
+        return self.block.rings._make(jnp.int32(0) for _ in self.block.rings)

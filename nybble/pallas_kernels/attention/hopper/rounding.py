@@ -1,0 +1,79 @@
+"""Where the Hopper kernels round P and V, and how they hold the results exactly in bfloat16."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from nybble.framework.attention_modes import BLOCK, whole_blocks
+from nybble.framework.formats import Format
+from nybble.framework.masks import Segments
+from nybble.framework.scales import TensorScale
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.attention.call import Call, Operands
+from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.quantize.rounding import block_scale, round_magnitude
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RoundedBlocks:
+    whole: Ref | None
+    """bool[batch, blocks], as int32: the blocks that lie within one document. None if nothing is rounded."""
+    off_diagonal: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def of(cls, call: Call, operands: Operands) -> "RoundedBlocks":
+        if operands.rounded_v is None:
+            return cls(None)
+        return cls.within(call, operands.v.shape[:2], operands.segments)
+
+    @classmethod
+    def within(cls, call: Call, shape: tuple[int, ...], segments: Segments | None) -> "RoundedBlocks":
+        return cls(whole_blocks(shape, segments).astype(jnp.int32), call.off_diagonal)
+
+    def are_rounded(self, batch: jax.Array, query: jax.Array, key: jax.Array) -> jax.Array | bool:
+        """Inside a kernel, whether P and V are rounded between the tokens at these positions."""
+        if self.whole is None:
+            return False
+        block = lax.div(key, BLOCK)
+        if self.off_diagonal:
+            return self.whole[batch, block] == 1
+        return (block != lax.div(query, BLOCK)) & (self.whole[batch, block] == 1)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Values:
+    """V and, in low precision, its rounded copy after it along the batch."""
+
+    copies: Ref
+
+    @classmethod
+    def of(cls, operands: Operands) -> "Values":
+        return cls(operands.v if operands.rounded_v is None else jnp.concatenate([operands.v, operands.rounded_v]))
+
+    def tile(self, rounded: jax.Array | bool, batch: jax.Array, keys: pl.Slice, head: jax.Array) -> Ref:
+        if rounded is not False:
+            batch += jnp.where(rounded, self.copies.shape[0] // 2, 0)
+        return self.copies.at[batch, keys, head]
+
+
+def round_weights(weights: jax.Array, format: Format, rounded: jax.Array | bool) -> jax.Array:
+    """Rounds one block of P, if `rounded`. Each row's largest weight must be `format.reach`."""
+    unscaled = TensorScale(*np.array([1, 1, 1, 1 / format.element.largest], np.float32))
+
+    def round_run(run: jax.Array) -> jax.Array:
+        scale = block_scale(format, jnp.max(run, 1), unscaled)
+        codes = round_magnitude(mosaic.scale_rows(run, scale.encode), format.element)
+        return mosaic.scale_rows(codes, scale.decode)
+
+    def round_all(weights: jax.Array) -> jax.Array:
+        if format.block is None:
+            return round_magnitude(weights, format.element)
+        return jnp.concatenate([round_run(run) for run in mosaic.split_columns(weights, format.block)], 1)
+
+    return lax.cond(rounded, round_all, lambda weights: weights, weights)

@@ -1,0 +1,248 @@
+"""Which tiles the Hopper kernels visit, and on which multiprocessor.
+
+An item is 128 tokens of one head, which stay in shared memory while steps of the other side's tokens stream past:
+keys past queries or, for the gradients of keys and values, queries past keys. It covers only the steps from the first
+to the last that its mask lets through, and names a run of them that needs no mask at all. Under a mask of blocks it has
+a list of its steps instead, and counts its turns through that.
+
+`dealing.py` shares the items out.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from nybble.framework.padding import split_last_axis
+from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
+
+_FIELDS = 8
+_CLEAR, _PARTIAL, _HIDDEN = range(3)
+_FAR = 1 << 30
+
+
+class Item(NamedTuple):
+    batch: jax.Array
+    head: jax.Array
+    start: jax.Array
+    """The position of the first resident token."""
+    first: jax.Array
+    steps: jax.Array
+    first_clear: jax.Array
+    clear_steps: jax.Array
+    descends: jax.Array
+    """Whether the worker was dealt this item on the way out, and so starts it together with the others."""
+    listed: Any = None
+    """Under a block mask, this item's row of `Worklist.lists`. Without one, iteration i visits step i."""
+
+    def step(self, iteration: jax.Array) -> jax.Array:
+        return iteration if self.listed is None else self.listed[iteration] >> 2
+
+    def is_clear(self, iteration: jax.Array) -> jax.Array:
+        if self.listed is not None:
+            return self.listed[iteration] & 3 == _CLEAR
+        return (iteration >= self.first_clear) & (iteration < self.first_clear + self.clear_steps)
+
+    def unless_hidden(self, iteration: jax.Array, column: jax.Array) -> jax.Array:
+        """`column`, or one that no row can see. An item may visit its own block even if the mask of blocks hides it."""
+        return column if self.listed is None else jnp.where(self.listed[iteration] & 3 == _HIDDEN, _FAR, column)
+
+    def fold_queries[T](self, group: int, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
+        """Folds `body(head, iteration, carry)` over the queries of the `group` heads that share the resident keys."""
+
+        def visit(index: jax.Array, carry: T) -> T:
+            # Causal items all end at the last query. This order brings them to each query together, while it is in L2.
+            offset = lax.div(index, group)
+            iteration = self.first + jnp.where(self.descends == 1, self.steps - 1 - offset, offset)
+            return body(self.head * group + lax.rem(index, group), iteration, carry)
+
+        return lax.fori_loop(0, self.steps * group, visit, carry)
+
+    def fold_around_own_block[T](self, step: int, body: Callable[["Item", T], T], carry: T) -> T:
+        """Folds `body(part, carry)` over the steps that hold the resident tokens, and over any before and after."""
+        own = (
+            lax.div(self.start, step)
+            if self.listed is None
+            else mosaic.load_scalar(self.listed, self.listed.shape[0] - 1)
+        )
+        width, end = TILE_ROWS // step, self.first + self.steps
+        lowest, highest = jnp.where(self.first < own, 0, 1), jnp.where(own + width < end, 2, 1)
+
+        def visit(index: jax.Array, carry: T) -> T:
+            part = jnp.where(self.descends == 1, lowest + highest - index, index)
+            first = jnp.where(part == 0, self.first, own + (part - 1) * width)
+            return body(self._replace(first=first, steps=jnp.where(part == 2, end, own + part * width) - first), carry)
+
+        return lax.fori_loop(lowest, highest + 1, visit, carry)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Worklist:
+    items: jax.Array
+    """int32[workers, rounds, fields]."""
+    counts: jax.Array
+    lists: Any = None
+    """int32[batch, masks, block, steps + 1]: 4 * step + kind for each iteration, then the diagonal block's first."""
+    heads_per_mask: int = dataclasses.field(default=1, metadata={"static": True})
+
+    def fold[T](self, body: Callable[[Item, T], T], carry: T) -> T:
+        """Inside a kernel, folds `body` over this cluster's items."""
+        worker = lax.axis_index("cluster")
+
+        def visit(index: jax.Array, carry: T) -> T:
+            item = Item(*(mosaic.load_scalar(self.items, worker, index, field) for field in range(_FIELDS)))
+            if self.lists is not None:
+                place = item.batch, lax.div(item.head, self.heads_per_mask), lax.div(item.start, TILE_ROWS)
+                item = item._replace(listed=self.lists.at[place])
+            return body(item, carry)
+
+        return lax.fori_loop(0, self.counts[worker], visit, carry)
+
+
+type Ids = tuple[jax.Array, ...]
+"""The segment ids of the resident tokens, and of the streamed ones."""
+
+
+def plan(
+    shape: tuple[int, ...],
+    limits: tuple[int, int],
+    segment_ids: Ids | None,
+    block_mask: jax.Array | None,
+    step: int,
+    workers: int,
+    keys_resident: bool = False,
+    visits_own_block: bool = False,
+) -> Worklist:
+    """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's.
+
+    `block_mask` is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask.
+    `fold_around_own_block` needs an item that `visits_own_block` even where that hides it.
+    """
+    xp: Any = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
+    batch, length, heads = shape
+    needed, clear = classify_tiles(length, limits, segment_ids, step)
+    if block_mask is None:
+        step_ranges, lists = _step_ranges(xp, needed, clear), None
+    else:
+        step_ranges, lists = _lists(needed, clear, block_mask, step, visits_own_block)
+    step_ranges, heads_per_mask = (
+        xp.broadcast_to(step_ranges, (batch, *step_ranges.shape[1:])),
+        heads // step_ranges.shape[1],
+    )
+
+    sequence, head, block = np.indices((batch, heads, length // TILE_ROWS)).reshape(3, -1)
+    place, workers = (sequence, head // heads_per_mask, block), min(workers, len(sequence))
+    items, costs = xp.column_stack([sequence, head, block * TILE_ROWS, step_ranges[place]]), step_ranges[place][:, 1]
+    if keys_resident and block_mask is None:
+        assignment = _assign_by_document(xp, costs, _longest_with_the_same_end(xp, step_ranges)[place], workers)
+    elif keys_resident:
+        assignment = _assign_in_order(xp, costs, workers)
+    else:
+        assignment = _assign_by_head(xp, costs, workers)
+    table = xp.concatenate([items[assignment.items], assignment.outward[..., None]], -1)
+    return Worklist(jnp.asarray(table, jnp.int32), jnp.asarray(assignment.counts, jnp.int32), lists, heads_per_mask)
+
+
+def _longest_with_the_same_end(xp: Any, step_ranges: Any) -> Any:
+    """The blocks of a document's keys all end at its last query, so this is the length of each one's document."""
+    steps, ends = step_ranges[..., 1], step_ranges[..., 0] + step_ranges[..., 1]
+    return xp.max(xp.where(ends[..., None] == ends[..., None, :], steps[..., None, :], 0), -1)
+
+
+def _step_ranges(xp: Any, needed: Any, clear: Any) -> Any:
+    """[batch or 1, 1, block, 4]: each item's first step and their count, and the same of its clear ones."""
+    steps = np.arange(needed.shape[-1])
+    first, first_clear = xp.argmax(needed, -1), xp.argmax(clear, -1)
+    end = xp.max(xp.where(needed, steps + 1, 0), -1)
+    clear_end = xp.min(xp.where(~clear & (steps >= first_clear[..., None]), steps, len(steps)), -1)
+    return xp.stack([first, end - first, first_clear, clear_end - first_clear], -1)[:, None]
+
+
+def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: bool) -> tuple[jax.Array, jax.Array]:
+    """The same in turns, and the lists. The own block is in any that would otherwise be empty."""
+    steps, allowed = np.arange(needed.shape[-1]), jnp.repeat(block_mask, TILE_ROWS // step, -1)
+    after_own = steps * step // TILE_ROWS - np.arange(needed.shape[-2])[:, None]
+    is_listed = needed[:, None] & allowed
+    is_listed |= needed[:, None] & (after_own == 0) & (with_own | ~is_listed.any(-1, keepdims=True))
+    entries = 4 * steps + jnp.where(allowed, jnp.where(clear[:, None], _CLEAR, _PARTIAL), _HIDDEN)
+    own, count = jnp.sum(is_listed & (after_own < 0), -1, keepdims=True), jnp.sum(is_listed, -1)
+    lists = jnp.concatenate([jnp.sort(jnp.where(is_listed, entries, _FAR)), own], -1)
+    return jnp.stack(jnp.broadcast_arrays(0, count, 0, 0), -1), lists.astype(jnp.int32)
+
+
+def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[Any, Any]:
+    """bool[batch or 1, block, step], twice: the tiles that may hold a visible pair, and those that hold no other."""
+    corner = np.arange(0, length, TILE_ROWS)[None, :, None] - np.arange(0, length, step)
+    least, greatest = corner - (step - 1), corner + (TILE_ROWS - 1)
+    needed = (greatest >= limits[0]) & (least <= limits[1])
+    clear = (least >= limits[0]) & (greatest <= limits[1])
+    if segment_ids is None:
+        return needed, clear
+
+    def ranges(counted: Callable[[jax.Array], Any]) -> list[jax.Array]:
+        """The least and greatest counted id of each block, and then of each step."""
+        top, bounds = jnp.iinfo(jnp.int32).max, []
+        for ids, size, axis in zip(segment_ids, (TILE_ROWS, step), (2, 1), strict=True):
+            low, high = (split_last_axis(jnp.where(counted(ids), ids, fill), size) for fill in (top, -top))
+            bounds += [jnp.expand_dims(low.min(-1), axis), jnp.expand_dims(high.max(-1), axis)]
+        return bounds
+
+    # Tokens can share an id only if their ranges of ids overlap. Id 0 often pads the end of a row, where it would
+    # stretch a range over every document, so it is compared apart.
+    overlap = jnp.zeros((), bool)
+    for counted in (lambda ids: ids > 0, lambda ids: ids == 0):
+        low, high, step_low, step_high = ranges(counted)
+        overlap |= (low <= step_high) & (step_low <= high)
+    low, high, step_low, step_high = ranges(lambda _: True)
+    one_document = (low == high) & (step_low == step_high) & (low == step_low) & (low >= 0)
+    on_diagonal = (least <= 0) & (greatest >= 0)  # Kept even in padding, so that no item is empty.
+    return needed & (overlap | on_diagonal), clear & one_document
+
+
+class Assignment(NamedTuple):
+    items: Any
+    """int[workers, rounds]."""
+    outward: Any
+    """bool[workers, rounds]: whether the round begins with the workers level."""
+    counts: Any
+
+
+def _assign_by_head(xp: Any, costs: Any, workers: int) -> Assignment:
+    """For items that stream keys and values, of which the cache holds those of many heads."""
+    return _assign(xp, costs, xp.arange(len(costs)), workers, section=8, levelled=0)
+
+
+def _assign_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) -> Assignment:
+    """For items that stream a whole group's queries, output gradients and sums of dq, which is many times as much.
+
+    Sections are short, and the longest documents go first, so that the last rounds have small items to level with.
+    """
+    return _assign(xp, costs, xp.argsort(-document_costs, stable=True), workers, section=2, levelled=4)
+
+
+def _assign_in_order(xp: Any, costs: Any, workers: int) -> Assignment:
+    """For such items under a mask of blocks. Only those of one head have any tiles in common, so they stay together."""
+    return _assign(xp, costs, xp.arange(len(costs)), workers, section=1, levelled=8)
+
+
+def _assign(xp: Any, costs: Any, order: Any, workers: int, section: int, levelled: int) -> Assignment:
+    """In the last `levelled` rounds, the costliest item goes to the worker with the least so far."""
+    count, size = len(costs), section * workers
+    sections = np.minimum(np.arange(count) // size, max(count // size - 1, 0))  # The last takes the remainder too.
+    order = order[xp.argsort(sections * (xp.max(costs) + 1) - costs[order], stable=True)]
+
+    rounds, worker_ids = np.arange(-(-count // workers)), np.arange(workers)[:, None]
+    outward = np.broadcast_to(rounds % 2 == 0, (workers, len(rounds)))
+    by_rank = xp.pad(costs[order], (0, outward.size - count))
+    fixed = min(max(len(rounds) - levelled, 1), len(rounds))
+    ranks = (rounds * workers + np.where(outward, worker_ids, worker_ids[::-1]))[:, :fixed]
+    for index in rounds[fixed:]:
+        by_load = xp.argsort(by_rank[ranks].sum(1), stable=True)
+        ranks = xp.column_stack([ranks, index * workers + xp.argsort(by_load)])
+    return Assignment(order[ranks % count], outward, xp.sum(ranks < count, 1))

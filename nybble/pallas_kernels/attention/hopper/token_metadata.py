@@ -1,0 +1,45 @@
+"""The few numbers that the backward kernels need for each token of a head, such as its scale or its document."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from nybble.framework import floats
+from nybble.pallas_kernels.mosaic import Ref
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TokenMetadata:
+    """They share one table, because every buffer in shared memory takes a whole number of kibibytes."""
+
+    table: Ref | None
+    """int32[..., names, tokens], or None with no names."""
+    names: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, x: jax.Array, segment_ids: jax.Array | None, **numbers: jax.Array | None) -> "TokenMetadata":
+        """For the tokens of `x`. Each of `numbers` is float32[batch, heads, seq], or None to leave it out."""
+        rows = {name: floats.to_bits(row) for name, row in numbers.items() if row is not None}
+        if segment_ids is not None:
+            rows["id"] = jnp.broadcast_to(segment_ids[:, None], (x.shape[0], x.shape[2], x.shape[1]))
+        return cls(jnp.stack(list(rows.values()), 2) if rows else None, tuple(rows))
+
+    def allocate(self, slots: int, tokens: int) -> Any:
+        return plgpu.SMEM((slots, len(self.names), tokens), jnp.int32) if self.names else None
+
+    def at(self, batch: jax.Array, head: jax.Array, tokens: pl.Slice) -> "TokenMetadata":
+        return self if self.table is None else TokenMetadata(self.table.at[batch, head, :, tokens], self.names)
+
+    def find(self, name: str) -> Ref | None:
+        return self.table.at[self.names.index(name)] if self.table is not None and name in self.names else None
+
+    def read(self, name: str, load: Callable[[Ref], jax.Array]) -> Any:
+        """As float32, or None if it was left out."""
+        row = self.find(name)
+        return None if row is None else floats.from_bits(load(row))

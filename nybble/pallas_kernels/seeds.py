@@ -1,0 +1,29 @@
+"""What differs from one call of a layer to the next, besides its arrays."""
+
+from typing import NamedTuple
+
+import jax
+
+from nybble.framework import noise
+from nybble.framework.recipes import Recipe
+
+
+class Seeds(NamedTuple):
+    seed: jax.Array | None = None
+    """Of stochastic rounding. Without one, each tensor is seeded by its contents."""
+    signs: jax.Array | None = None
+    """The seed of fresh signs, which both operands of a product must share wherever they are quantised."""
+    probe: jax.Array | int | None = None
+    """If given, each operand's errors are reported under this number, as `quantize/probes.py` says."""
+
+    @classmethod
+    def of(cls, key: jax.Array | None, recipe: Recipe, x: jax.Array, probe: jax.Array | int | None) -> "Seeds":
+        """Without a key, signs follow the layer's input `x`."""
+        seed = noise.seed_from_key(key)
+        if not recipe.has_fresh_signs:
+            return cls(seed, None, probe)
+        return cls(seed, noise.seed_from_contents(jax.lax.stop_gradient(x)) if seed is None else seed, probe)
+
+    def part(self, index: jax.Array | int) -> "Seeds":
+        """With unrelated rounding for each `index`."""
+        return self if self.seed is None else self._replace(seed=noise.substream(self.seed, index))

@@ -1,0 +1,208 @@
+"""`nybble.attention` and its gradients, on one device, with the batch sharded, or over a context axis."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractMesh, PartitionSpec
+from jax.typing import ArrayLike
+
+from nybble.framework.arguments import as_int32
+from nybble.framework.attention_modes import BLOCK
+from nybble.framework.masks import Segments
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.attention import choose_backend, cudnn
+from nybble.pallas_kernels.attention.call import Call, Options
+from nybble.pallas_kernels.attention.passes import AttentionPasses, Results, delta_of
+from nybble.pallas_kernels.mosaic import vary_like
+from nybble.parallel.attention import context
+from nybble.parallel.mesh import ONE_DEVICE, Axes
+from nybble.parallel.regions import axes_in, gather, mesh_of, per_device, reshard, spec_of
+
+
+def attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    causal: bool = True,
+    segment_ids: ArrayLike | None = None,
+    window: int | None = None,
+    precision: str = "bf16",
+    *,
+    block_mask: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    deterministic: bool = False,
+    backend: str = "auto",
+) -> Any:
+    """softmax(scale * q k) v over arrays of [batch, seq, heads, size]. `k` and `v` may have fewer heads.
+
+    Args:
+        segment_ids: Integers, [batch, seq]. A query sees only keys with its own id. A negative id marks padding, whose
+            output is zero.
+        window: A query sees only keys fewer than this many positions away.
+        precision: `bf16` computes in the inputs' dtype; `mxfp8`, `nvfp4` and `nvfp4_full` quantise.
+        block_mask: Which blocks of 128 keys each block of 128 queries may see, as far as the other masks let it.
+            Booleans that broadcast to [batch, heads or key-value heads, blocks, blocks]. Hidden blocks are skipped.
+        mask: The same for single tokens, [batch, heads or key-value heads, seq, seq]. Only the reference runs it.
+        scale: By default 1 / sqrt(size).
+        soft_cap: Logits become soft_cap * tanh(logits / soft_cap).
+        sinks: [heads]. One more logit in every softmax, with no value.
+        return_lse: Also give the log of each softmax's denominator, as float32[batch, seq, heads].
+        deterministic: Give the same gradients on every run, at some cost in speed on a GPU.
+    """
+    options = Options(causal, window, precision, scale, soft_cap, return_lse, deterministic)
+    q, k, v = (jnp.asarray(x) for x in (q, k, v))
+    if mask is not None and block_mask is not None:
+        raise ValueError("attention takes a mask or a block_mask, but not both.")
+    block_mask, mask_block = (block_mask, BLOCK) if mask is None else (mask, 1)
+    out, lse = attend(q, k, v, segment_ids, sinks, options, backend, block_mask=block_mask, mask_block=mask_block)
+    return (out, lse) if return_lse else out
+
+
+def attend(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: ArrayLike | None,
+    sinks: ArrayLike | None,
+    options: Options,
+    backend: str,
+    axes: Axes = ONE_DEVICE,
+    block_mask: ArrayLike | None = None,
+    mask_block: int = BLOCK,
+) -> tuple[jax.Array, jax.Array | None]:
+    """The output and, at least if the options ask for it, the log-sum-exp.
+
+    Inside `shard_map`, the arrays are each device's `axes.context_part` of the rows.
+    """
+    segment_ids = None if segment_ids is None else _checked_ids(segment_ids)
+    sinks = None if sinks is None else jnp.asarray(sinks)
+    _check(q, k, v, segment_ids, sinks)
+    if block_mask is not None:
+        assert not axes.context
+        block_mask = _mask_per_sequence(jnp.asarray(block_mask), mask_block, q, k)
+        if (copies := block_mask.shape[1] // k.shape[2]) > 1:  # Heads that share keys must share a mask.
+            k, v = (jnp.repeat(x, copies, 2) for x in (k, v))
+    if axes.context and not axes.ring:
+        whole_sequences = functools.partial(attend, options=options, backend=backend)
+        return context.ulysses_attention(whole_sequences, axes.context, q, k, v, segment_ids, sinks)
+    call = Call(
+        context.options_for(options, axes),
+        q.dtype,
+        q.shape[3],
+        v.shape[3],
+        sinks is not None,
+        has_block_mask=block_mask is not None,
+        mask_block=mask_block,
+    )
+    chosen = choose_backend(call, devices.current(), backend)
+    region = _Region(mesh_of(q), jax.P(spec_of(q)[0]))
+    arrays = jax.tree.map(lambda x: reshard(x, region.batch_spec, region.mesh), (q, k, v, segment_ids, block_mask))
+    if chosen.name == "cudnn":
+        return region.run(functools.partial(cudnn.attend, call, devices.current()))(*arrays[:4]), None
+    arrays = (*arrays, None if sinks is None else gather(sinks.astype(jnp.float32)))
+    arrays = jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays)
+    passes = AttentionPasses(call, chosen.name)
+    return _attend(context.ZigzagRing(passes, axes) if axes.context else _WholeSequences(passes), region, *arrays)
+
+
+def _checked_ids(segment_ids: ArrayLike) -> jax.Array:
+    """An id that wrapped around would become padding, or join another document."""
+    if not jnp.can_cast(dtype := jnp.asarray(segment_ids).dtype, jnp.int32):
+        raise TypeError(f"segment_ids must be integers of a dtype that fits in int32, not {dtype}.")
+    return jnp.asarray(segment_ids, jnp.int32) if dtype.kind == "b" else as_int32("segment_ids", segment_ids)
+
+
+def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None, sinks: jax.Array | None) -> None:
+    shapes = f"q {q.shape}, k {k.shape} and v {v.shape}"
+    if any(x.ndim != 4 or not x.size for x in (q, k, v)) or q.shape[:2] != k.shape[:2] or k.shape[:3] != v.shape[:3]:
+        raise ValueError(f"attention takes non-empty [batch, seq, heads, size] of one batch and seq, not {shapes}.")
+    if q.shape[3] != k.shape[3]:
+        raise ValueError(f"q and k must have one head size, but the shapes are {shapes}.")
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"The key-value heads must divide the query heads, but the shapes are {shapes}.")
+    if not q.dtype == k.dtype == v.dtype or q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float32):
+        raise TypeError(f"attention takes one of bfloat16, float16 and float32, not {q.dtype}, {k.dtype}, {v.dtype}.")
+    if segment_ids is not None and segment_ids.shape != q.shape[:2]:
+        raise ValueError(f"segment_ids must be [batch, seq] = {q.shape[:2]}, not {segment_ids.shape}.")
+    if sinks is not None and sinks.shape != q.shape[2:3]:
+        raise ValueError(f"sinks must be [heads] = {q.shape[2:3]}, not {sinks.shape}.")
+    if axes_in(*spec_of(q)[1:]):
+        raise ValueError(f"attention can be sharded along the batch only, but q is sharded as {spec_of(q)}.")
+
+
+def _mask_per_sequence(block_mask: jax.Array, block: int, q: jax.Array, k: jax.Array) -> jax.Array:
+    """[batch, masks, blocks, blocks]."""
+    name = "mask" if block == 1 else "block_mask"
+    if block_mask.dtype != bool:
+        raise TypeError(f"{name} must be boolean, not {block_mask.dtype}.")
+    shape, blocks = (1,) * (4 - block_mask.ndim) + block_mask.shape, -(-q.shape[1] // block)
+    if shape[2:] != (blocks, blocks) or shape[0] not in (1, len(q)) or shape[1] not in (1, k.shape[2], q.shape[2]):
+        wanted = f"[{len(q)} or 1, {q.shape[2]} or {k.shape[2]} or 1, {blocks}, {blocks}]"
+        raise ValueError(f"{name} has blocks of {block}, so it must be {wanted}, not {block_mask.shape}.")
+    return jnp.broadcast_to(block_mask, (len(q), *shape[1:]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Region:
+    mesh: AbstractMesh
+    batch_spec: PartitionSpec
+
+    def run(self, function: Callable[..., Any], in_specs: Any = None) -> Callable[..., Any]:
+        return per_device(function, self.mesh, in_specs or self.batch_spec, self.batch_spec)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WholeSequences:
+    """The passes of a device that has whole rows. `context.ZigzagRing` has the same methods."""
+
+    passes: AttentionPasses
+
+    def forward(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, block_mask: Any, sinks: Any
+    ) -> tuple[Results, Any]:
+        operands = self.passes.prepare(q, k, v, Segments.of(ids), block_mask)
+        return self.passes.forward(operands, sinks, q.shape[1]), operands
+
+    def backward(self, saved: Any, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+        return self.passes.backward(saved, lse, delta, dout)
+
+
+type _Passes = _WholeSequences | context.ZigzagRing
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(passes: _Passes, region: _Region, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+    return _forward(passes, region, *arrays)[0]
+
+
+def _forward(passes: _Passes, region: _Region, *arrays: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
+    q, *_, sinks = arrays
+    (out, unrounded, lse), saved = region.run(passes.forward, (*[region.batch_spec] * 5, jax.P()))(*arrays)
+    out, lse = vary_like(out, q), vary_like(lse, q)
+    return (out, lse), (saved, unrounded, lse, sinks)
+
+
+def _backward(passes: _Passes, region: _Region, kept: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
+    def local(saved: Any, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array) -> Any:
+        delta = delta_of(out, dout, dlse)
+        return passes.backward(saved, lse, delta, dout), delta
+
+    saved, out, lse, sinks = kept
+    # Outside `jax.set_mesh`, the zeros that stand for an unused output's cotangent are on no mesh.
+    cotangents = [reshard(x, region.batch_spec, region.mesh) for x in cotangents]
+    gradients, delta = region.run(local)(saved, out, lse, *cotangents)
+    dsinks = None
+    if sinks is not None:  # A sink is a key whose value is zero.
+        dsinks = -jnp.sum(jnp.where(lse == -jnp.inf, 0, jnp.exp(sinks - lse)) * delta, (0, 1))
+    return *(vary_like(x, cotangents[0]) for x in gradients), None, None, dsinks
+
+
+_attend.defvjp(_forward, _backward)

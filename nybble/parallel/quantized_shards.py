@@ -1,0 +1,117 @@
+"""Quantising a matrix that is split over devices, so that what they gather is the very operand that one would make.
+
+Scale blocks and folding spans run along an operand's depth, so devices share out its rows, each with all of the depth.
+One of a matrix's two operands is split that way already. For the other, the devices first trade their pieces, which
+moves each element once where a gather moves it to everyone.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+from jax import lax
+
+from nybble.framework import folding
+from nybble.framework.padding import pad_to_multiple
+from nybble.pallas_kernels.linear.dense import Quantization, Role
+from nybble.pallas_kernels.operand import Operand, Storage
+from nybble.pallas_kernels.quantize.deferred import computed
+from nybble.pallas_kernels.quantize.job import Shard
+from nybble.pallas_kernels.seeds import Seeds
+from nybble.parallel.axis import NO_AXIS, Axis
+
+
+@dataclasses.dataclass(frozen=True)
+class _Route:
+    axis: Axis = NO_AXIS
+    storage: Storage | None = None
+    rows: int = 0
+    """Of the whole operand, without padding."""
+    runs: int = 1
+    """The rows fall into so many runs, such as the rows of a batch, and each is split over the devices."""
+    along: int = 0
+    """Unquantised data is gathered as it lies, along this axis."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class OperandShard:
+    """One device's part of an operand."""
+
+    operand: Operand
+    route: _Route = dataclasses.field(default=_Route(), metadata={"static": True})
+
+    def gather(self) -> Operand:
+        route = self.route
+
+        def join_runs(x: jax.Array, along: int) -> jax.Array:
+            before, after = x.shape[:along], x.shape[along:][1:]
+            whole = route.axis.gather(x.reshape(*before, route.runs, -1, *after), along)
+            return whole.reshape(*before, -1, *after)
+
+        if not route.axis:
+            return self.operand
+        if route.storage is None:
+            return dataclasses.replace(self.operand, data=join_runs(self.operand.data, route.along))
+        return route.storage.unpack(_first_rows(self.operand.map_rows(join_runs), route.rows))
+
+    def gather_again(self) -> Operand:
+        """For the backward pass. Unstopped, XLA would keep what the forward pass gathered from unquantised data."""
+        return (lax.optimization_barrier(self) if self.route.axis and not self.route.storage else self).gather()
+
+
+type QuantizedShards = tuple[Any, Any]
+"""Of a matrix and of its transpose, each a Share or None."""
+
+
+def quantize_shards(
+    passes: Quantization,
+    x: Any,
+    role: Role,
+    seeds: Seeds,
+    wanted: tuple[bool, bool],
+    axis: Axis = NO_AXIS,
+    along: int = 0,
+) -> QuantizedShards:
+    """`axis` splits the rows of `x`, if `along` is 0, or else its columns. `passes.shard` has the other axes that do.
+
+    Leading axes stack a weight's matrices, and lengthen any other role's rows. `x` may be a Deferred.
+    """
+
+    def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> Any:
+        return passes.quantize(x if role == Role.WEIGHT or len(x.shape) == 2 else as_matrix(x), role, seeds, wanted)
+
+    runs = 1 if role == Role.WEIGHT else math.prod(x.shape[:-2])
+    if not axis or not passes.recipe.matmuls:
+        operands = quantize(passes, x, wanted)
+
+        def route(side: int, operand: Operand) -> _Route:
+            is_first = (side == along) != operand.k_first
+            return _Route(axis, runs=runs, along=-2 if is_first else -1)
+
+        return tuple(each and OperandShard(each, route(side, each)) for side, each in enumerate(operands))  # type: ignore[return-value]
+
+    def quantize_side(side: int) -> OperandShard:
+        quantizer, part, own_runs = passes.quantizers(role)[side], computed(x), runs if side == 0 else 1
+        rows = own_runs * x.shape[side - 2] * (axis.size if side == along else 1)
+        if side != along:
+            shared_rows = folding.SHARED_SCALE_ROWS if passes.storage(quantizer).is_folded else 1
+            multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run, shared_rows)
+            part = axis.all_to_all(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
+        shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
+        for_transfer = passes.of(shard, for_transfer=True)
+        operand = _first_rows(
+            quantize(for_transfer, part, (side == 0, side == 1))[side], own_runs * part.shape[side - 2]
+        )
+        return OperandShard(operand, _Route(axis, for_transfer.storage(quantizer), rows, own_runs))
+
+    return quantize_side(0) if wanted[0] else None, quantize_side(1) if wanted[1] else None
+
+
+def as_matrix(x: jax.Array) -> jax.Array:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _first_rows(operand: Operand, rows: int) -> Operand:
+    return operand.map_rows(lambda x, along: lax.slice_in_dim(x, 0, rows, axis=x.ndim + along))

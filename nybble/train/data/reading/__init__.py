@@ -1,0 +1,1 @@
+"""Finds a source's files and streams their records, whatever their format and compression."""
