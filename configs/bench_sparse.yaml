@@ -1,4 +1,4 @@
-# `bench_dense` with three quarters of its MLPs' blocks removed after the first step.
+# `bench_dense` with three quarters of its MLPs' weight blocks removed after the first step.
 
 base: bench_dense
 

@@ -1,4 +1,4 @@
-# `books_50m` with a mixture of 16 experts in each block, as many parameters at work for each token, and half the steps:
+# `books_50m` with an MoE layer of 16 experts in each block, as many active parameters per token, and half the steps:
 #
 #   nybble train books_moe 'data.train=books/train-*.jsonl.xz' data.valid=books/valid.jsonl.xz
 

@@ -1,4 +1,4 @@
-# Goes on training a Hugging Face model in MXFP8. The model brings its sizes and its tokenizer.
+# Fine-tunes a Hugging Face model in MXFP8. The sizes and the tokenizer come from that model.
 
 model:
   init_from: ???

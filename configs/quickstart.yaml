@@ -35,4 +35,4 @@ checkpoint:
 
 log:
   every: 20
-  sample_tokens: 63  # With the token that starts it, one row.
+  sample_tokens: 63  # With the token that starts the sample, this fills one sequence.

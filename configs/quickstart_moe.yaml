@@ -1,4 +1,4 @@
-# The quickstart with a mixture of eight experts in each block. It needs no download and no GPU.
+# The quickstart with an MoE layer of eight experts in each block. It needs no download and no GPU.
 
 base: quickstart
 

@@ -12,22 +12,22 @@ from nybble.train.config import load_config
 from nybble.train.errors import UserError
 
 
-def test_the_report_judges_by_the_fastest_peer(tmp_path):
+def test_the_report_compares_with_the_fastest_peer(tmp_path):
     results = [
-        Result("first", 2.0, {"slow": 4.0, "fast": 2.5}, 1.35, 500.0, "TFLOP/s", 1000.0, 1e-3),
-        Result("second", 2.0, {}, 1.0, 500.0, "TFLOP/s", None, 0.0),
+        Result("first", 2.0, {"slow": 4.0, "fast": 2.5}, 500.0, "TFLOP/s", 1000.0, 1e-3, {"ours": 37.5, "fast": 46.9}),
+        Result("second", 2.0, {}, 500.0, "TFLOP/s", None, 0.0),
     ]
     console = Console(width=200, record=True)
     console.print(bench.tabulate("GPU", results))
     first, second = (line for line in console.export_text().splitlines() if "TFLOP/s" in line)
-    assert all(text in first for text in ("fast", "1.25x", "MISSED", "50%"))
-    assert "not judged" in second
+    assert all(text in first for text in ("fast", "1.25x", "50%", "37.5 against 46.9"))
+    assert "needs PyTorch" in second
     bench.write_report(tmp_path / "report.json", "GPU", results)
     assert [row["ratio"] for row in json.loads((tmp_path / "report.json").read_text())["results"]] == [1.25, None]
 
 
-def test_a_missed_error_is_reported_and_a_later_failure_loses_no_row(tmp_path, monkeypatch):
-    first = Result("first", 2.0, {}, None, 500.0, "TFLOP/s", None, 6e-3, error_target=5e-3)
+def test_a_later_failure_loses_no_row(tmp_path, monkeypatch):
+    first = Result("first", 2.0, {}, 500.0, "TFLOP/s", None, 1e-3)
 
     def measure():
         yield first
@@ -37,7 +37,6 @@ def test_a_missed_error_is_reported_and_a_later_failure_loses_no_row(tmp_path, m
     with pytest.raises(UserError, match="second is wrong"):
         bench.add_measures(measure, [], tmp_path / "report.json", "GPU")
     assert [row["name"] for row in json.loads((tmp_path / "report.json").read_text())["results"]] == ["first"]
-    assert list(bench.tabulate("GPU", [first]).columns[-1].cells) == ["error 5e-03 MISSED"]
 
 
 def test_contenders_take_turns_and_are_waited_for():
@@ -61,7 +60,7 @@ def test_without_pytorch_the_moe_step_is_timed_alone(monkeypatch):
     monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: None)
     monkeypatch.setattr(steps, "in_new_process", lambda *_: steps._Turn(100.0, loss=10.8, peak_gib=40.0))
     (result,) = measure_steps([load_config("bench_moe", ["precision.recipe=bf16"])], rounds=1)
-    assert (result.target, result.ratio, result.peak_gib) == (None, None, {"ours": 40.0})
+    assert (result.ratio, result.peak_gib) == (None, {"ours": 40.0})
 
 
 def test_a_sparse_step_is_compared_with_itself_dense(monkeypatch):
@@ -70,15 +69,15 @@ def test_a_sparse_step_is_compared_with_itself_dense(monkeypatch):
 
     monkeypatch.setattr(steps, "in_new_process", turn)
     (result,) = measure_steps([load_config("bench_sparse", [])], rounds=1)
-    assert (result.name, result.target, result.ratio) == ("Training step, 75% sparse, mxfp8", 1.3, 1.5)
+    assert (result.name, result.ratio) == ("Training step, 75% sparse, mxfp8", 1.5)
 
 
-def test_only_fp8_is_judged_against_fp8(monkeypatch):
+def test_only_fp8_is_compared_with_fp8(monkeypatch):
     times = {None: 250.0, JAX_PEER: 400.0, steps.TORCH_PEER: 375.0, steps.FP8_PEER: 300.0}
     monkeypatch.setattr(steps.importlib.util, "find_spec", lambda name: True)
     monkeypatch.setattr(steps, "in_new_process", lambda _, config, peer: steps._Turn(times[peer], 10.8, times[peer]))
     bf16, mxfp8 = measure_steps([load_config("bench_dense", [f"precision.recipe={x}"]) for x in ("bf16", "mxfp8")], 2)
-    assert (bf16.target, bf16.ratio, mxfp8.target, mxfp8.ratio) == (1.03, 1.5, 1.10, 1.2)
+    assert (bf16.ratio, mxfp8.ratio) == (1.5, 1.2)
     assert mxfp8.peak_gib == {"ours": 250.0, steps.FP8_PEER: 300.0}
 
 

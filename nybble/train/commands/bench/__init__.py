@@ -4,7 +4,6 @@ import dataclasses
 import importlib.metadata
 import json
 import os
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -27,14 +26,14 @@ from nybble.train.errors import UserError
 def bench(
     out: Path, kernels: bool, attention: bool, moe: bool, sparse: bool, step_recipes: list[str] | None, rounds: int
 ) -> None:
-    """Prints the report and writes it to `out` as JSON, after each measure, so that a later failure loses nothing."""
+    """Prints the report. `out` is rewritten as JSON after each measurement, so a later failure loses nothing."""
     refuse_to_replace(out, "a report of `nybble bench`", lambda head: head.startswith(b'{\n  "device": '))
     device = in_new_process(devices.current)
     if not (device.is_hopper or device.is_blackwell):
         raise UserError(f"nybble bench needs a Hopper or Blackwell GPU, but JAX's default device is {device.kind}.")
     if step_recipes is None:
         step_recipes = ["mxfp8"] if device.is_hopper else ["mxfp8", "nvfp4"]
-    attention &= device.is_hopper  # Elsewhere it is cuDNN's.
+    attention &= device.is_hopper  # Other GPUs use cuDNN's attention, so there is nothing of ours to time.
     steps = [
         ("bench_dense", step_recipes),
         ("bench_moe", list(dict.fromkeys(["bf16", *step_recipes])) if moe and step_recipes else []),
@@ -50,7 +49,7 @@ def bench(
         if wanted:
             results = in_new_process(add_measures, measure, results, out, device.kind)
     for of_one_model in filter(None, configs):
-        results += (_judged_on(device.kind, each) for each in measure_steps(of_one_model, rounds))
+        results += measure_steps(of_one_model, rounds)
         write_report(out, device.kind, results)
     rich.print(tabulate(device.kind, results))
 
@@ -60,14 +59,9 @@ def add_measures(
 ) -> list[Result]:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Leaves memory for PyTorch.
     for result in measure():
-        results = [*results, _judged_on(device, result)]
+        results = [*results, result]
         write_report(out, device, results)
     return results
-
-
-def _judged_on(device: str, result: Result) -> Result:
-    """The speed targets are Hopper's."""
-    return result if re.search(r"H\d00", device) else dataclasses.replace(result, target=None)
 
 
 def write_report(out: Path, device: str, results: list[Result]) -> None:
@@ -79,18 +73,10 @@ def write_report(out: Path, device: str, results: list[Result]) -> None:
 
 
 def tabulate(device: str, results: list[Result]) -> Table:
-    columns = ("Measure", "Error", "ms", "Rate", "Of limit", "Fastest peer", "Its ms", "Ratio", "Target")
-    table = Table(*columns, title=device, caption="A step's limit is the BF16 peak, so its share is the usual MFU.")
+    columns = ("Measure", "Error", "ms", "Rate", "Of peak", "Fastest peer", "Its ms", "Speed-up", "Peak GiB")
+    table = Table(*columns, title=device, caption="A step's rate is compared with the BF16 peak, which gives its MFU.")
     for result in results:
         peer, ratio = result.fastest_peer, result.ratio
-        verdict = ""
-        if result.target is not None:
-            outcome = "not judged" if ratio is None else "met" if ratio >= result.target else "MISSED"
-            verdict = f"{result.target:.2f}x {outcome}"
-        if result.error_target is not None:
-            verdict = f"error {result.error_target:.0e} {'met' if result.error <= result.error_target else 'MISSED'}"
-        if result.peak_gib is not None:
-            verdict += f" ({' against '.join(f'{gib:.1f}' for gib in result.peak_gib.values())} GiB)"
         table.add_row(
             result.name,
             f"{result.error:.1e}",
@@ -100,6 +86,6 @@ def tabulate(device: str, results: list[Result]) -> Table:
             peer or "needs PyTorch",
             f"{result.peers[peer]:.3f}" if peer else "",
             f"{ratio:.2f}x" if ratio else "",
-            verdict,
+            " against ".join(f"{gib:.1f}" for gib in (result.peak_gib or {}).values()),
         )
     return table

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from nybble.parallel.attention import attention
 from nybble.train.commands.bench import torch_peers
@@ -21,9 +22,9 @@ _QUANTISED_ERROR = 5e-3  # Against the reference in the same precision.
 
 
 def measure_attention() -> Iterator[Result]:
-    yield from _measure("causal", LLAMA, targets=(1.0, 0.95))
-    yield from _measure("packed", LLAMA, DOCUMENTS, targets=(None, 1.4))
-    yield from _measure("causal, mxfp8", LLAMA, precision="mxfp8", backend="hopper_fp8", targets=(1.25, 1.10))
+    yield from _measure("causal", LLAMA)
+    yield from _measure("packed", LLAMA, DOCUMENTS)
+    yield from _measure("causal, mxfp8", LLAMA, precision="mxfp8", backend="hopper_fp8")
     yield from _measure("causal, length 2k", (8, 2048, 32, 8, 128))
     yield from _measure("causal, length 32k", (1, 32768, 32, 8, 128))
     yield from _measure("causal, head size 64", (2, 8192, 32, 8, 64))
@@ -35,15 +36,14 @@ def _measure(
     documents: tuple[int, ...] | None = None,
     precision: str = "bf16",
     backend: str = "hopper",
-    targets: tuple[float | None, float | None] = (None, None),
 ) -> list[Result]:
-    """The forward pass, and then both."""
+    """Returns one result for the forward pass, and one for the forward and backward passes together."""
     batch, length, heads, kv_heads, size = shape
     arrays = [normal(seed, batch, length, n, size) for seed, n in enumerate((heads, kv_heads, kv_heads, heads))]
     ids = documents and jnp.asarray(np.tile(np.repeat(range(len(documents)), documents), (batch, 1)) + 1)
 
-    def contender(backend: str, both_passes: bool, dtype: Any = jnp.bfloat16) -> Contender:
-        def run(ids: jax.Array | None, *arrays: jax.Array) -> Any:
+    def contender(backend: str, both_passes: bool, dtype: DTypeLike = jnp.bfloat16) -> Contender:
+        def run(ids: jax.Array | None, *arrays: jax.Array) -> jax.Array | tuple[jax.Array, ...]:
             *qkv, dout = (x.astype(dtype) for x in arrays)
             mode = "bf16" if backend == "cudnn" else precision
             out, pull_back = jax.vjp(
@@ -65,9 +65,9 @@ def _measure(
 
     results = []
     forward_flops = 2 * batch * heads * size * sum(each**2 for each in documents or [length])
-    for both, target in zip((False, True), targets, strict=True):
+    for both in (False, True):
         name = f"Attention, {case}, {'both passes' if both else 'forward'}"
         peers = torch_peers.attention(shape, documents, both) | ({} if documents else {"cuDNN from JAX": cudnn[both]})
         error, flops = (max(errors), forward_flops * 7 // 2) if both else (errors[0], forward_flops)
-        results.append(compare(name, ours[both], peers, target, error, flops=flops, calls=10 if length < 2**15 else 2))
+        results.append(compare(name, ours[both], peers, error, flops=flops, calls=10 if length < 2**15 else 2))
     return results

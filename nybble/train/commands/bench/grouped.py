@@ -22,17 +22,17 @@ def measure_grouped() -> Iterator[Result]:
     def nearly_even(experts: int) -> np.ndarray:
         return np.random.default_rng(1).dirichlet([8] * experts)
 
-    for recipe, target in (("bf16", 1.0), ("mxfp8", 1.2)):
-        yield _measure(recipe, recipe, sizes(ROWS, nearly_even(EXPERTS)), K, N, target)
+    for recipe in ("bf16", "mxfp8"):
+        yield _measure(recipe, recipe, sizes(ROWS, nearly_even(EXPERTS)), K, N)
         yield _measure(f"{recipe}, Zipf", recipe, sizes(ROWS, 1 / np.arange(1, EXPERTS + 1)), K, N)
         yield _measure(f"{recipe}, 8 large experts", recipe, sizes(32768, nearly_even(8)), 4096, 14336)
 
 
-def _measure(case: str, recipe: str, sizes: np.ndarray, k: int, n: int, target: float | None = None) -> Result:
+def _measure(case: str, recipe: str, sizes: np.ndarray, k: int, n: int) -> Result:
     name, rows = f"Grouped GEMM, both passes, {case}", int(sizes.sum())
     arguments = normal(0, rows, n), (normal(1, rows, k), normal(2, len(sizes), k, n)), jnp.asarray(sizes)
     products = (functools.partial(grouped_matmul, recipe=recipe, backend=each) for each in ("auto", "reference"))
     ours, reference = (both_passes(product, *arguments) for product in products)
     error = require(name, worst_error(ours.run(), reference.run()), 3e-3)
     peers, bits = torch_peers.grouped(sizes, k, n), 16 if recipe == "bf16" else 8
-    return compare(name, ours, peers, target, error, flops=6 * rows * k * n, bits=bits)
+    return compare(name, ours, peers, error, flops=6 * rows * k * n, bits=bits)

@@ -35,8 +35,8 @@ def measure_kernels() -> Iterator[Result]:
     yield _gemm(shared_scales=False)
     yield _gemm(shared_scales=True)
     yield _long_gemm()
-    yield _linear("mxfp8", "hopper", target=1.35)
-    yield _linear("nvfp4", "hopper", target=0.80)
+    yield _linear("mxfp8", "hopper")
+    yield _linear("nvfp4", "hopper")
     yield _linear("mxfp8", "hopper_exact")
     yield from (_linear(recipe, "hopper") for recipe in ("fp8", "fp8_blockwise", "quartet", "quartet2"))
 
@@ -48,17 +48,17 @@ def _quantizer(stored: Storage) -> Result:
 
     name, x = "MXFP8 quantiser", normal(0, M, N)
     ours = jax.jit(functools.partial(operands, stored, True))
-    # XLA tiles scales only on their way from another device.
+    # The reference lays scales out in Blackwell's tiles only for an operand that is sent between devices.
     reference = jax.jit(functools.partial(operands, dataclasses.replace(stored, for_transfer=stored.is_tiled), False))
     error = require(name, worst_error(ours(x), reference(x)), 0)
-    # Two bytes read and two written for each element: the traffic of a copy.
+    # The quantiser reads two bytes and writes two for each element, so its peer is a copy.
     peers = {"XLA copy": compiled(jnp.negative, x), **torch_peers.copy(M, N)}
-    return compare(name, Contender(lambda: ours(x)), peers, 0.70, error, bytes=2 * x.nbytes, calls=30)
+    return compare(name, Contender(lambda: ours(x)), peers, error, bytes=2 * x.nbytes, calls=30)
 
 
 def _gemm(shared_scales: bool) -> Result:
-    """With a scale of its own for every row, or with those of B shared as the quantiser pools them."""
-    name = "Scaled FP8 GEMM" + ", pooled bases" * shared_scales
+    """Every row has its own scale, unless neighbouring rows of B share one, as the quantiser makes them do."""
+    name = "Scaled FP8 GEMM" + ", shared scales" * shared_scales
     a, b = (_with_random_scales(normal(seed, rows, K)) for seed, rows in enumerate((M, N)))
     if shared_scales and b.k_block_scales is not None:
         b = dataclasses.replace(
@@ -66,21 +66,20 @@ def _gemm(shared_scales: bool) -> Result:
         )
     ours = compiled(functools.partial(gemm, shape=(M, N), dtype=jnp.bfloat16, in_kernel=True), a, b)
     error = require(name, worst_error(ours.run(), gemm(a, b, (M, N), jnp.float32, in_kernel=False)), 3e-3)
-    return compare(name, ours, torch_peers.fp8_gemm(M, K, N), 1.0, error, flops=2 * M * K * N, bits=8)
+    return compare(name, ours, torch_peers.fp8_gemm(M, K, N), error, flops=2 * M * K * N, bits=8)
 
 
 def _long_gemm() -> Result:
-    """All-positive operands show the bias of an accumulator that is not promoted. Here the error is the measure."""
-    name, side, depth = "Scaled FP8 GEMM, positive, K = 65,536", 4096, 65536
-    a, b = (_with_random_scales(jnp.abs(normal(seed, side, depth))) for seed in range(2))
+    """All-positive operands are the worst case for the bias of the tensor cores' FP8 accumulator."""
+    name, side, k = "Scaled FP8 GEMM, positive, K = 65,536", 4096, 65536
+    a, b = (_with_random_scales(jnp.abs(normal(seed, side, k))) for seed in range(2))
     ours = compiled(functools.partial(gemm, shape=(side, side), dtype=jnp.float32, in_kernel=True), a, b)
-    error = worst_error(ours.run(), gemm(a, b, (side, side), jnp.float32, in_kernel=False))
-    peers = torch_peers.fp8_gemm(side, depth, side)
-    result = compare(name, ours, peers, None, error, flops=2 * side * depth * side, bits=8)
-    return dataclasses.replace(result, error_target=5e-3)
+    error = require(name, worst_error(ours.run(), gemm(a, b, (side, side), jnp.float32, in_kernel=False)), 5e-3)
+    peers = torch_peers.fp8_gemm(side, k, side)
+    return compare(name, ours, peers, error, flops=2 * side * k * side, bits=8)
 
 
-def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
+def _linear(recipe: str, backend: str) -> Result:
     name = f"Linear, both passes, {recipe}" + (" exact" if backend == "hopper_exact" else "")
     dy, arrays, key = normal(0, M, N), (normal(1, M, K), normal(2, K, N)), jax.random.key(3)
 
@@ -90,15 +89,15 @@ def _linear(recipe: str, backend: str, target: float | None = None) -> Result:
     ours, reference = (
         both_passes(functools.partial(product, each), dy, arrays, key) for each in (backend, "reference")
     )
-    # Quartet's scales rest on sums, and one that rounds the other way moves a whole block.
+    # Quartet's scales come from sums, and a sum that rounds differently changes a whole block.
     error = require(name, worst_error(ours.run(), reference.run()), 1e-2 if RECIPES[recipe].requantize else 3e-3)
     peers = {"XLA BF16": both_passes(jnp.dot, dy, arrays), **torch_peers.linear(M, K, N)}
     bits = jax.dtypes.itemsize_bits(storage(backend, RECIPES[recipe].quantizers[0]).dtype)
-    return compare(name, ours, peers, target, error, flops=6 * M * K * N, bits=bits)
+    return compare(name, ours, peers, error, flops=6 * M * K * N, bits=bits)
 
 
 def _with_random_scales(x: jax.Array) -> Operand:
-    """The codes that the peer multiplies, under a scale per row and span."""
+    """Returns the FP8 codes that the peer multiplies too, with a random scale for each row and K block."""
     assert _FOLDED.k_block is not None
     scales = jax.random.uniform(jax.random.key(len(x)), (-(-x.shape[1] // _FOLDED.k_block), len(x)))
     return Operand(x.astype(_FOLDED.dtype), scales, k_block=_FOLDED.k_block)

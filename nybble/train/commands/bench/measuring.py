@@ -15,7 +15,6 @@ def compare(
     name: str,
     ours: Contender,
     peers: dict[str, Contender],
-    target: float | None,
     error: float,
     *,
     flops: int = 0,
@@ -30,7 +29,7 @@ def compare(
     else:
         rate, unit, limit = bytes / milliseconds / 1e6, "GB/s", peak.bandwidth / 1e9 if peak else None
     print(f"{name}: {milliseconds:.3f} ms", *(f"{peer} {ms:.3f}" for peer, ms in times.items()), sep="; ", flush=True)
-    return Result(name, milliseconds, times, target, rate, unit, limit, error)
+    return Result(name, milliseconds, times, rate, unit, limit, error)
 
 
 def compiled(function: Callable[..., Any], *arguments: Any) -> Contender:

@@ -28,7 +28,7 @@ def build_step(config: Config, vocab_size: int) -> Callable[[], jax.Array]:
         x = x.astype(jnp.float32)
         return (x * jax.lax.rsqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-6) * gain).astype(jnp.bfloat16)
 
-    def turn(x: jax.Array) -> jax.Array:
+    def rope(x: jax.Array) -> jax.Array:
         angle = jnp.arange(length)[:, None, None] * model.rope_base ** -jnp.linspace(0, 1, size // 2)
         (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angle), jnp.sin(angle)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(jnp.bfloat16)
@@ -40,7 +40,7 @@ def build_step(config: Config, vocab_size: int) -> Callable[[], jax.Array]:
             qkv = (normalize(x, block["gains"][0]) @ block["qkv"]).reshape(batch, length, -1, size)
             q, k, v = jnp.split(qkv, [heads, heads + kv_heads], 2)
             implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
-            attended = jax.nn.dot_product_attention(turn(q), turn(k), v, is_causal=True, implementation=implementation)
+            attended = jax.nn.dot_product_attention(rope(q), rope(k), v, is_causal=True, implementation=implementation)
             x += attended.reshape(batch, length, -1) @ block["out"]
             gate, value = jnp.split(normalize(x, block["gains"][1]) @ block["up"], 2, -1)
             x += (jax.nn.silu(gate) * value) @ block["down"]

@@ -23,17 +23,14 @@ class Result:
     milliseconds: float
     peers: dict[str, float]
     """Each peer's milliseconds for the same work."""
-    target: float | None
-    """The least acceptable speed, as a multiple of the fastest peer's."""
     rate: float
     unit: str
     limit: float | None
     """The datasheet's rate, in the same unit."""
     error: float
     """What the check before timing found, as a relative Frobenius norm."""
-    error_target: float | None = None
     peak_gib: dict[str, float] | None = None
-    """A step's memory, as `ours` and as the peer's name."""
+    """A training step's peak memory, under the key `ours` and under the fastest peer's name."""
 
     @property
     def fastest_peer(self) -> str | None:

@@ -20,14 +20,13 @@ from nybble.train.commands.bench.measuring import both_passes, compare, compiled
 from nybble.train.commands.bench.result import Result, require
 
 BLOCK = 128
-_TARGETS = {("bf16", 0.5): 1.6, ("bf16", 0.75): 2.8, ("bf16", 0.9): 5.0, ("mxfp8", 0.5): 2.1}
 
 
 def measure_sparse() -> Iterator[Result]:
     for empty in (0.5, 0.75, 0.9):
         yield from _products(empty)
     if devices.current().is_hopper:
-        yield _attention(0.75, target=3.0)
+        yield _attention(0.75)
 
 
 def _random_mask(shape: tuple[int, ...], empty: float) -> np.ndarray:
@@ -36,7 +35,7 @@ def _random_mask(shape: tuple[int, ...], empty: float) -> np.ndarray:
 
 
 def _products(empty: float) -> Iterator[Result]:
-    """The pattern is an argument, so each call plans its schedule."""
+    """The sparsity pattern is a traced argument, so the times include scheduling its tiles in every call."""
     mask, case = _random_mask((K // BLOCK, N // BLOCK), empty), f"{empty:.0%} empty"
     dy, x, sparse = normal(0, M, N), normal(1, M, K), BlockSparse.from_dense(normal(2, K, N), mask)
     w, flops = sparse.to_dense(), 2 * M * int(mask.sum()) * BLOCK**2
@@ -53,17 +52,15 @@ def _products(empty: float) -> Iterator[Result]:
             name, worst_error(ours.run(), (*exact[:2], BlockSparse.from_dense(exact[2], mask).blocks)), 3e-3
         )
         bits = 16 if recipe == "bf16" else 8
-        yield compare(name, ours, dense, _TARGETS.get((recipe, empty)), error, flops=3 * flops, bits=bits)
+        yield compare(name, ours, dense, error, flops=3 * flops, bits=bits)
 
     name = f"Block-sparse, forward, {case}"
     ours = compiled(functools.partial(product, "bf16"), x, sparse.blocks, sparse)
     error = require(name, worst_error(ours.run(), x @ w), 3e-3)
-    yield compare(
-        name, ours, torch_peers.block_sparse(M, mask, BLOCK), None if empty == 0.75 else 1.5, error, flops=flops
-    )
+    yield compare(name, ours, torch_peers.block_sparse(M, mask, BLOCK), error, flops=flops)
 
 
-def _attention(empty: float, target: float) -> Result:
+def _attention(empty: float) -> Result:
     name, (batch, length, heads, kv_heads, size) = f"Attention, both passes, {empty:.0%} of blocks masked", LLAMA
     *qkv, dout = (normal(seed, batch, length, n, size) for seed, n in enumerate((heads, kv_heads, kv_heads, heads)))
     mask = jnp.asarray(_random_mask((length // BLOCK,) * 2, empty))
@@ -77,4 +74,4 @@ def _attention(empty: float, target: float) -> Result:
     )
     error = require(name, worst_error(ours.run(), reference.run()), 5e-3)
     flops = 14 * batch * heads * size * int(mask.sum()) * BLOCK**2
-    return compare(name, ours, {"our full attention": full}, target, error, flops=flops)
+    return compare(name, ours, {"our full attention": full}, error, flops=flops)

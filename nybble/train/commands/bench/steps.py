@@ -20,11 +20,6 @@ from nybble.train.step.program import Program
 JAX_PEER, TORCH_PEER, FP8_PEER = "plain JAX BF16", "compiled PyTorch BF16", "compiled PyTorch, torchao FP8"
 DENSE_PEER = "our dense step"
 _PACKAGES = {TORCH_PEER: ["torch"], FP8_PEER: ["torch", "torchao"]}
-_TARGETS = {
-    "dense": {"bf16": 1.03, "mxfp8": 1.10, "nvfp4": 0.85},
-    "MoE": {"bf16": 1.10, "mxfp8": 1.20},
-    "75% sparse": {"mxfp8": 1.3},
-}
 
 
 class _Turn(NamedTuple):
@@ -36,9 +31,9 @@ class _Turn(NamedTuple):
 
 
 def measure_steps(configs: list[Config], rounds: int) -> list[Result]:
-    """`configs` differ in precision only, so that they share their peers. One that lacks a peer is not judged.
+    """`configs` must differ in precision only, since they share their peers. A peer that is not installed is left out.
 
-    A sparse config comes alone, and its peer is itself with no block removed.
+    A sparse config must be the only one, and its peer is the same config with no block removed.
     """
     wanted = dict.fromkeys(name for config in configs for name in _peers(config))
     theirs: dict[str, list[_Turn]] = {
@@ -72,8 +67,7 @@ def _result(config: Config, turns: Sequence[_Turn], theirs: dict[str, list[_Turn
     memory = {"ours": last.peak_gib} | {
         peer: theirs[peer][-1].peak_gib for peer in sorted(peers, key=peers.__getitem__)[:1]
     }
-    target = _TARGETS.get(_kind(config), {}).get(config.precision.recipe) if list(theirs) == _peers(config) else None
-    return Result(name, milliseconds, peers, target, rate, "TFLOP/s", limit, error, peak_gib=memory)
+    return Result(name, milliseconds, peers, rate, "TFLOP/s", limit, error, peak_gib=memory)
 
 
 def _median(turns: Sequence[_Turn]) -> float:

@@ -1,6 +1,6 @@
 """The same work in PyTorch, which alone reaches per-row FP8 cuBLAS, FlexAttention and a fast grouped GEMM.
 
-Without it there are no contenders.
+If PyTorch is not installed, or sees no GPU, each function returns no contenders.
 """
 
 import functools
@@ -48,7 +48,7 @@ def linear(torch: Any, m: int, k: int, n: int) -> dict[str, Callable[[], object]
 
 @_optional
 def grouped(torch: Any, sizes: Any, k: int, n: int) -> dict[str, Callable[[], object]]:
-    """Both passes. Its groups end at multiples of 8, as it needs."""
+    """Both passes. The groups' ends are rounded down to multiples of 8, which PyTorch requires."""
     ends, rows = torch.tensor(sizes.cumsum() // 8 * 8, dtype=torch.int32, device="cuda"), int(sizes.sum())
     x, w = _normal(torch, rows, k).requires_grad_(), _normal(torch, len(sizes), n, k).requires_grad_()
     dy = _normal(torch, rows, n)
@@ -57,7 +57,7 @@ def grouped(torch: Any, sizes: Any, k: int, n: int) -> dict[str, Callable[[], ob
 
 @_optional
 def block_sparse(torch: Any, m: int, mask: Any, block: int) -> dict[str, Callable[[], object]]:
-    """The forward pass, which is all that it has."""
+    """Only the forward pass, since PyTorch's BSR matmul has no backward pass."""
     kept = torch.tensor(mask.T, device="cuda").repeat_interleave(block, 0).repeat_interleave(block, 1)
     x, w = _normal(torch, m, kept.shape[1]), (_normal(torch, *kept.shape) * kept).contiguous().to_sparse_bsr(block)
     return {"PyTorch BSR": lambda: torch.nn.functional.linear(x, w)}

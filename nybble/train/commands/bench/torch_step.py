@@ -1,6 +1,6 @@
-"""The peers' steps in PyTorch: compiled blocks, fused AdamW, and for a mixture of experts its grouped GEMM in BF16.
+"""The peers' steps in PyTorch: compiled blocks, fused AdamW, and for MoE layers its grouped GEMM in BF16.
 
-They share no code with nybble. A mixture has no auxiliary loss, and drops nothing.
+They share no code with nybble. The MoE layers have no auxiliary loss, and drop no token.
 """
 
 import importlib
@@ -43,7 +43,7 @@ def build_step(config: Config, fp8: bool = False) -> tuple[Callable[[], Any], Ca
     def normalize(x: Any, gain: Any) -> Any:
         return (functional.rms_norm(x.float(), (width,)) * gain).bfloat16()
 
-    def turn(x: Any) -> Any:
+    def rope(x: Any) -> Any:
         first, second = x.float().chunk(2, -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).bfloat16()
 
@@ -51,7 +51,7 @@ def build_step(config: Config, fp8: bool = False) -> tuple[Callable[[], Any], Ca
         gate, value = block["up"](x).chunk(2, -1)
         return block["down"](functional.silu(gate) * value)
 
-    def mixture(x: Any, block: Any) -> Any:
+    def experts(x: Any, block: Any) -> Any:
         logits, choices = functional.linear(x, block["router"]).float().topk(moe.top_k)
         owners, order = choices.flatten().sort()
         ends = torch.searchsorted(owners, torch.arange(moe.experts, device="cuda"), right=True).int()
@@ -63,7 +63,7 @@ def build_step(config: Config, fp8: bool = False) -> tuple[Callable[[], Any], Ca
     def run_block(x: Any, block: Any) -> Any:
         qkv = block["qkv"](normalize(x, block["first_gain"])).view(batch, length, -1, size)
         q, k, v = qkv.split([heads, kv_heads, kv_heads], 2)
-        by_head = (each.transpose(1, 2) for each in (turn(q), turn(k), v))
+        by_head = (each.transpose(1, 2) for each in (rope(q), rope(k), v))
         attended = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
         x = x + block["out"](attended.transpose(1, 2).flatten(2))
         return x + mlp(normalize(x, block["second_gain"]).flatten(0, 1), block).view_as(x)
@@ -73,7 +73,7 @@ def build_step(config: Config, fp8: bool = False) -> tuple[Callable[[], Any], Ca
         logits = functional.linear(normalize(x, last_gain), head)
         return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    mlp, blocks = mixture if moe.experts else dense, [new_block() for _ in range(model.layers)]
+    mlp, blocks = experts if moe.experts else dense, [new_block() for _ in range(model.layers)]
     embedding, last_gain, head = (
         parameter(model.vocab_size, width),
         parameter(width),
