@@ -35,7 +35,7 @@ def commands(text):
         for line in [*block.replace("\\\n", " ").splitlines(), inline]:
             if found := re.match(r"make train\b(?:.*CONFIG=(\w+))?(?!.*ARGS)", line):
                 line = f"nybble train {found[1] or 'quickstart'}"
-            if found := re.match(r"nybble (\w+) (.+)", line, re.DOTALL):
+            if found := re.match(r"nybble (\w+) ([^>]+)", line):
                 name, arguments = found[1], shlex.split(found[2], comments=True)
                 if not any(re.fullmatch("[A-Z_]+", argument) for argument in arguments):
                     yield name, subcommands[name].make_context(name, arguments).params
