@@ -1,4 +1,4 @@
-"""Looking things up by the names that users type."""
+"""Checks of the arguments that users give: names to look up, and integers that JAX would narrow without warning."""
 
 import difflib
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ import numpy as np
 
 
 def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:
-    """`table[name]`, or a ValueError that lists the choices and suggests the nearest."""
+    """Returns `table[name]`, or raises a ValueError that lists the choices and suggests the nearest."""
     if name in table:
         return table[name]
     nearest = difflib.get_close_matches(str(name).lower(), table, n=1)

@@ -29,9 +29,9 @@ BLOCK = 128
 class Mode:
     name: str
     scores: Format | None = None
-    """Of Q and K, along each head."""
+    """The format of Q and K, which are quantised along the head dimension."""
     values: Format | None = None
-    """Of P and V, along the keys."""
+    """The format of P and V, which are quantised along the keys."""
     attn_qat: bool = False
     """Whether dV takes the rounded P, and the softmax's gradient a second output computed from the unrounded P."""
 
@@ -41,7 +41,7 @@ MODES = {
     mode.name: mode
     for mode in (
         Mode("bf16"),
-        # MXFP8 folded over a head has the very codes of a power-of-two scale per token.
+        # MXFP8, once folded over a head, has exactly the codes of FP8 with a power-of-two scale per token.
         Mode("mxfp8", scores=_FP8, values=_FP8),
         Mode("nvfp4", scores=_FP4, values=_FP8, attn_qat=True),
         Mode("nvfp4_full", scores=_FP4, values=_FP4, attn_qat=True),
@@ -54,12 +54,15 @@ def get_mode(name: str) -> Mode:
 
 
 def round_heads(x: jax.Array, format: Format) -> jax.Array:
-    """Q or K, [..., size]. The outer scales are powers of two, so bfloat16 holds the values exactly."""
+    """Rounds Q or K, [..., size]. The outer scales are powers of two, so bfloat16 holds the results exactly."""
     return round_trip(floats.as_stored(x), format).astype(jnp.bfloat16)
 
 
 def round_values(v: jax.Array, format: Format) -> jax.Array:
-    """V, [batch, seq, heads, size] in whole blocks. Inner scales run along the keys; a head's block has one outer."""
+    """Rounds V, [batch, seq, heads, size], whose length must be a multiple of `BLOCK`.
+
+    Block scales run along the keys, and each head has one outer scale for every `BLOCK` keys.
+    """
     batch, length, heads, size = v.shape
     tiles = floats.as_stored(v).reshape(batch, length // BLOCK, BLOCK, heads, size).transpose(0, 1, 3, 4, 2)
     rounded = round_trip(join_last_axes(tiles), format).reshape(tiles.shape)
@@ -67,7 +70,7 @@ def round_values(v: jax.Array, format: Format) -> jax.Array:
 
 
 def round_weights(p: jax.Array, format: Format) -> jax.Array:
-    """P, [..., keys]. The largest weight of each block is kept exactly."""
+    """Rounds the attention weights P, [..., keys]. The largest weight of each block is kept exactly."""
     blocks = split_last_axis(p, BLOCK)
     largest = jnp.max(blocks, -1, keepdims=True)
     ratios = blocks / jnp.where(largest > 0, largest, 1)
@@ -75,6 +78,6 @@ def round_weights(p: jax.Array, format: Format) -> jax.Array:
 
 
 def whole_blocks(shape: tuple[int, ...], segments: Segments | None) -> jax.Array:
-    """bool[batch, blocks], for [batch, seq] = `shape`: the blocks of keys that hold no document's boundary."""
+    """Marks the blocks of keys that hold no document boundary, as bool[batch, blocks]. `shape` is [batch, seq]."""
     ids = split_last_axis(jnp.zeros(shape, jnp.int32) if segments is None else segments.keys, BLOCK)
     return ids.min(-1) == ids.max(-1)

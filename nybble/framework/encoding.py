@@ -62,7 +62,7 @@ def encode(x: jax.Array, format: Format, noise: jax.Array | None = None, largest
 
 
 def decode(encoded: Encoded, block: int | None) -> jax.Array:
-    """The values, padding included."""
+    """Returns the float32 values that the codes stand for, padding included."""
     values, block_scales, scale = encoded
     if block_scales is not None and block is not None:
         values = join_last_axes(split_last_axis(values, block) * block_scales[..., None])
@@ -70,12 +70,12 @@ def decode(encoded: Encoded, block: int | None) -> jax.Array:
 
 
 def constant_scale(format: Format) -> jax.Array | None:
-    """The tensor scale of a format that measures none."""
+    """Returns the fixed tensor scale, if any, of a format that does not derive one from the tensor."""
     return None if format.gain == 1 else jnp.float32(1 / format.gain)
 
 
 def is_inside(x: jax.Array, format: Format) -> jax.Array:
-    """Which elements a microscaled format rounds without reaching its largest code's magnitude first."""
+    """Marks the elements that a microscaled format does not clip: once scaled, they are below its largest code."""
     assert format.is_microscaled and format.block is not None
     x = x.astype(jnp.float32)
     scale = scales.block_scale(format, block_magnitudes(x, format), None)
@@ -84,18 +84,18 @@ def is_inside(x: jax.Array, format: Format) -> jax.Array:
 
 
 def without_row_scales(format: Format) -> Format:
-    """What is left to do once each row has been brought within `format.reach`."""
+    """Returns the format that remains to be applied once each row has been scaled to within `format.reach`."""
     return dataclasses.replace(format, per_row=False)
 
 
 def round_trip(x: jax.Array, format: Format) -> jax.Array:
-    """The float32 values that `x` is rounded to, in a format with a scale per row."""
+    """Quantises and dequantises `x`, to float32. The format must have a scale per row."""
     assert format.per_row
     return decode(encode(x, format), format.block)[..., : x.shape[-1]]
 
 
 def block_magnitudes(x: jax.Array, format: Format) -> jax.Array:
-    """What each block's scale follows, as [..., n / block]: in most formats, its largest magnitude."""
+    """Returns the magnitude that sets each block's scale, as [..., n / block]. In most formats it is the largest."""
     assert format.block is not None
     blocks = split_last_axis(x, format.block)
     maxima = floats.largest_magnitude(blocks, -1)
@@ -116,7 +116,10 @@ def scaled_blocks(blocks: jax.Array, scale: scales.Scale, format: Format) -> jax
 def _four_or_six(
     blocks: jax.Array, maxima: jax.Array, format: Format, tensor: scales.TensorScale, largest: jax.Array
 ) -> scales.Scale:
-    """The errors are Transformer Engine's, operation by operation, since they tie often."""
+    """Chooses, for each block, whichever of the scales that map its maximum to 4 and to 6 leaves less error.
+
+    The two errors often tie, so they are computed with exactly the operations that Transformer Engine uses.
+    """
     unit = scales.normalizer(largest)
     # XLA has no subnormals, so the squares are taken in this unit, and rounded here as those would be.
     smallest_normal = floats.from_exponent_field(jnp.maximum(2 * (floats.exponent_field(unit) - floats.BIAS) + 1, 0))
@@ -145,7 +148,7 @@ def _corrected(scale: jax.Array, scaled: jax.Array, codes: jax.Array, format: Fo
 
 
 def _multiply_keeping_subnormals(x: jax.Array, power_of_two: jax.Array) -> jax.Array:
-    """MX scales reach down to float32's subnormals, which XLA on a CPU reads as zero."""
+    """Multiplies without flushing subnormal inputs, which MX scales reach and XLA on a CPU reads as zero."""
     fraction = jnp.copysign((floats.to_bits(x) & floats.FRACTION_MASK).astype(jnp.float32), x)
     # A subnormal is its fraction times 2^-149.
     rescaled = floats.from_exponent_field(jnp.maximum(floats.exponent_field(power_of_two) - 149, 0))

@@ -1,4 +1,4 @@
-"""How much of a tensor survives quantisation."""
+"""Statistics of the error that quantisation causes in a tensor."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,14 @@ _SLACK = 1 + 2.0**-20  # A value that defines its scale can exceed the largest c
 
 
 class ErrorStatistics(NamedTuple):
-    """All float32. The sums are of squares, in units of `unit` squared, so that they stay in range."""
+    """Float32 statistics of one tensor. The sums of squares are in units of `unit` squared, to stay in range."""
 
     amax: jax.Array
     unit: jax.Array
     signal: jax.Array
     noise: jax.Array
     folding: jax.Array
-    """What folding would add, beyond the format's own error."""
+    """The squared error that folding would add to the format's own."""
     nonzero: jax.Array
     underflowed: jax.Array
     saturated: jax.Array
@@ -29,7 +29,7 @@ class ErrorStatistics(NamedTuple):
 def measure_errors(
     x: jax.Array, format: Format, noise: jax.Array | None, largest: jax.Array | None, shared_scales: bool = False
 ) -> ErrorStatistics:
-    """The arguments are those of `encode` and of `folding.fold`."""
+    """Quantises `x` and measures the errors. The arguments are those of `encode` and of `folding.fold`."""
     x, encoded = x.astype(jnp.float32), encode(x, format, noise, largest)
     amax, length = floats.largest_magnitude(x), x.shape[-1]
     values = folded = decode(encoded, format.block)[..., :length]

@@ -31,22 +31,28 @@ def exponent_field(x: jax.Array) -> jax.Array:
 
 
 def significand(x: jax.Array) -> jax.Array:
-    """The 24-bit integer of a normal number, its leading one included."""
+    """Returns the 24-bit significand of a normal number, with its leading one."""
     return (to_bits(x) & FRACTION_MASK) | (1 << FRACTION_BITS)
 
 
 def from_exponent_field(field: ArrayLike) -> jax.Array:
-    """2^(field - 127) for fields 1 to 254; field 0 gives zero and 255 infinity."""
+    """Returns 2^(field - 127) for fields 1 to 254. Field 0 gives zero, and 255 gives infinity."""
     return from_bits(field << FRACTION_BITS)  # type: ignore[operator]
 
 
 def as_stored(x: jax.Array) -> jax.Array:
-    """On a GPU, XLA skips a cast to 16 bits that is followed by a cast back, which would move codes. This stops it."""
+    """Makes sure that a 16-bit `x` has really been rounded to 16 bits.
+
+    On a GPU, XLA skips a cast to 16 bits that is followed by a cast back, which would change some codes.
+    """
     return lax.optimization_barrier(x) if x.dtype.itemsize < 4 else x
 
 
 def largest_magnitude(x: jax.Array, axis: int | tuple[int, ...] | None = None) -> jax.Array:
-    """max(|x|) in float32. As integers NaN outranks infinity and subnormals keep their order, so none is lost."""
+    """Returns max(|x|) in float32.
+
+    The bits are compared as integers, so NaN outranks infinity, subnormals keep their order, and neither is lost.
+    """
     return from_bits(jnp.max(to_bits(x.astype(jnp.float32)) & (EXPONENT_MASK | FRACTION_MASK), axis, initial=0))
 
 

@@ -1,10 +1,12 @@
-"""Folding: MX blocks restated under one scale per span, so that plain FP8 tensor cores can multiply them.
+"""Folding: restating MX blocks under one scale per K block, so that plain FP8 tensor cores can multiply them.
 
-MX scales are powers of two, so a block's codes can be shifted down to the span's largest scale, its base. A code
-changes only if it lies more than about 2^14 below the largest value of its span.
+A K block is `K_BLOCK` consecutive elements of the contracted axis. MX scales are powers of two, so the codes of each MX
+block can be shifted down to the largest scale in their K block, which is called its base. A code changes only if it
+lies more than about 2^14 below the largest value of its K block.
 
-In a product's second operand, whose rows are never tokens, neighbouring rows pool their bases: those that are near the
-largest take it. That costs them up to `MAX_BASE_RISE` binades of this range, and spares the GEMM most of its scaling.
+In a matmul's second operand, whose rows are never tokens, neighbouring rows share scales: a base that is near the
+largest among them is raised to it. That costs those rows up to `MAX_BASE_RISE` binades of this range, and spares the
+GEMM most of its scaling.
 """
 
 import jax
@@ -17,11 +19,11 @@ from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.scales import Scale, e8m0_field, e8m0_scale
 
 K_BLOCK = 384
-"""Elements under one base. It is also how often the FP8 product is promoted to a float32 accumulator."""
+"""The elements under one base. It is also the interval at which FP8 sums are promoted to a float32 accumulator."""
 SHARED_SCALE_ROWS = 64
-"""Rows that may share a base."""
+"""How many neighbouring rows may share a base."""
 MAX_BASE_RISE = 5
-"""The most binades by which a base rises to join them."""
+"""The most binades by which a row's base is raised so that it can be shared."""
 
 
 def folded_element(format: Format) -> Element:
@@ -29,13 +31,13 @@ def folded_element(format: Format) -> Element:
 
 
 def base_field(format: Format, largest_scale_field: jax.Array) -> jax.Array:
-    """The base's biased exponent. FP4 codes move to the top of E4M3's range, which leaves the most room below."""
+    """Returns the base's biased exponent. FP4 codes move to the top of E4M3's range, to leave the most room below."""
     headroom = folded_element(format).max_exponent - format.element.max_exponent
     return jnp.maximum(largest_scale_field - headroom, 0)
 
 
 def shared_scale_field(own: jax.Array, greatest: jax.Array) -> jax.Array:
-    """`greatest` is among the pool's finite rows."""
+    """Raises a row's exponent to `greatest`, the largest among its finite neighbours, if that is near enough."""
     return jnp.where(own + MAX_BASE_RISE >= greatest, greatest, own)
 
 
@@ -59,7 +61,7 @@ def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, shared_
 
 
 def fold(encoded: Encoded, format: Format, shared_scales: bool = False) -> Encoded:
-    """The same values, as nearly as FP8 holds them, with one block scale per span."""
+    """Returns the same values, as nearly as FP8 holds them, with one scale per K block."""
     assert format.is_microscaled and format.block is not None and encoded.block_scales is not None
     scales = split_last_axis(encoded.block_scales, K_BLOCK // format.block)
     largest = floats.largest_magnitude(scales, -1)
@@ -71,7 +73,7 @@ def fold(encoded: Encoded, format: Format, shared_scales: bool = False) -> Encod
 
 
 def _bases(fields: jax.Array, largest: jax.Array, shared_scales: bool) -> Scale:
-    """Both are [..., rows, spans]."""
+    """Returns the scale of each K block. `fields` and `largest` are [..., rows, K blocks]."""
     if shared_scales:
         finite = largest <= floats.LARGEST
         greatest = jnp.max(split_last_axis(jnp.where(finite, fields, 0).mT, SHARED_SCALE_ROWS), -1).mT

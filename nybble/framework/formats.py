@@ -1,4 +1,4 @@
-"""Formats: an element type, the block that shares a scale, and the rule that picks the scale."""
+"""Number formats: the element type, the block that shares a scale, and the rule that picks the scale."""
 
 import dataclasses
 import enum
@@ -71,12 +71,17 @@ class Format:
     per_row: bool = False
     """Whether each row has a power-of-two scale of its own, in place of the tensor's."""
     gain: float = 1.0
-    """Multiplies the scaled elements, and divides the tensor's scale. Enough below 1, nothing is clipped."""
+    """A factor on the scaled elements, which the tensor scale undoes.
+
+    If it is far enough below 1, nothing is clipped.
+    """
     correction: int | None = None
-    """EDEN: the scales of each run of so many elements are corrected, to keep its inner product with the original.
-    Stochastic rounding then applies to those scales, and the elements round to nearest."""
+    """EDEN corrects the scales of each run of this many elements, to keep its inner product with the original.
+
+    Stochastic rounding then applies to those scales, and the elements round to nearest.
+    """
     bound: float | None = None
-    """Stands in for the tensor's largest magnitude, which is then not measured. Larger ones saturate."""
+    """If given, it replaces the tensor's measured largest magnitude. Larger values saturate."""
 
     def __post_init__(self) -> None:
         if self.block is None and (self.square or self.scaling not in (Scaling.FLOAT32, Scaling.POWER_OF_TWO)):
@@ -115,7 +120,7 @@ class Format:
 
     @property
     def tile_rows(self) -> int:
-        """The rows that share a block's scale."""
+        """The number of rows that share a block's scale."""
         return self.block if self.square and self.block else 1
 
     @property

@@ -1,4 +1,4 @@
-"""Hadamard transforms, which spread an outlier over its run before rounding."""
+"""Hadamard transforms, which spread an outlier over a run of neighbouring elements before rounding."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,9 @@ _NVIDIA_SIGNS = np.array([1 if sign == "+" else -1 for sign in "+++-+------+-+--
 
 
 def matrix(size: int, seed: jax.Array | None = None) -> jax.Array:
-    """Sign flips and then the transform, in entries that bfloat16 holds. Times `remainder(size)` it is orthonormal.
+    """Returns random sign flips followed by the transform, in entries that bfloat16 holds exactly.
+
+    Multiplied by `remainder(size)`, the matrix is orthonormal.
 
     Without a `seed` the signs are fixed for all layers and steps.
     """
@@ -24,23 +26,23 @@ def matrix(size: int, seed: jax.Array | None = None) -> jax.Array:
 
 
 def remainder(size: int) -> float:
-    """What is left of 1 / sqrt(size) beside a power of two."""
+    """Returns the part of the normalising factor 1 / sqrt(size) that is not a power of two."""
     return 1.0 if size.bit_length() % 2 else 0.5**0.5
 
 
 def rotate(x: jax.Array, size: int, seed: jax.Array | None = None) -> jax.Array:
-    """Rotates each run along the last axis, padded with zeros. Done to both operands of a product, it cancels.
+    """Rotates each run of `size` elements along the last axis, which is padded with zeros.
 
-    Gives bfloat16 values, held in float32.
+    Applied to both operands of a matmul, the rotation cancels. The result has bfloat16 values, held in float32.
     """
     x = pad_to_multiple(x.astype(jnp.float32), size)
     rotated = jnp.dot(x.reshape(-1, size), matrix(size, seed), precision=lax.Precision.HIGHEST) * remainder(size)
-    # XLA may skip a round trip through astype, but not this.
+    # XLA may skip a round trip through astype, but it never skips reduce_precision.
     return lax.reduce_precision(rotated, exponent_bits=8, mantissa_bits=7).reshape(x.shape)
 
 
 def change_basis(x: jax.Array, size: int, axis: int) -> jax.Array:
-    """The same with no sign flips, along a negative `axis`, in the dtype of `x`, and differentiable."""
+    """Applies the transform without sign flips along a negative `axis`. It keeps the dtype, and is differentiable."""
     x = pad_to_multiple(x, size, *[1] * (-1 - axis))
     runs = x.reshape(*x.shape[:axis], -1, size, *x.shape[axis:][1:])
     rotated = jnp.tensordot(
@@ -54,7 +56,7 @@ def change_basis(x: jax.Array, size: int, axis: int) -> jax.Array:
 
 
 def unsigned(size: int) -> np.ndarray:
-    """`matrix` with no sign flips, which is symmetric."""
+    """Returns `matrix` without sign flips, which is symmetric."""
     index = np.arange(size)
     signs = (-1.0) ** np.bitwise_count(index[:, None] & index)
     return (signs / 2 ** ((size.bit_length() - 1) // 2)).astype(np.float32)

@@ -13,7 +13,7 @@ PADDING = -1
 
 
 class Segments(NamedTuple):
-    """Segment ids, int32[batch, seq]. The two differ where queries and keys are different stretches of a row."""
+    """Segment ids, int32[batch, seq]. The two differ when queries and keys are different parts of a sequence."""
 
     queries: Any
     keys: Any
@@ -31,13 +31,13 @@ class Band:
     window: int | None
 
     def limits(self, length: int) -> tuple[int, int]:
-        """The least and the greatest distance."""
+        """Returns the least and the greatest distance that is allowed."""
         reach = min(self.window or length, length) - 1
         return 0 if self.causal else -reach, reach
 
 
 def visible(band: Band, length: int, segments: Segments | None, queries: jax.Array) -> jax.Array:
-    """bool[batch or 1, query, key], for the queries at these positions."""
+    """Returns the mask, bool[batch or 1, query, key], of the queries at the positions `queries`."""
     distance, (least, greatest) = queries[None, :, None] - jnp.arange(length), band.limits(length)
     mask = (least <= distance) & (distance <= greatest)
     if segments is None:
@@ -47,7 +47,7 @@ def visible(band: Band, length: int, segments: Segments | None, queries: jax.Arr
 
 
 def pad_segments(segments: Segments | None, band: Band, shape: tuple[int, ...], multiple: int) -> Segments | None:
-    """The segments of [batch, seq] = `shape`, once padded to a multiple, under which no real query sees the padding."""
+    """Pads the segment ids of [batch, seq] = `shape` to a multiple, so that no real query sees the padding."""
     extra = round_up(shape[1], multiple) - shape[1]
     if not extra or (segments is None and band.causal):
         return segments

@@ -14,12 +14,12 @@ def seed_from_key(key: jax.Array | None) -> jax.Array | None:
 
 
 def seed_from_contents(x: jax.Array) -> jax.Array:
-    """A seed that changes whenever `x` does. The sum wraps, so shards can add theirs in any order."""
+    """Returns a seed that changes whenever `x` does. The sum wraps around, so shards can add theirs in any order."""
     return jnp.sum(_mix(lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)), dtype=jnp.uint32)
 
 
 def substream(seed: jax.Array, index: jax.Array | int) -> jax.Array:
-    """An unrelated seed for each `index`, such as an operand's number. Seed 0 is inverted, since 0 mixes to 0."""
+    """Returns an unrelated seed for each `index`. The seed is inverted first, because the hash maps 0 to 0."""
     return _mix(_mix(~seed) + _as_bits(index))
 
 
@@ -31,7 +31,7 @@ def uniform(row_seeds: list[jax.Array], columns: jax.Array) -> jax.Array:
     """Float32 noise at the midpoints of 2^16 equal steps across (-1/2, 1/2).
 
     A random line through a row's columns makes any two of its draws independent, which is all that the mean and
-    variance of a product depend on. A quadratic bijection then hides the line. That is three instructions an element.
+    variance of a matmul depend on. A quadratic bijection then hides the line. That is three instructions an element.
     """
     slope, intercept = row_seeds
     bits = slope * _as_bits(columns) + intercept
@@ -45,7 +45,7 @@ def _as_bits(index: jax.Array | int) -> jax.Array:
 
 
 def _mix(bits: jax.Array) -> jax.Array:
-    """The constants are those of Chris Wellons's public-domain lowbias32."""
+    """Hashes 32 bits, with the constants of Chris Wellons's public-domain lowbias32."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x7FEB352D)
     bits = (bits ^ (bits >> 15)) * np.uint32(0x846CA68B)
     return bits ^ (bits >> 16)

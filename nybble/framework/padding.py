@@ -1,4 +1,4 @@
-"""Zero padding, which changes neither a block's scale nor a product."""
+"""Zero padding, which changes neither a block's scale nor the result of a matmul."""
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ def pad_to_multiple(x: jax.Array, *multiples: int) -> jax.Array:
 
 
 def split_last_axis(x: jax.Array, size: int) -> jax.Array:
-    """[..., n] to [..., ceil(n / size), size]."""
+    """Pads and reshapes [..., n] to [..., ceil(n / size), size]."""
     x = pad_to_multiple(x, size)
     return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
 

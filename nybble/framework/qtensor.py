@@ -47,7 +47,7 @@ class QTensor:
 
     @jax.jit
     def dequantize(self) -> jax.Array:
-        """The values that the codes stand for, in float32."""
+        """Returns the values that the codes stand for, in float32."""
         values = _unpack_fp4(self.codes) if self.format.element.bits == 4 else self.codes.astype(jnp.float32)
         # A tensor scale has leading axes under vmap, and in a format with one per row.
         scale = jnp.float32(1) if self.tensor_scale is None else self.tensor_scale
@@ -91,7 +91,7 @@ def _quantize(x: jax.Array, key: jax.Array | None, format: Format, axis: int) ->
 
 
 def pack(encoded: Encoded, format: Format) -> tuple[jax.Array, jax.Array | None]:
-    """The codes and block scales as a QTensor holds them."""
+    """Returns the codes and block scales in the dtypes and layout of a QTensor."""
     codes, block_scales, _ = encoded
     codes = _pack_fp4(codes) if format.element.bits == 4 else codes.astype(format.element.dtype)
     if block_scales is not None and format.is_microscaled:

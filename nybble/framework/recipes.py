@@ -1,4 +1,4 @@
-"""Recipes: how each operand of a linear layer's three products is quantised."""
+"""Recipes, which say how each operand of a linear layer's three matmuls is quantised, and overrides by layer path."""
 
 import dataclasses
 import fnmatch
@@ -12,7 +12,7 @@ from nybble.framework.formats import Format, Scaling, get_format
 
 @dataclasses.dataclass(frozen=True, init=False)
 class Quantizer:
-    """How one operand is quantised, along the axis that its product contracts."""
+    """How one operand is quantised, along the axis that its matmul contracts."""
 
     format: Format
     stochastic: bool
@@ -40,7 +40,7 @@ type MatmulQuantizers = tuple[Quantizer, Quantizer]
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The operands of y = x @ w and of its gradients. With no products, nothing is quantised."""
+    """How the operands of y = x @ w and of its two gradients are quantised. With only a name, nothing is."""
 
     name: str
     fprop: MatmulQuantizers | None = None
@@ -51,9 +51,9 @@ class Recipe:
     """(x, dy) in dw = x.T @ dy."""
     _: dataclasses.KW_ONLY
     requantize: bool = False
-    """Whether the gradients' products quantise x and w as fprop rounded them, rather than the originals."""
+    """Whether dgrad and wgrad quantise x and w as fprop rounded them, rather than the originals."""
     basis: int = 0
-    """The size of a fixed Hadamard transform that x and w undergo along K ahead of all three products, or 0."""
+    """The size of a fixed Hadamard transform that x and w undergo along K before all three matmuls, or 0."""
     narrow_slopes: bool = False
     """Whether a dense MLP keeps SwiGLU's derivatives in 8 bits, rather than its gates and values in 16."""
 
@@ -101,7 +101,7 @@ class Recipe:
 
     @property
     def blocks(self) -> list[int]:
-        """For each of the three products, the longest run of its depth that shares a scale or a rotation."""
+        """For each of the three matmuls, the longest run of its contracted axis that shares a scale or a rotation."""
         blocks = [max(each.run for each in matmul) for matmul in self.matmuls] or [1, 1, 1]
         return [max(blocks[0], self.basis), *blocks[1:]]
 
@@ -115,7 +115,7 @@ class Recipe:
 
     @property
     def forward_run(self) -> int:
-        """Runs of so many along K must stay together even to make the gradients' operands."""
+        """The length of the runs along fprop's K that must not be split, even when quantising for dgrad and wgrad."""
         formats = [each.format for each in self.fprop or ()]
         follows_fprop = self.requantize or any(format.scaling is Scaling.E8M0_DEVIATION for format in formats)
         return self.blocks[0] if follows_fprop else self.basis or 1
@@ -146,7 +146,7 @@ def _nvfp4(name: str, activations: str, weights: str, rotation: int) -> Recipe:
 
 
 def _unbiased(name: str, forward: str, backward: str, rotation: int, basis: int = 0) -> Recipe:
-    """The gradients' means are those of the rounded forward pass."""
+    """Builds a recipe whose gradients are unbiased estimates of those of the rounded forward pass."""
     nearest, random = Quantizer(forward), Quantizer(backward, stochastic=True, rotation=rotation, fresh_signs=True)
     return Recipe(name, (nearest, nearest), (random, random), (random, random), requantize=True, basis=basis)
 
@@ -176,7 +176,7 @@ def get_recipe(recipe: str | Recipe) -> Recipe:
 
 
 def match_overrides(paths: Sequence[str], overrides: Mapping[str, str | Recipe]) -> dict[str, Recipe]:
-    """The recipe of each path that some pattern matches; a later pattern wins.
+    """Returns the recipe of each path, such as `blocks/3/mlp/down`, that a pattern matches. A later pattern wins.
 
     A pattern is a shell glob that also covers everything below what it matches. A negative index counts from the end,
     as in `blocks/-1`. A pattern that matches nothing is an error.

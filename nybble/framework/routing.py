@@ -1,7 +1,7 @@
-"""A mixture's router: from logits to the experts that each token takes, and what there is to say about that.
+"""The router of an MoE layer: from logits to the experts that each token takes, with its losses and statistics.
 
-All is in float32, on arrays of [..., seq, experts]. Only token rounding looks beyond a token's own sequence, so
-nothing else depends on how a batch is split.
+Everything is computed in float32, on arrays of [..., seq, experts]. Only token rounding looks beyond a token's own
+sequence, so nothing else depends on how a batch is split.
 """
 
 import dataclasses
@@ -24,9 +24,9 @@ type _Counts = tuple[jax.Array, jax.Array]
 class Routing(NamedTuple):
     scores: jax.Array
     chosen: jax.Array
-    """Each token's top k. Padding has none."""
+    """Marks each token's top k experts. Padding has none."""
     allowed: jax.Array
-    """The experts that it could have taken."""
+    """Marks the experts that each token could have taken."""
 
 
 class RouterStatistics(NamedTuple):
@@ -36,19 +36,19 @@ class RouterStatistics(NamedTuple):
     loss: jax.Array
     """The auxiliary losses, each times its coefficient. Divide by the number of tokens, and add to the mean loss."""
     balance_loss: jax.Array
-    """1 a token when the load is even."""
+    """The load-balancing loss, which is 1 for each token when the load is even."""
     z_loss: jax.Array
     entropy: jax.Array
-    """Of a token's normalised scores, in nats."""
+    """The entropy of each token's normalised scores, in nats."""
     load: jax.Array
-    """int32[experts]: the tokens that chose each, before any were dropped or added."""
+    """int32[experts]: how many tokens chose each expert, before any were dropped or added."""
     dropped: jax.Array
-    """The choices that an expert had no room for."""
+    """How many choices were dropped because the expert was full."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Router:
-    """`nybble.layers.MoE` documents the fields."""
+    """The rules of routing. `nybble.layers.MoE` documents the fields."""
 
     experts: int
     top_k: int
@@ -82,7 +82,10 @@ class Router:
             raise ValueError("capacity_factor and token_rounding both set an expert's load: choose one.")
 
     def choose(self, logits: jax.Array, bias: jax.Array | None, mask: jax.Array) -> Routing:
-        """The bias sways the choice alone, and not the weights. `mask` is [..., seq], and false for padding."""
+        """Picks each token's experts.
+
+        `bias` affects the choice but not the weights, and `mask` is false for padding.
+        """
         scores = _SCORES[self.score](logits)
         ranking, allowed = lax.stop_gradient(scores if bias is None else scores + bias), mask[..., None]
         if self.top_groups is not None:
@@ -98,7 +101,7 @@ class Router:
         return self.scale * (_normalized(weights) if self.normalize else weights)
 
     def within_capacity(self, chosen: jax.Array) -> jax.Array:
-        """Each sequence has its own share of every expert, which its earliest tokens take."""
+        """Drops the choices beyond an expert's capacity. Each sequence has its own quota, and early tokens go first."""
         if self.capacity_factor is None:
             return chosen
         choices = jnp.sum(chosen, (-2, -1), keepdims=True)
@@ -116,7 +119,7 @@ class Router:
         probabilities = jnp.where(mask[..., None], _normalized(routing.scores), 0)
         counts, tokens = jnp.sum(routing.chosen, -2), jnp.sum(mask, -1, keepdims=True)
         all_counts, all_tokens = sum_over_devices((counts, tokens))
-        # For each sequence: its tokens, times the sum over experts of (relative load x mean share).
+        # Each sequence adds its token count times the sum over experts of (relative load x mean probability).
         balance = jnp.sum(all_counts * jnp.sum(probabilities, -2) / jnp.maximum(all_tokens, 1)) * (
             self.experts / self.top_k
         )
@@ -133,13 +136,13 @@ class Router:
 
 
 def round_tokens(routing: Routing, tile: int) -> jax.Array:
-    """SonicMoE's token rounding, on [tokens, experts]: each expert takes the nearest multiple of `tile` tokens.
+    """Applies SonicMoE's token rounding to [tokens, experts]: each expert takes the nearest multiple of `tile` tokens.
 
-    It ranks those that chose it by their normalised weights, and after them the rest by their scores.
+    An expert ranks the tokens that chose it by their normalised weights, and after them the rest by their scores.
     """
     scores, chosen, allowed = routing
     counts = jnp.round(jnp.sum(chosen, 0) / tile).astype(jnp.int32) * tile
-    # The bits of a float32 up to one leave room for a flag above them.
+    # The bits of a float32 between 0 and 1 leave room for a flag above them.
     bits = jnp.clip(floats.to_bits(jnp.where(chosen, _normalized(jnp.where(chosen, scores, 0)), scores)), 0, 2**30 - 1)
     keys = jnp.where(allowed, bits + jnp.where(chosen, 2**30, 0), -1)
     last = jnp.take_along_axis(jnp.sort(keys, 0, descending=True), jnp.clip(counts - 1, 0, len(keys) - 1)[None], 0)
@@ -148,7 +151,7 @@ def round_tokens(routing: Routing, tile: int) -> jax.Array:
 
 
 def _top(x: jax.Array, count: int) -> jax.Array:
-    """Marks exactly `count` of the last axis, whatever the ties and NaNs."""
+    """Marks exactly the `count` largest entries of the last axis, even with ties and NaNs."""
     return jnp.any(lax.top_k(x, count)[1][..., None] == jnp.arange(x.shape[-1]), -2)
 
 

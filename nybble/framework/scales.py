@@ -19,7 +19,7 @@ E8M0_NAN = 255
 LARGEST_INVERTIBLE = 2.0**126
 """The inverse of a larger multiplier is subnormal, and would be flushed to zero."""
 _CLIP = 2.92247856
-"""In standard deviations: where clipping a Gaussian gives FP4 its least squared error."""
+"""The clipping threshold, in standard deviations, that gives a Gaussian its least squared error in FP4."""
 
 
 class Scale(NamedTuple):
@@ -37,7 +37,7 @@ class TensorScale(NamedTuple):
     inverse: jax.Array
     """1 / encode, which can differ from `decode` in the last bit."""
     per_block: jax.Array
-    """Takes a block's largest magnitude to its unrounded scale."""
+    """The factor that takes a block's largest magnitude to its unrounded scale."""
 
 
 def tensor_scale(format: Format, largest: jax.Array) -> TensorScale:
@@ -58,7 +58,7 @@ def undo_gain(format: Format, scale: jax.Array) -> jax.Array:
 
 
 def block_scale(format: Format, largest: jax.Array, tensor: TensorScale | None) -> Scale:
-    """Each block's scale, from its largest magnitude."""
+    """Returns each block's scale, given its largest magnitude."""
     if format.is_microscaled:
         return e8m0_scale(e8m0_field(format, largest), largest)
     if tensor is None:
@@ -73,23 +73,23 @@ def e4m3_scale(
     round: Callable[[jax.Array], jax.Array] = E4M3.round,
     invert: Callable[[jax.Array], jax.Array] = lambda x: floats.divide(1, x),
 ) -> Scale:
-    """A kernel may have faster ways to `round` and to `invert`."""
+    """Rounds a block scale to E4M3. A kernel may pass faster functions to `round` and to `invert`."""
     decode = round(unrounded)
     if format.correction:
         decode = jnp.where(decode == 0, 1.0, decode)
-    if format.bound is not None:  # No tensor scale has seen this block.
+    if format.bound is not None:  # Nothing measured this tensor, so only the block's scale can report a NaN.
         decode = _nan_unless_finite(unrounded, decode)
     return Scale(jnp.minimum(invert(decode * tensor.inverse), floats.LARGEST), decode)
 
 
 def four_and_six(largest: jax.Array, tensor: TensorScale) -> tuple[jax.Array, jax.Array]:
-    """The unrounded scales that take a block's largest magnitude to 4, and to 6."""
+    """Returns the unrounded scales that take a block's largest magnitude to 4 and to 6."""
     six = lax.optimization_barrier(floats.divide(largest, 6) * tensor.encode)
     return six * 1.5, six
 
 
 def corrected(scale: jax.Array, squares: jax.Array, products: jax.Array) -> jax.Array:
-    """EDEN's scale before rounding, given a run's sums of x * x and of x * its rounded value."""
+    """Returns EDEN's corrected scale before rounding, given a run's sums of x * x and of x * round(x)."""
     return jnp.where(products > 0, scale * (squares / products), scale)
 
 
@@ -102,7 +102,8 @@ def deviation_magnitude(format: Format, largest: jax.Array, variance: jax.Array)
     """The magnitude for which the floor rule gives Quartet's scale. `variance` is that of the normalised block."""
     element = format.element
     square = variance * np.float32((_CLIP / element.largest * 2**element.max_exponent) ** 2)
-    field = _normal_field(largest) + ((floats.exponent_field(square) - floats.BIAS) >> 1)  # A root halves an exponent.
+    # Taking the square root halves the exponent.
+    field = _normal_field(largest) + ((floats.exponent_field(square) - floats.BIAS) >> 1)
     return _nan_unless_finite(largest, floats.from_exponent_field(jnp.minimum(jnp.maximum(field, 0), 2 * floats.BIAS)))
 
 
@@ -110,13 +111,13 @@ def e8m0_field(format: Format, largest: jax.Array) -> jax.Array:
     """The biased exponent of an MX scale, for a finite `largest`."""
     bits = floats.to_bits(largest)
     if format.scaling is Scaling.E8M0_UP:
-        # Carries into the exponent exactly when the significand exceeds that of the element's largest value.
+        # This carries into the exponent exactly when the significand exceeds that of the element's largest value.
         bits += floats.FRACTION_MASK - (int(np.float32(format.element.largest).view(np.int32)) & floats.FRACTION_MASK)
     return jnp.maximum((bits >> floats.FRACTION_BITS) - format.element.max_exponent, 0)
 
 
 def e8m0_scale(field: jax.Array, largest: jax.Array) -> Scale:
-    """Field 0 stands for 2^-127, a subnormal, and decodes as 0 here."""
+    """Returns the scale with a biased exponent of `field`. Field 0 is the subnormal 2^-127, and decodes as 0 here."""
     encode = floats.from_exponent_field(2 * floats.BIAS - field)
     return Scale(encode, _nan_unless_finite(largest, floats.from_exponent_field(field)))
 
@@ -130,7 +131,7 @@ def float_scale(format: Format, largest: jax.Array) -> Scale:
 
 
 def _normal_field(x: jax.Array) -> jax.Array:
-    """Kept where both the power of two and its inverse are normal numbers."""
+    """Returns the exponent field of `x`, clamped so that its power of two and the inverse are both normal numbers."""
     return jnp.minimum(jnp.maximum(floats.exponent_field(x), 1), 2 * floats.BIAS - 1)
 
 

@@ -1,4 +1,4 @@
-"""What a recipe does to x and w ahead of all three products, and so to their gradients after them."""
+"""The change of basis and the clipped straight-through estimator that some recipes apply around all three matmuls."""
 
 import functools
 
@@ -13,7 +13,7 @@ from nybble.framework.recipes import Recipe
 
 
 def prepare(x: jax.Array, recipe: Recipe, operand: int) -> jax.Array:
-    """fprop's `operand`, x[..., K] or w[..., K, N], with K padded to a multiple of any basis."""
+    """Applies both to x[..., K] if `operand` is 0, or to w[..., K, N] if it is 1. K is padded to suit any basis."""
     axis = -1 - operand
     if recipe.basis:
         x = hadamard.change_basis(x.astype(working_dtype(x.dtype, recipe)), recipe.basis, axis)
@@ -22,12 +22,12 @@ def prepare(x: jax.Array, recipe: Recipe, operand: int) -> jax.Array:
 
 
 def working_dtype(dtype: DTypeLike, *recipes: Recipe) -> DTypeLike:
-    """A change of basis can multiply a value by the root of its size, for which float16 has too little range."""
+    """Returns the dtype to compute in. A basis of size n can scale a value by sqrt(n), which may overflow float16."""
     return jnp.float32 if dtype == jnp.float16 and any(recipe.basis for recipe in recipes) else dtype
 
 
 def clipping_format(recipe: Recipe, operand: int) -> Format | None:
-    """The operand's format, if the elements that it clips get no gradient."""
+    """Returns the operand's format if the elements that it clips get no gradient, and otherwise None."""
     format = recipe.fprop and recipe.fprop[operand].format
     return format if format and format.scaling is Scaling.E8M0_DEVIATION else None
 

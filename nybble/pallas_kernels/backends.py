@@ -24,7 +24,10 @@ class Backend:
 
 
 def choose(operation: str, requested: str, candidates: list[Backend], automatic: list[str]) -> Backend:
-    """The requested backend, or for "auto" the first of `automatic` that can run. An error gives each reason."""
+    """Returns the requested backend or, for "auto", the first of `automatic` that can run.
+
+    If there is none, the error gives every candidate's reason.
+    """
     table: Mapping[str, list[Backend]] = {
         "auto": [backend for name in automatic for backend in candidates if backend.name == name],
         **{backend.name: [backend] for backend in candidates},

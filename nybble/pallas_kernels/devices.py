@@ -13,7 +13,7 @@ class Device:
     """None unless this is an NVIDIA GPU."""
     cores: int = 1
     is_imaginary: bool = False
-    """Whether code can only be compiled for it."""
+    """Whether the device is absent, so that code can be compiled for it but not run."""
 
     @property
     def is_hopper(self) -> bool:
@@ -21,7 +21,7 @@ class Device:
 
     @property
     def is_blackwell(self) -> bool:
-        """The data-centre kind. Compute capability 12 has no `tcgen05`."""
+        """Whether this is a data-centre Blackwell GPU. Those of compute capability 12 have no `tcgen05`."""
         return self.compute_capability is not None and self.compute_capability[0] == 10
 
 
@@ -44,7 +44,7 @@ class Peak:
     bandwidth: float
 
 
-# The first name found in a device's kind counts.
+# The first of these names that occurs in a device's kind is used.
 _PEAKS = {
     "H100 PCIe": Peak(756e12, 2.0e12),
     "H100 NVL": Peak(835e12, 3.9e12),

@@ -2,7 +2,7 @@
 
 Callers hold such rows *packed*: one group straight after another, and then spare rows that belong to none. Kernels
 prefer them *aligned*: each group starts at a multiple of `TILE` and is padded with zeros to the next, so that no tile,
-scale block or span holds two groups. An empty group has one tile of zeros. What follows the last group is never read
+scale block or K block holds two groups. An empty group has one tile of zeros. What follows the last group is never read
 for a result, and may be unwritten memory.
 """
 
@@ -20,14 +20,14 @@ NO_ROW = -1
 
 
 class Pieces(NamedTuple):
-    """Groups cut into pieces of one length, but for the last of each. Pieces beyond the last group's are empty."""
+    """Groups cut into pieces of equal length, except the last of each. Pieces beyond the last group's are empty."""
 
     group: jax.Array
     offset: jax.Array
-    """Within the group."""
+    """Where each piece starts within its group."""
     extent: jax.Array
     first: jax.Array
-    """Of each group, the index of its first piece; and then the number of pieces."""
+    """The index of each group's first piece, followed by the total number of pieces."""
 
 
 @jax.tree_util.register_dataclass
@@ -36,7 +36,7 @@ class Groups:
     sizes: jax.Array
     """int32[groups]."""
     rows: int = dataclasses.field(metadata={"static": True})
-    """The packed rows. The sizes add up to no more."""
+    """The number of packed rows, spare ones included. The sizes add up to no more than this."""
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -47,12 +47,12 @@ class Groups:
 
     @property
     def extents(self) -> jax.Array:
-        """The aligned rows of each group."""
+        """The number of aligned rows in each group."""
         return jnp.maximum(-(-self.sizes // TILE), 1) * TILE
 
     @property
     def packed_starts(self) -> jax.Array:
-        """One for each group, and one for the spare rows."""
+        """The first packed row of each group, followed by the first spare row."""
         return _starts(self.sizes)
 
     @property
@@ -60,11 +60,11 @@ class Groups:
         return _starts(self.extents)
 
     def with_spare_rows(self) -> "Groups":
-        """They become one more group."""
+        """Returns the groups with the spare rows as one more."""
         return Groups(jnp.append(self.sizes, self.rows - jnp.sum(self.sizes)), self.rows)
 
     def cut(self, length: int) -> Pieces:
-        """The aligned rows, in pieces of a multiple of `TILE`."""
+        """Cuts the aligned rows into pieces of `length`, which must be a multiple of `TILE`."""
         first = _starts(-(-self.extents // length))
         index = jnp.arange(-(-self.rows // length) + len(self))
         group = _owners(first, index)
@@ -93,12 +93,12 @@ class Groups:
 
 
 def take_rows(x: jax.Array, rows: jax.Array | None) -> jax.Array:
-    """x[rows], with zeros for `NO_ROW`. None takes them all."""
+    """Returns x[rows], with zeros for `NO_ROW`. If `rows` is None, it returns x."""
     return x if rows is None else x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def count_below(keys: jax.Array, limits: jax.Array) -> jax.Array:
-    """For each limit. XLA makes one kernel of this, and two or more of a `searchsorted`."""
+    """Counts the keys below each limit. XLA makes one kernel of this, but two or more of a `searchsorted`."""
     return jnp.sum(keys < limits[:, None], 1, dtype=jnp.int32)
 
 
@@ -107,5 +107,5 @@ def _starts(sizes: jax.Array) -> jax.Array:
 
 
 def _owners(starts: jax.Array, index: jax.Array) -> jax.Array:
-    """The group that each index falls in. The last takes all beyond it."""
+    """Returns the group that each index falls in. Indices beyond the last group count as its own."""
     return count_below(starts[1:-1], index + 1)

@@ -1,7 +1,8 @@
-"""RMSNorm on a branch of the residual stream, with a backward pass for Hopper that reads each array once.
+"""RMSNorm over the last axis, in float32, with a backward kernel for Hopper that reads each array once.
 
-XLA needs one pass for the rows' sums and another for the gradients. Here a thread block, one warpgroup, holds a whole
-row in registers, adds the stream's own gradient, and keeps its part of the scale's gradient from row to row.
+The kernel serves a norm on a branch of the residual stream. XLA needs one pass for the rows' sums and another for the
+gradients. Here a thread block, one warpgroup, holds a whole row in registers, adds the stream's own gradient, and
+accumulates its part of the scale's gradient from row to row.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ def suits(x: jax.Array) -> bool:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def branch(x: jax.Array, scale: jax.Array, epsilon: float) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """x itself, its norm, and each row's factor, through which no gradient passes."""
+    """Returns x itself, its norm, and each row's factor 1 / rms. No gradient passes through the factors."""
     return _forward(x, scale, epsilon)[0]
 
 

@@ -1,4 +1,4 @@
-"""What a quantiser hands to a matrix product."""
+"""Quantised matrices in the form that the quantiser hands to a GEMM."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,24 +18,24 @@ from nybble.pallas_kernels.quantize import scale_tiles
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Operand:
-    """A matrix as data times each of its scales, with the contracted axis last. Any padding is zero.
+    """A matrix as its data times each of its scales, with the contracted axis K last. Any padding is zero.
 
-    Matrices with one for each group are stacked along a first axis. One whose rows or depth fall into groups has a
-    tensor scale for each, and spans that start afresh with each group of the depth.
+    If each group has its own matrix, they are stacked along a first axis. A matrix whose rows or K fall into groups has
+    a tensor scale for each group, and its K blocks start afresh with each group along K.
     """
 
     data: jax.Array
-    """[rows, depth], in FP4, FP8 or bfloat16, or unquantised."""
+    """[rows, K], in FP4, FP8 or bfloat16, or unquantised."""
     k_block_scales: jax.Array | None = None
-    """float32[ceil(depth / span), rows]."""
+    """float32[ceil(K / k_block), rows]."""
     tensor_scale: jax.Array | None = None
     row_scales: jax.Array | None = None
     """float32[unpadded rows], all powers of two."""
     block_scales: jax.Array | None = None
-    """In place of span scales, for tensor cores that apply them, as `scale_tiles.py` says. All is then padded."""
+    """Replaces `k_block_scales` for tensor cores that apply scales, laid out and padded as `scale_tiles.py` says."""
     k_block: int | None = dataclasses.field(default=None, metadata={"static": True})
     k_first: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether `data` is [depth, rows] instead, which tensor cores can read in 16 bits but not in 8."""
+    """Whether `data` is [K, rows] instead, which tensor cores can read in 16 bits but not in 8."""
 
     @property
     def rows(self) -> int:
@@ -65,9 +65,9 @@ class Operand:
 class Storage:
     """How a quantiser's result is held in an Operand.
 
-    Blocks of 16 or 32 are too short to scale on the accumulator. Unless the tensor cores apply their scales, those
-    either multiply the codes, which is exact in bfloat16, or, if they are powers of two, can be folded to one per span.
-    Other formats keep their codes.
+    Short blocks, of 16 or 32 elements, are too short to scale on the accumulator. Unless the tensor cores apply their
+    scales, those either multiply the codes beforehand, which is exact in bfloat16, or, if they are powers of two, are
+    folded to one per K block. Other formats keep their codes.
     """
 
     quantizer: Quantizer
@@ -77,7 +77,7 @@ class Storage:
     native: bool = False
     """Whether the tensor cores apply block scales."""
     shared_scales: bool = False
-    """Whether neighbouring rows pool their bases if they are folded."""
+    """Whether neighbouring rows share their scales when they are folded."""
 
     @property
     def format(self) -> Format:
@@ -118,7 +118,7 @@ class Storage:
 
     @property
     def scale_dtype(self) -> DTypeLike:
-        """Of a short block's scale."""
+        """The dtype of a short block's scale."""
         return jnp.float8_e8m0fnu if self.format.is_microscaled else jnp.float8_e4m3fn
 
     @property
@@ -128,7 +128,7 @@ class Storage:
         return folding.K_BLOCK if self.is_folded else self.format.block
 
     def unpack(self, operand: Operand) -> Operand:
-        """What the product takes, from what travelled."""
+        """Converts an operand from the packed form that is sent between devices to the form that the GEMM takes."""
         if not self.is_packed:
             return operand
         assert operand.k_block_scales is not None and operand.k_block is not None

@@ -1,4 +1,4 @@
-"""What differs from one call of a layer to the next, besides its arrays."""
+"""The random seeds and the probe number of one call of a layer."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,20 @@ from nybble.framework.recipes import Recipe
 
 class Seeds(NamedTuple):
     seed: jax.Array | None = None
-    """Of stochastic rounding. Without one, each tensor is seeded by its contents."""
+    """The seed of stochastic rounding. Without one, each tensor is seeded by its contents."""
     signs: jax.Array | None = None
-    """The seed of fresh signs, which both operands of a product must share wherever they are quantised."""
+    """The seed of a rotation's fresh signs, which both operands of a matmul must share wherever they are quantised."""
     probe: jax.Array | int | None = None
     """If given, each operand's errors are reported under this number, as `quantize/probes.py` says."""
 
     @classmethod
     def of(cls, key: jax.Array | None, recipe: Recipe, x: jax.Array, probe: jax.Array | int | None) -> "Seeds":
-        """Without a key, signs follow the layer's input `x`."""
+        """Derives the seeds from a key. Without one, the signs are seeded by the contents of the layer's input `x`."""
         seed = noise.seed_from_key(key)
         if not recipe.has_fresh_signs:
             return cls(seed, None, probe)
         return cls(seed, noise.seed_from_contents(jax.lax.stop_gradient(x)) if seed is None else seed, probe)
 
     def part(self, index: jax.Array | int) -> "Seeds":
-        """With unrelated rounding for each `index`."""
+        """Returns seeds whose stochastic rounding is unrelated for each `index`. The signs stay the same."""
         return self if self.seed is None else self._replace(seed=noise.substream(self.seed, index))

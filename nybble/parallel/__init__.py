@@ -1,1 +1,1 @@
-"""The mesh and all communication. With no mesh, each operation is its single-device form."""
+"""The device mesh and the communication over it. With no mesh, each operation is its single-device form."""

@@ -46,14 +46,14 @@ class Axis:
         return lax.psum(tree, self.names) if self else tree
 
     def mean(self, x: jax.Array) -> jax.Array:
-        """Of floats. Integers, such as counters, take their maximum."""
+        """Averages floats over the axis. Integers, such as counters, take their maximum instead."""
         return self.sum(x) / self.size if jnp.issubdtype(x.dtype, jnp.floating) else self.max(x)
 
     def max[T](self, tree: T) -> T:
         return lax.pmax(tree, self.names) if self else tree
 
     def local_slice(self, x: jax.Array, along: int) -> jax.Array:
-        """Of an array that every device has."""
+        """Returns this device's slice of an array that every device has whole."""
         length = x.shape[along] // self.size
         return lax.dynamic_slice_in_dim(x, self.index() * length, length, along % x.ndim) if self else x
 
@@ -61,24 +61,24 @@ class Axis:
         return self.send(lambda x: lax.all_gather(x, self.names, axis=along % x.ndim, tiled=True), x)
 
     def reduce_scatter(self, x: jax.Array, along: int) -> jax.Array:
-        """This device's part of the sum."""
+        """Returns this device's slice of the sum over the axis."""
         return lax.psum_scatter(x, self.names, scatter_dimension=along % x.ndim, tiled=True) if self else x
 
     def all_to_all(self, x: jax.Array, split: int, join: int) -> jax.Array:
-        """From a split along `join` to one along `split`."""
+        """Turns an array that is split along dimension `join` into one that is split along dimension `split`."""
         return self.send(lambda x: lax.all_to_all(x, self.names, split % x.ndim, join % x.ndim, tiled=True), x)
 
     def ppermute(self, tree: Any, by: int = 1) -> Any:
-        """What the device `by` places before this one has, around the ring."""
+        """Returns the value of the device `by` places before this one, around the ring."""
         pairs = [(index, (index + by) % self.size) for index in range(self.size)]
         return jax.tree.map(lambda x: self.send(lambda x: lax.ppermute(x, self.names, pairs), x), tree)
 
     def ppermute_by_gathering(self, tree: Any, by: int = 1) -> Any:
-        """The same, for a CPU: its `ppermute` waits for every device of the mesh, and not only for this ring's."""
+        """Does `ppermute` on a CPU, where the real one waits for every device of the mesh, not just this ring's."""
         return jax.tree.map(lambda x: self.gather(x[None], 0)[(self.index() - by) % self.size], tree)
 
     def send(self, collective: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
-        """XLA would widen 8-bit floats on the wire, so they travel as bytes."""
+        """Runs a collective. 8-bit floats are sent as bytes, because XLA would widen them on the wire."""
         dtype = arrays[0].dtype
         if not self:
             return arrays[0]

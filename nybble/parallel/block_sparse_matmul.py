@@ -23,7 +23,7 @@ def block_sparse_matmul(
 ) -> jax.Array:
     """x[..., K] @ w, quantised as `nybble.matmul` would quantise it with `w.to_dense()`.
 
-    All three products compute only the kept blocks, and the gradient of `w.blocks` is zero in spare slots.
+    All three matmuls compute only the kept blocks, and the gradient of `w.blocks` is zero in spare slots.
     """
     if not isinstance(w, BlockSparse):
         raise TypeError(f"block_sparse_matmul takes a BlockSparse, not {type(w).__name__}. See BlockSparse.from_dense.")

@@ -1,4 +1,4 @@
-"""Looking up rows of a table that may be sharded."""
+"""The embedding lookup, from a table that may be sharded."""
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,10 @@ from nybble.parallel.regions import gather, mesh_of, spec_of
 
 
 def embed(table: jax.Array, ids: jax.Array, vocab_size: int, dtype: DTypeLike, axes: Axes) -> jax.Array:
-    """table[ids]. An id beyond the vocabulary gives NaN rather than another token's row.
+    """Returns table[ids]. An id beyond the vocabulary gives NaN rather than another token's row.
 
-    Inside `shard_map`, `axes.tensor` splits the table's rows and `axes.fsdp` its columns. The table stays where it is:
-    each device looks up what it has of everyone's tokens, and the results travel.
+    Inside `shard_map`, `axes.tensor` splits the table's rows and `axes.fsdp` its columns. The table is never gathered:
+    each device looks up every device's tokens in its own shard, and the results are exchanged.
     """
     ids = axes.fsdp.gather(ids, 0)
     own = ids - axes.tensor.index() * len(table)
@@ -25,13 +25,13 @@ def embed(table: jax.Array, ids: jax.Array, vocab_size: int, dtype: DTypeLike, a
 
 @jax.custom_vjp
 def _look_up(table: jax.Array, ids: jax.Array) -> jax.Array:
-    """Zeros for an id that it lacks."""
+    """Returns table[ids], with zeros for an id that lies outside the table."""
     sharding = _sharding(table, ids, jax.P(*spec_of(ids), None))
     return table.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False, out_sharding=sharding)
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], rows: jax.Array) -> tuple[jax.Array, None]:
-    # This zero waits for the gradient. Given a constant, XLA clears the sum at the step's start, and holds it.
+    # This zero depends on the gradient. Given a constant, XLA would clear the sum at the step's start, and hold it.
     (table, ids), (zero, rows) = saved, jax.lax.optimization_barrier((jnp.zeros((), rows.dtype), rows))
     places, sharding = (jnp.zeros_like(table) + zero).at[ids], _sharding(table, ids, jax.P())
     return places.add(rows, mode="drop", wrap_negative_indices=False, out_sharding=sharding), None

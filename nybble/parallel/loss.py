@@ -1,4 +1,8 @@
-"""Next-token cross-entropy, over a vocabulary that may be split between devices."""
+"""Cross-entropy over a vocabulary that may be split between devices, alone or fused with the head's matmul.
+
+The fused loss holds only one chunk of the logits at a time. The loss is a scalar, so its gradients are known up to a
+factor as soon as a chunk's logits are. The forward pass computes them then, and nothing is computed twice.
+"""
 
 import functools
 from collections.abc import Callable
@@ -22,7 +26,7 @@ def summed_cross_entropy(logits: jax.Array, targets: jax.Array, vocab_size: int,
     return _forward(logits, targets, vocab_size, axis)[0]
 
 
-# Written out so that the backward pass keeps the logits as they are, and no float32 copy of their softmax.
+# The gradient is written by hand so that the backward pass saves the logits as they are, and no float32 softmax.
 def _forward(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, tuple]:
     wide, is_target = _widen(logits, targets, vocab_size, axis)
     normalizer = jax.nn.logsumexp(wide, -1)
@@ -43,9 +47,9 @@ summed_cross_entropy.defvjp(_forward, _backward)
 
 
 def loss_and_error(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, jax.Array]:
-    """`summed_cross_entropy` of an even number of rows, and its gradient, which takes the place of the logits.
+    """Returns `summed_cross_entropy` of an even number of rows, and its gradient, which overwrites the logits.
 
-    It goes half at a time, since XLA overwrites what cuBLAS wrote only if a loop updates it.
+    It handles half of the rows at a time, since XLA overwrites what cuBLAS wrote only if a loop updates it.
     """
     loss, (_, *rest) = _forward(logits, targets, vocab_size, axis)
     half = len(logits) // 2
@@ -59,7 +63,7 @@ def loss_and_error(logits: jax.Array, targets: jax.Array, vocab_size: int, axis:
 
 
 def _widen(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -> tuple[jax.Array, jax.Array]:
-    """The logits in float32, and which of them are the targets'."""
+    """Returns the logits in float32, with padding at minus infinity, and a mask of the targets among them."""
     wide, ids = logits.astype(jnp.float32), axis.index() * logits.shape[-1] + jnp.arange(logits.shape[-1])
     if axis.size * logits.shape[-1] > vocab_size:
         wide = jnp.where(ids < vocab_size, wide, -jnp.inf)
@@ -70,7 +74,7 @@ def _widen(logits: jax.Array, targets: jax.Array, vocab_size: int, axis: Axis) -
 def fused_cross_entropy(
     x: jax.Array, w: jax.Array, targets: jax.Array, vocab_size: int, split: Split, chunk: int
 ) -> jax.Array:
-    """`summed_cross_entropy` of x[batch, seq, K] @ w[K, N] in x's dtype, at most `chunk` tokens at a time.
+    """Returns `summed_cross_entropy` of x[batch, seq, K] @ w[K, N] in x's dtype, at most `chunk` tokens at a time.
 
     `w` is this device's stored piece, in float32. It is gathered once, and its gradient is summed in float32.
     """
@@ -103,7 +107,7 @@ fused_cross_entropy.defvjp(_fused_forward, _fused_backward)
 def chunked_cross_entropy(
     head: Callable[[jax.Array], jax.Array], x: jax.Array, targets: jax.Array, vocab_size: int, split: Split, chunk: int
 ) -> jax.Array:
-    """The same loss in as little memory for any `head`, whose logits the backward pass computes a second time."""
+    """Returns the loss of `fused_cross_entropy` for any `head`, whose logits the backward pass computes again."""
 
     @jax.checkpoint
     def of_chunk(tokens: tuple[jax.Array, jax.Array]) -> jax.Array:
@@ -111,13 +115,13 @@ def chunked_cross_entropy(
         logits = head(x[None])
         return summed_cross_entropy(logits, split.outputs.gather(targets[None], 1), vocab_size, split.outputs)
 
-    most = max(chunk // split.outputs.size, 1)  # The head gathers the tokens of that many devices.
+    most = max(chunk // split.outputs.size, 1)  # The head gathers the tokens of all devices of that axis.
     chunks = _in_chunks(x, most, fill=0), _in_chunks(split.outputs.local_slice(targets, 1), most, fill=-1)
     return jnp.sum(jax.lax.map(of_chunk, chunks))
 
 
 def _in_chunks(x: jax.Array, most: int, fill: int) -> jax.Array:
-    """From [batch, seq, ...] to the fewest equal chunks of tokens, each of an even length."""
+    """Cuts [batch, seq, ...] into the fewest equal chunks of at most about `most` tokens, each of an even length."""
     tokens = jax.lax.collapse(x, 0, 2)
     count = -(-len(tokens) // most)
     padding = [(0, -len(tokens) % (2 * count)), *[(0, 0)] * (tokens.ndim - 1)]

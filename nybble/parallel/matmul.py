@@ -1,7 +1,8 @@
-"""`nybble.matmul`: a linear layer's product and its gradients, whole or split as `weights.py` says.
+"""`nybble.matmul`: a linear layer's matmul and its gradients, on one device or split as `weights.py` says.
 
-Under tensor parallelism x is [batch, seq, K], and tokens are shared out along seq. They are gathered quantised: x for
-the forward pass and again for the weight's gradient, and dy for both gradients.
+Tensor parallelism always comes with sequence parallelism: x is [batch, seq, K], and between the matmuls each device
+holds a slice of seq. Tokens are all-gathered once quantised: x for the forward pass and again for the weight's
+gradient, and dy for both gradients.
 """
 
 import dataclasses
@@ -29,7 +30,7 @@ from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
 OUTPUT_NAME = "linear_output"
-"""What `jax.checkpoint` policies know a linear layer's output by."""
+"""The name by which `jax.checkpoint` policies know a linear layer's output."""
 
 
 class MatmulOptions(NamedTuple):
@@ -65,7 +66,7 @@ def matmul(
     *,
     backend: str = "auto",
 ) -> jax.Array:
-    """x[..., K] @ w[K, N], with the operands of this product and of both gradients quantised as `recipe` says.
+    """x[..., K] @ w[K, N], with the operands of this matmul and of both gradients quantised as `recipe` says.
 
     `key` seeds stochastic rounding. Without one, the noise is seeded by the contents of the tensor being rounded.
     """
@@ -73,7 +74,7 @@ def matmul(
 
 
 def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> QuantizedShards:
-    """Ahead of several products, whose recipe has no fresh signs."""
+    """Quantises a weight once for several matmuls, as in gradient accumulation. The recipe must have no fresh signs."""
     w = passes.prepare(jax.lax.stop_gradient(w), Role.WEIGHT)
     return split.quantize_weight(passes, w, Seeds.of(key, passes.recipe, w, probe), for_backward=True)
 
@@ -117,11 +118,12 @@ def split_matmul(
     specs = spec_of(x), *[split.spec(w.ndim)] * 2, jax.P(), jax.P()
     region = per_device(local, mesh, specs, spec_of(x), is_typed=True)
     results = region(x, w, jax.lax.stop_gradient(master), structure, Seeds.of(key, recipe, x, probe))
-    return jax.tree.map(lambda each: each.astype(jnp.result_type(x, w)), results)  # A basis may have widened them.
+    # A change of basis may have widened the dtype.
+    return jax.tree.map(lambda each: each.astype(jnp.result_type(x, w)), results)
 
 
 def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:
-    """`shape` is that of the matrix that `w` stands for."""
+    """Raises unless x can multiply w. `shape` is that of the matrix that `w` stands for."""
     if x.ndim < 1 or len(shape) != 2 or x.shape[-1] != shape[0]:
         raise ValueError(f"{operation} takes x[..., K] and w[K, N], not shapes {x.shape} and {shape}.")
     check_dtypes(operation, x, w)
@@ -144,7 +146,7 @@ class _Sources(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    """All that is static about one product."""
+    """The static description of one matmul."""
 
     passes: LinearPasses
     split: Split
@@ -215,5 +217,5 @@ _matmul.defvjp(_forward, _backward)
 
 
 def _gathered_shape(x: jax.Array, axis: Axis) -> tuple[int, ...]:
-    """The leading axes of `x`, once the devices of `axis` have pooled their tokens."""
+    """Returns the leading axes of `x` once its tokens have been all-gathered over `axis`."""
     return (*x.shape[:-2], x.shape[-2] * axis.size) if axis else x.shape[:-1]

@@ -12,13 +12,13 @@ from jax.sharding import AxisType, Mesh
 from nybble.parallel.axis import NO_AXIS, Axis
 
 ORDER = ("pipeline", "data", "fsdp", "context", "tensor")
-"""From the axis that talks least, which spans nodes, to the one that talks most, whose devices are neighbours."""
+"""From the axis that communicates least, which spans nodes, to the one that does most, whose devices are neighbours."""
 FOLDED = ("expert", "expert_tensor")
 
 
 @dataclasses.dataclass(frozen=True)
 class Axes:
-    """By default, one device."""
+    """The logical axes of a mesh. The defaults describe one device."""
 
     pipeline: Axis = NO_AXIS
     data: Axis = NO_AXIS
@@ -28,13 +28,13 @@ class Axes:
     expert: Axis = NO_AXIS
     expert_tensor: Axis = NO_AXIS
     ring: bool = True
-    """Whether attention passes keys around the context axis, or trades the split of the row for one of the heads."""
+    """Whether context parallelism uses zigzag ring attention. Otherwise it uses Ulysses."""
 
     @classmethod
     def of(cls, *, ring: bool = True, **sizes: int) -> "Axes":
-        """The experts' axes take their devices from the others, the innermost first.
+        """Builds the axes from their sizes. The experts' axes take their devices from the others, the innermost first.
 
-        Each of those becomes up to three mesh axes, such as `fsdp`, `fsdp_expert` and `fsdp_expert_tensor`.
+        Each of the others thus becomes up to three mesh axes, such as `fsdp`, `fsdp_expert` and `fsdp_expert_tensor`.
         """
         left = {name: sizes.get(name, 1) for name in ORDER}
         taken: dict[tuple[str, str], int] = {}
@@ -58,12 +58,12 @@ class Axes:
 
     @property
     def batch(self) -> Axis:
-        """Splits the rows of a batch."""
+        """The axis that splits a batch into sets of sequences."""
         return self.data + self.fsdp
 
     @property
     def sequence(self) -> Axis:
-        """Splits each row, between the products."""
+        """The axis that splits each sequence between matmuls, by context parallelism and by sequence parallelism."""
         return self.context + self.tensor
 
     @property
@@ -76,26 +76,26 @@ class Axes:
 
     @property
     def pieces(self) -> int:
-        """The stretches that the context axis cuts a row into."""
+        """The number of pieces that the context axis cuts a sequence into."""
         return 2 * self.context.size if self.context and self.ring else self.context.size
 
     def context_part(self, sequences: jax.Array) -> jax.Array:
-        """Of whole rows, [batch, seq, ...]. Around a ring, an early and a late piece even out a causal mask's work."""
+        """Returns this device's part of [batch, seq, ...]. In a zigzag ring, that is an early and a late piece."""
         return self.context.local_slice(self._reorder(sequences, self._order), 1)
 
     def own_tokens(self, sequences: jax.Array) -> jax.Array:
         return self.tensor.local_slice(self.context_part(sequences), 1)
 
     def whole_sequences(self, tokens: jax.Array) -> jax.Array:
-        """The inverse of `own_tokens`."""
+        """All-gathers whole sequences in their original order. It is the inverse of `own_tokens`."""
         return self._reorder(self.sequence.gather(tokens, 1), np.argsort(self._order))
 
     def whole_context(self, part: jax.Array) -> jax.Array:
-        """The inverse of `context_part`."""
+        """All-gathers over the context axis alone. It is the inverse of `context_part`."""
         return self._reorder(self.context.gather(part, 1), np.argsort(self._order))
 
     def mesh(self, devices: Sequence[jax.Device]) -> Mesh:
-        """The first devices, node by node. With one device, the mesh has an axis that nothing uses."""
+        """Builds a mesh of the first devices, node by node. With one device, it has an axis that nothing uses."""
         ordered = sorted(devices, key=lambda each: (getattr(each, "slice_index", 0), each.process_index, each.id))
         names, shape = zip(*self.all.parts or [("data", 1)], strict=True)
         return Mesh(np.array(ordered[: self.all.size]).reshape(shape), names, (AxisType.Explicit,) * len(names))

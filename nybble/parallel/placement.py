@@ -1,8 +1,8 @@
-"""Where a parameter is stored between steps, and how a step comes by the part that a device computes with.
+"""How a parameter is sharded between steps, and how a step obtains the part that a device computes with.
 
-Storage knows nothing of a pipeline's stages. Each matrix is spread over all of them, as under FSDP, and once a step its
-pieces go to the stage that runs it. So the state has one tree on every mesh, and its memory is even however the stages
-are cut.
+Storage ignores a pipeline's stages. Each matrix is sharded over all of them, as under FSDP, and once a step its pieces
+go to the stage that runs it. So the state has one tree on every mesh, and its memory is even however the stages are
+cut.
 """
 
 import dataclasses
@@ -20,7 +20,10 @@ from nybble.parallel.mesh import Axes
 class Placement:
     shape: tuple[int, ...]
     used: tuple[Axis, ...]
-    """What splits each side when a layer uses it. A side that is no multiple, as a vocabulary may be, is padded."""
+    """The axis that splits each dimension when a layer uses it.
+
+    One that it does not divide, as a vocabulary, is padded.
+    """
     axes: Axes
     is_gathered: bool = False
     """Whether its module knows nothing of that split, and must be given the whole array."""
@@ -31,7 +34,7 @@ class Placement:
 
     @classmethod
     def gathered(cls, shape: tuple[int, ...], axes: Axes) -> "Placement":
-        """FSDP splits the longest side that it divides. A vector is too small to be worth a collective."""
+        """Shards the longest dimension that FSDP divides. A vector is too small to be worth a collective."""
         sides = [side for side, length in enumerate(shape) if length % axes.fsdp.size == 0]
         if len(shape) < 2 or not sides or not axes.fsdp:
             return cls.replicated(shape, axes)
@@ -40,7 +43,7 @@ class Placement:
 
     @property
     def staged_side(self) -> int | None:
-        """The side that the pipeline's axis splits. Vectors are too small to bother, and it may divide no side."""
+        """The dimension that the pipeline axis splits in storage. It is None for a vector, or if that divides none."""
         if len(self.shape) < 2 or not self.axes.pipeline:
             return None
         parts = (axis.size * self.axes.pipeline.size for axis in self.used)
@@ -63,11 +66,11 @@ class Placement:
 
     @property
     def replicas(self) -> Axis:
-        """Whose devices store the same piece, and so must sum their gradients."""
+        """The axis whose devices store the same piece, and so must sum their gradients."""
         return self.axes.all - sum(self.stored, NO_AXIS)
 
     def take(self, piece: jax.Array) -> jax.Array:
-        """For a parameter that every stage is to have."""
+        """Turns the stored piece into the part that a layer uses, for a parameter that every stage needs."""
         if self.staged_side is not None:
             piece = self.axes.pipeline.gather(piece, self.staged_side)
         for side, (axis, length) in enumerate(zip(self.used, self.shape, strict=True)):
@@ -76,21 +79,21 @@ class Placement:
         return piece
 
     def whole(self, part: jax.Array) -> jax.Array:
-        """The array itself, from the parts that `take` gives."""
+        """All-gathers the whole array from the parts that `take` returns."""
         for side, (axis, length) in enumerate(zip(self.used, self.shape, strict=True)):
             part = jax.lax.slice_in_dim(axis.gather(part, side), 0, length, axis=side) if axis else part
         return part
 
     def for_module(self, part: jax.Array) -> jax.Array:
-        """What its module computes with."""
+        """Returns what the parameter's module computes with: the whole array if `is_gathered`, or else the part."""
         return self.whole(part) if self.is_gathered else part
 
     def keep(self, part: jax.Array) -> jax.Array:
-        """The inverse of `take`, where that pads nothing."""
+        """Turns a part back into the stored piece. It is the inverse of `take`, where that pads nothing."""
         return part if self.staged_side is None else self.axes.pipeline.local_slice(part, self.staged_side)
 
     def to_stages(self, pieces: list[list[jax.Array]]) -> jax.Array:
-        """Given the pieces of each stage's layers, this stage's layers, stacked. Zeros fill any shorter stack."""
+        """Takes the stored pieces of every stage's layers, and returns this stage's layers, stacked and zero-padded."""
         pipeline, depth = self.axes.pipeline, max(map(len, pieces))
         blank = jnp.zeros_like(max(pieces, key=len)[0])
         stacks = jnp.stack([jnp.stack(own + [blank] * (depth - len(own))) for own in pieces])

@@ -1,8 +1,8 @@
-"""Quantising a matrix that is split over devices, so that what they gather is the very operand that one would make.
+"""Quantises a sharded matrix, so that all-gathering the shards gives exactly the operand that one device would make.
 
-Scale blocks and folding spans run along an operand's depth, so devices share out its rows, each with all of the depth.
-One of a matrix's two operands is split that way already. For the other, the devices first trade their pieces, which
-moves each element once where a gather moves it to everyone.
+Scale blocks and K blocks run along an operand's contracted axis, so each device takes some of its rows, with all of K.
+One of a matrix's two operands is split that way already. For the other, the devices first do an all-to-all, which moves
+each element once, where an all-gather would move it to everyone.
 """
 
 import dataclasses
@@ -27,11 +27,11 @@ class _Route:
     axis: Axis = NO_AXIS
     storage: Storage | None = None
     rows: int = 0
-    """Of the whole operand, without padding."""
+    """The number of rows in the whole operand, without padding."""
     runs: int = 1
-    """The rows fall into so many runs, such as the rows of a batch, and each is split over the devices."""
+    """The rows fall into this many runs, such as the sequences of a batch, and each run is split over the devices."""
     along: int = 0
-    """Unquantised data is gathered as it lies, along this axis."""
+    """The dimension along which unquantised data is all-gathered."""
 
 
 @jax.tree_util.register_dataclass
@@ -57,12 +57,15 @@ class OperandShard:
         return route.storage.unpack(_first_rows(self.operand.map_rows(join_runs), route.rows))
 
     def gather_again(self) -> Operand:
-        """For the backward pass. Unstopped, XLA would keep what the forward pass gathered from unquantised data."""
+        """Gathers for the backward pass.
+
+        A barrier stops XLA from keeping the forward pass's unquantised copy instead.
+        """
         return (lax.optimization_barrier(self) if self.route.axis and not self.route.storage else self).gather()
 
 
 type QuantizedShards = tuple[Any, Any]
-"""Of a matrix and of its transpose, each a Share or None."""
+"""The shards of a quantised matrix and of its transpose. Either is None if it was not asked for."""
 
 
 def quantize_shards(
@@ -74,9 +77,10 @@ def quantize_shards(
     axis: Axis = NO_AXIS,
     along: int = 0,
 ) -> QuantizedShards:
-    """`axis` splits the rows of `x`, if `along` is 0, or else its columns. `passes.shard` has the other axes that do.
+    """Quantises this device's shard of `x` and of its transpose, as far as they are `wanted`.
 
-    Leading axes stack a weight's matrices, and lengthen any other role's rows. `x` may be a Deferred.
+    `axis` splits the rows of `x` if `along` is 0, and otherwise its columns. `passes.shard` names the other axes that
+    split it. A weight's leading axes stack matrices, and any other tensor's are flattened into its rows.
     """
 
     def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> Any:

@@ -13,13 +13,13 @@ def mesh_of(*arrays: jax.Array) -> AbstractMesh:
 
 
 def is_on_one_device(*arrays: jax.Array) -> bool:
-    """Or is one device's part inside `shard_map`, so that a kernel can take them as they are."""
+    """Whether the arrays are on one device, or are its shards inside `shard_map`, so that a kernel can take them."""
     meshes = mesh_of(*arrays), jax.sharding.get_abstract_mesh()
     return not any(mesh.explicit_axes or mesh.auto_axes for mesh in meshes)
 
 
 def spec_of(x: jax.Array) -> PartitionSpec:
-    """One entry per axis of `x`; all None outside a mesh of explicit axes."""
+    """Returns the sharding of `x`, with an entry for each dimension. All are None outside a mesh of explicit axes."""
     return jax.typeof(x).sharding.spec
 
 
@@ -34,17 +34,17 @@ def reshard(x: jax.Array, spec: PartitionSpec, mesh: AbstractMesh | None = None)
 
 
 def gather(x: jax.Array) -> jax.Array:
-    """All of `x` on every device."""
+    """Replicates `x` on every device."""
     return reshard(x, jax.P())
 
 
 def per_device[**P, R](
     function: Callable[P, R], mesh: AbstractMesh, in_specs: Any, out_specs: Any, is_typed: bool = False
 ) -> Callable[P, R]:
-    """`function` on each device's shard, as kernels need. Without explicit axes, `function` itself.
+    """Wraps `function` to run on each device's shard, as kernels need. Without explicit axes, it is returned as it is.
 
-    Kernels do not say which axes their results vary over. A function that does, with `vary_like`, `is_typed`, and can
-    be differentiated through this without a sum over the axes that it ignores.
+    Kernels do not say which axes their results vary over. Set `is_typed` if `function` declares that with `vary_like`.
+    It can then be differentiated through this wrapper without a sum over the axes that it ignores.
     """
     if not mesh.explicit_axes:
         return function

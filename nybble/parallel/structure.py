@@ -1,4 +1,4 @@
-"""What sparsity or a fused activation changes in a linear layer's passes. `matmul.py` states the rest."""
+"""What sparsity or a fused activation changes in a linear layer's three matmuls. `matmul.py` does the rest."""
 
 import dataclasses
 import math
@@ -32,15 +32,15 @@ type Shape = tuple[int, int]
 class Output(NamedTuple):
     y: jax.Array
     activation: jax.Array | None = None
-    """Of y, if that was computed on the way out."""
+    """The activation of y, if the GEMM's epilogue computed it."""
     derivatives: SwigluDerivatives | None = None
-    """If y is itself an activation of the product."""
+    """The activation's derivatives, if y is itself the SwiGLU of the matmul's result."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Structure:
-    """A dense weight. Each product takes its operands, and the shape and dtype of its result."""
+    """A dense weight, and the base of the others. Each matmul takes its operands, and its result's shape and dtype."""
 
     def choose_backend(self, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str) -> Backend:
         if self.sparse_block:
@@ -78,7 +78,7 @@ DENSE = Structure()
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gated(Structure):
-    """The product is gates and then values, which a device has whole sums of. The result is their SwiGLU."""
+    """Returns the SwiGLU of the matmul, whose columns are gates and then values. K must not be split over devices."""
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
         activation, derivatives = passes.with_swiglu(x, w, shape, dtype)
@@ -121,9 +121,9 @@ class Masked(Structure):
     """The weight is a whole matrix, which is quantised and gathered as a dense one. Only its kept blocks are read."""
 
     mask: jax.Array
-    """Of this device's product."""
+    """The block mask of the part of the weight that this device multiplies."""
     dense_gradient: jax.Array
-    """Whether wgrad computes the other blocks too."""
+    """Whether wgrad computes the pruned blocks too."""
     block: int = dataclasses.field(metadata={"static": True})
     swiglu: bool = dataclasses.field(metadata={"static": True})
     """Whether each block is a square of gates and then one of values."""
@@ -153,11 +153,11 @@ class Masked(Structure):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TwoFour(Structure):
-    """The products are dense, and wgrad takes a 2:4 sample of dy along the tokens."""
+    """2:4 sparse training. The matmuls are dense, and wgrad takes a 2:4 sample of dy along the tokens."""
 
     is_sparse: jax.Array
     parts: int = dataclasses.field(metadata={"static": True})
-    """Of the outputs. A device has its share of each."""
+    """The number of parts, such as gates and values, in the outputs. A device has a slice of each."""
 
     def gradient_for_wgrad(self, dy: jax.Array, split: Split, seed: jax.Array | None) -> jax.Array:
         by_feature = first_order_only("A 2:4 sparse layer", dy).reshape(-1, dy.shape[-1]).T
@@ -166,7 +166,7 @@ class TwoFour(Structure):
         uniform = noise.uniform(row_seeds, self._tokens(dy, split)[:: two_four.GROUP]) + 0.5
         return jnp.where(self.is_sparse, two_four.sample(by_feature, uniform).T.reshape(dy.shape), dy)
 
-    # Positions in the whole of dy, so that the sample does not depend on how that is split.
+    # These give positions in the whole of dy, so that the sample does not depend on how dy is sharded.
     def _features(self, dy: jax.Array, split: Split) -> jax.Array:
         per_part = dy.shape[-1] // self.parts
         part, feature = jnp.divmod(jnp.arange(dy.shape[-1]), per_part)
@@ -174,7 +174,7 @@ class TwoFour(Structure):
 
     def _tokens(self, dy: jax.Array, split: Split) -> jax.Array:
         count = math.prod(dy.shape[:-1])
-        length = dy.shape[-2] if split.inputs else count  # Tensor parallelism shares out each row.
+        length = dy.shape[-2] if split.inputs else count  # Sequence parallelism splits each sequence.
         sequence, token = jnp.divmod(jnp.arange(count), length)
         sequence += split.tokens.index() * (count // length)
         return (sequence * split.inputs.size + split.inputs.index()) * length + token

@@ -1,7 +1,7 @@
-"""How a product is split over devices, and so a weight's way into it and its gradient's way out.
+"""How a matmul is split over devices, and so how its weight is gathered and its gradient is reduced.
 
-Under FSDP a device stores a piece of the weight. It quantises that, each pass gathers the operand that it needs, and
-the gradient is reduce-scattered in float32. Summing it over any other axis is left to the caller.
+Under FSDP a device stores a shard of the weight. It quantises that, each pass all-gathers the operand that it needs,
+and the gradient is reduce-scattered in float32. Summing it over any other axis is left to the caller.
 """
 
 import dataclasses
@@ -23,20 +23,20 @@ from nybble.parallel.regions import axes_in, spec_of
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Of x[tokens, K] @ w[K, N]. By default, one device does it all."""
+    """The mesh axes that split x[tokens, K] @ w[K, N]. By default, one device does it all."""
 
     tokens: Axis = NO_AXIS
-    """Whose devices have different tokens throughout."""
+    """The data-parallel axis, whose devices have different tokens throughout."""
     inputs: Axis = NO_AXIS
-    """Whose devices each multiply a part of K. They share out the tokens of the summed result."""
+    """The row-parallel axis, whose devices each multiply a part of K. The result is reduce-scattered along seq."""
     outputs: Axis = NO_AXIS
-    """Whose devices each produce a part of N. They pool their tokens first."""
+    """The column-parallel axis, whose devices each produce a part of N. They all-gather their tokens first."""
     storage: Axis = NO_AXIS
-    """Whose devices each store a piece of the weight."""
+    """The FSDP axis, whose devices each store a shard of the weight."""
     storage_side: int = 0
-    """0 if those are pieces of K, and 1 if of N."""
+    """0 if `storage` splits K, and 1 if it splits N."""
     experts: Axis = NO_AXIS
-    """Whose devices have different matrices of a stack."""
+    """The expert-parallel axis, whose devices have different matrices of a stack."""
 
     @classmethod
     def by_columns(cls, axes: Axes) -> "Split":
@@ -44,17 +44,20 @@ class Split:
 
     @classmethod
     def by_rows(cls, axes: Axes) -> "Split":
-        """The second matmul of Megatron's pair. FSDP splits the side that the tensor axis does not."""
+        """Splits a row-parallel matmul, as in Megatron. FSDP splits the dimension that the tensor axis does not."""
         return cls(axes.batch + axes.context, inputs=axes.tensor, storage=axes.fsdp, storage_side=1)
 
     @classmethod
     def by_tokens(cls, axes: Axes) -> "Split":
-        """Each device multiplies its own tokens by the whole weight."""
+        """Splits only the tokens: each device multiplies its own by the whole weight."""
         return cls(axes.tokens, storage=axes.fsdp)
 
     @classmethod
     def from_types(cls, mesh: AbstractMesh, x: jax.Array, w: jax.Array, recipe: Recipe) -> "Split":
-        """For arrays on explicit axes. A weight that does not suit FSDP as it is sharded gets no `storage`."""
+        """Reads the split from arrays on explicit axes.
+
+        A weight whose sharding does not suit FSDP gets no `storage`.
+        """
         tokens = Axis.of(axes_in(*spec_of(x)), mesh.shape)
         for side, entry in enumerate(spec_of(w)[-2:]):
             storage = Axis.of(axes_in(entry), mesh.shape)
@@ -73,17 +76,17 @@ class Split:
         return jax.P(*[None] * (ndim - 2), *(axis.names or None for axis in self.sides))
 
     def shape(self, w: jax.Array) -> tuple[int, int]:
-        """The K and N that a device multiplies, given what it stores."""
+        """Returns the K and N that a device multiplies, given the shard `w` that it stores."""
         k, n = w.shape[-2:]
         return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
 
     def quantize_weight(self, passes: Quantization, w: jax.Array, seeds: Seeds, for_backward: bool) -> QuantizedShards:
-        """For the backward pass, and for the forward pass."""
+        """Returns this device's quantised shards of the weight, for the backward pass and for the forward pass."""
         passes = passes.of(Shard(self.inputs.names, self.outputs.names))
         return quantize_shards(passes, w, Role.WEIGHT, seeds, (for_backward, True), self.storage, self.storage_side)
 
     def partial_dtype(self, dtype: DTypeLike) -> DTypeLike:
-        """Partial sums travel in float32; a lone device writes the final dtype directly."""
+        """Returns the dtype in which wgrad writes: float32 if it is yet to be reduce-scattered, or else `dtype`."""
         return jnp.float32 if self.storage else dtype
 
     def reduce(self, dw: jax.Array, dtype: DTypeLike) -> jax.Array:

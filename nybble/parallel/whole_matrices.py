@@ -1,7 +1,8 @@
-"""A function of whole matrices, applied to matrices that are stored in pieces. This runs inside `shard_map`.
+"""Applies a function of whole matrices, such as Muon's orthogonalisation, to sharded ones. It runs inside `shard_map`.
 
-Each matrix is put together on one device, which computes on it once and sends the pieces back. Like matrices are dealt
-round their devices in full rounds, and each kind's last, partial round starts where the one before ended.
+An all-to-all assembles each matrix on one device, which computes on it once and sends the shards back. Matrices of one
+kind are assigned to their devices round-robin, and each kind's last, partial round starts where the previous kind's
+ended.
 """
 
 import dataclasses
@@ -16,23 +17,24 @@ from nybble.parallel.axis import NO_AXIS, Axis
 
 @dataclasses.dataclass(frozen=True)
 class Stack:
-    """Like matrices, along the first axis of an array."""
+    """Matrices of one shape and sharding, stacked along the first axis of an array."""
 
     function: Callable[[jax.Array], jax.Array]
-    """Of one whole matrix. It keeps the type, and gives zeros for zeros."""
+    """The function of one whole matrix. It must keep the shape and dtype, and map zeros to zeros."""
     sides: tuple[Axis, ...]
-    """What splits each axis of a matrix."""
+    """The mesh axis that splits each dimension of a matrix."""
     device_group: Axis
-    """The devices that have pieces, or copies, of the same matrices."""
+    """The devices that have shards, or copies, of the same matrices."""
 
     @property
     def replicas(self) -> Axis:
         return self.device_group - sum(self.sides, NO_AXIS)
 
     def assign(self, count: int, first_rank: int) -> np.ndarray:
-        """int[devices, rounds]: which matrices each takes, in the order that `assemble` hands them out in.
+        """Returns int[devices, rounds]: the matrices that each device takes, in the order that `assemble` sends them.
 
-        An empty place has `count`. Seats are counted in the order of `device_group`, which all kinds have in common.
+        An empty place holds `count`. `first_rank` is counted in the order of `device_group`, which all kinds have in
+        common.
         """
         group_size = self.device_group.size
         table = np.minimum(np.arange(-(-count // group_size) * group_size), count).reshape(-1, group_size)
@@ -75,7 +77,7 @@ def assign_all(stacks: Sequence[Stack], counts: Sequence[int]) -> list[np.ndarra
 
 
 def map_whole(stacks: Sequence[Stack], pieces: Sequence[jax.Array]) -> list[jax.Array]:
-    """This device's pieces of each stack's results."""
+    """Applies each stack's function to its matrices, and returns this device's shards of the results."""
     counts = list(map(len, pieces))
     assignment = assign_all(stacks, counts)
     # A collective between two kinds' work would make each device wait for the others.

@@ -22,7 +22,7 @@ def check_block(block: int) -> None:
 
 
 def split_blocks(w: jax.Array, height: int, width: int) -> jax.Array:
-    """[K, N] to [K / height, N / width, height, width]."""
+    """Reshapes [K, N] to [K / height, N / width, height, width]."""
     return w.reshape(len(w) // height, height, -1, width).swapaxes(1, 2)
 
 
@@ -81,7 +81,7 @@ class BlockSparse:
     ) -> Self:
         """A SciPy sparse matrix, with its rows reordered to make few, dense blocks. `fill` says how dense.
 
-        Products and `to_dense` undo the order, so they are those of the matrix as given.
+        Matmuls and `to_dense` undo the order, so they are those of the matrix as given.
         """
         from nybble.framework.sparsity import scipy_matrices
 
@@ -98,7 +98,7 @@ class BlockSparse:
 
     @classmethod
     def from_matrix_market(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """A `.mtx` file, plain, gz or bz2, with the options of `from_scipy`."""
+        """Reads a `.mtx` file, which may be compressed with gzip or bzip2. The options are those of `from_scipy`."""
         from nybble.framework.sparsity import scipy_matrices
 
         return cls.from_scipy(scipy_matrices.read(path), **options)
@@ -118,7 +118,7 @@ class BlockSparse:
 
     @property
     def count(self) -> jax.Array:
-        """The blocks that are kept."""
+        """The number of blocks that are kept."""
         return jnp.sum(self.rows != NO_BLOCK)
 
     @property
@@ -128,7 +128,7 @@ class BlockSparse:
         return jnp.sum(fractions) / jnp.maximum(self.count, 1)
 
     def with_blocks(self, blocks: ArrayLike) -> Self:
-        """The same pattern, with other values."""
+        """Returns a matrix with the same pattern and other values."""
         if (blocks := jnp.asarray(blocks)).shape != self.blocks.shape:
             raise ValueError(f"This BlockSparse has blocks of shape {self.blocks.shape}, not {blocks.shape}.")
         return dataclasses.replace(self, blocks=blocks)

@@ -6,7 +6,10 @@ from jax.typing import ArrayLike
 
 
 def cubic_sparsity(step: ArrayLike, start: int, end: int, final: float) -> jax.Array:
-    """Zero until `start` and `final` from `end` on. Most blocks go early, while the rest can still make up for them."""
+    """Returns the scheduled sparsity, which is zero until `start` and `final` from `end` on.
+
+    Most blocks are pruned early, while the remaining ones can still make up for them.
+    """
     remaining = jnp.clip(jnp.subtract(end, step) / max(end - start, 1), 0, 1)
     return final * (1 - remaining**3)
 
@@ -18,10 +21,10 @@ def blocks_to_keep(total: int, sparsity: ArrayLike) -> jax.Array:
 def prune_and_grow(
     mask: jax.Array, weights: jax.Array, gradients: jax.Array, sparsity: ArrayLike, regrow: ArrayLike
 ) -> jax.Array:
-    """The next mask, given a norm of each block of the weight and of its dense gradient.
+    """Returns the next mask, given the norm of each block of the weight and of its dense gradient.
 
-    A share `regrow` of its blocks is chosen by gradient, from all but the rest, which are the heaviest of `mask`.
-    Ties go to the earlier block.
+    The heaviest blocks of `mask` are kept. A fraction `regrow` of the new mask is then chosen from all other blocks, by
+    the norm of their gradient. Ties go to the earlier block.
     """
     count = blocks_to_keep(mask.size, sparsity)
     by_weight = jnp.minimum(count - jnp.round(regrow * count).astype(jnp.int32), jnp.sum(mask))

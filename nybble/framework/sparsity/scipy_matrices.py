@@ -22,7 +22,7 @@ def read(path: str | os.PathLike[str]) -> csr_array:
 
 
 def checked(matrix: Any, dtype: DTypeLike) -> csr_array:
-    """A copy, with repeated entries summed and stored zeros dropped."""
+    """Validates the matrix and returns a copy, with repeated entries summed and stored zeros dropped."""
     if not scipy.sparse.issparse(matrix):
         raise TypeError(f"from_scipy takes a SciPy sparse matrix, not {type(matrix).__name__}. Try from_dense.")
     if matrix.ndim != 2 or 0 in matrix.shape:
@@ -39,7 +39,7 @@ def checked(matrix: Any, dtype: DTypeLike) -> csr_array:
 
 
 def blocks_of(matrix: csr_array, block: int, dtype: DTypeLike) -> tuple[Any, np.ndarray, np.ndarray]:
-    """The blocks that hold an entry, and the row and column of each."""
+    """Returns the blocks that hold an entry, and the row and column of each."""
     entries = matrix.tocoo()
     keys = entries.row.astype(np.int64) // block * matrix.shape[1] + entries.col // block
     keys, slots = np.unique(keys, return_inverse=True)
@@ -49,7 +49,7 @@ def blocks_of(matrix: csr_array, block: int, dtype: DTypeLike) -> tuple[Any, np.
 
 
 def row_order(matrix: csr_array, block: int) -> np.ndarray | None:
-    """An order that needs fewer blocks than the matrix's own, if the search finds one."""
+    """Returns an order of the rows that needs fewer blocks than the given one, or None if the search finds none."""
     height, width = matrix.shape
     needs = _merged(matrix, (1, block), (height, -(-width // block)))
     order = _gather_like_rows(needs, block)
@@ -58,16 +58,17 @@ def row_order(matrix: csr_array, block: int) -> np.ndarray | None:
 
 
 def _merged(matrix: csr_array, cell: tuple[int, int], shape: tuple[int, int]) -> csr_array:
-    """Which cells of this many rows and columns hold an entry."""
+    """Marks the cells, each `cell` rows by columns, that hold an entry."""
     entries = matrix.tocoo()
     return csr_array((np.ones(entries.nnz, bool), (entries.row // cell[0], entries.col // cell[1])), shape)
 
 
 def _gather_like_rows(needs: csr_array, block: int) -> np.ndarray:
-    """`needs` says which columns of blocks each row has entries in.
+    """Orders the rows greedily, so that rows with entries in the same columns of blocks come together.
 
-    Each row of blocks starts from the fullest row that is left, and then takes those that add the fewest blocks to it.
-    Of these the fullest go first, since the others will fit elsewhere too.
+    `needs` marks those columns for each row. Each row of blocks starts from the fullest row that is left, and then
+    takes the rows that add the fewest blocks to it. Of these the fullest go first, since the others will fit elsewhere
+    too.
     """
     sizes, by_column = np.diff(needs.indptr), needs.tocsc()
     seeds, is_free = iter(np.argsort(-sizes, kind="stable")), sizes > 0
@@ -97,5 +98,5 @@ def _gather_like_rows(needs: csr_array, block: int) -> np.ndarray:
 
 
 def _line(matrix: Any, index: int) -> np.ndarray:
-    """Where a compressed row or column has entries."""
+    """Returns the indices of the entries in one compressed row or column."""
     return matrix.indices[matrix.indptr[index] : matrix.indptr[index + 1]]

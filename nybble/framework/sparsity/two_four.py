@@ -1,4 +1,4 @@
-"""2:4 sparsity: of every four neighbours along a product's depth, two are zero."""
+"""2:4 sparsity: of every four neighbours along a matmul's contracted axis, two are zero."""
 
 import itertools
 
@@ -14,27 +14,27 @@ GROUP = 4
 
 
 def _transposable_patterns() -> np.ndarray:
-    """bool[90, 4, 4]: two in every row and in every column."""
+    """Returns bool[90, 4, 4]: all patterns that keep two in every row and two in every column."""
     rows = [row for row in itertools.product((False, True), repeat=GROUP) if sum(row) == 2]
     patterns = np.array(list(itertools.product(rows, repeat=GROUP)))
     return patterns[(patterns.sum(1) == 2).all(1)]
 
 
 def transposable_mask(w: jax.Array) -> jax.Array:
-    """For each 4 x 4 tile of w[K, ..., N], the pattern that keeps the largest sum of magnitudes. It serves w.T too."""
+    """Returns a 2:4 mask of w[K, ..., N] that also serves w.T. Each 4 x 4 tile keeps its largest sum of magnitudes."""
     patterns, tiles = _transposable_patterns(), split_blocks(jnp.abs(lax.collapse(w, 1)), GROUP, GROUP)
     kept = jnp.einsum("ijkl,pkl->ijp", tiles, patterns.astype(np.float32), precision=lax.Precision.HIGHEST)
     return join_blocks(jnp.asarray(patterns)[jnp.argmax(kept, -1)]).reshape(w.shape)
 
 
 def sample(x: jax.Array, uniform: jax.Array) -> jax.Array:
-    """Keeps at most two of every four along the last axis, scaled so that the mean is x and the variance is least.
+    """Keeps at most two of every four along the last axis, as an unbiased estimate of x with the least variance.
 
-    That takes odds in proportion to magnitude, as far as a probability goes. `uniform` has a number in (0, 1) for each
-    four: with the probabilities laid end to end, it and it plus one fall on the two that stay.
+    Each element is kept with a probability in proportion to its magnitude, capped at 1. `uniform` has a number u in (0,
+    1) for each group of four. With the probabilities laid end to end, u and u + 1 fall on the two elements that stay.
     """
     fours = split_last_axis(x.astype(jnp.float32), GROUP)
-    sizes = jnp.abs(fours) / 4  # So that their sum cannot overflow.
+    sizes = jnp.abs(fours) / 4  # Dividing by 4 keeps their sum from overflowing.
     is_largest = jnp.argmax(sizes, -1, keepdims=True) == jnp.arange(GROUP)
     largest, rest = (jnp.sum(jnp.where(which, sizes, 0), -1, keepdims=True) for which in (is_largest, ~is_largest))
     is_sure = is_largest & (largest >= rest)

@@ -43,17 +43,17 @@ class Call:
     value_size: int
     has_sinks: bool = False
     off_diagonal: bool = False
-    """Whether the keys are an earlier stretch of the row than the queries, so that no block is a query's own."""
+    """Whether the keys are an earlier part of the sequence than the queries, as in ring attention."""
     has_block_mask: bool = False
     mask_block: int = BLOCK
-    """The side of that mask's blocks, which is 1 for a mask of single tokens."""
+    """The side of the block mask's blocks, which is 1 for a mask of single tokens."""
 
     @property
     def band(self) -> Band:
         return Band(self.options.causal and not self.off_diagonal, self.options.window)
 
     def rounds_values(self, length: int) -> bool:
-        """Whether any P and V are rounded. A lone block is every query's own."""
+        """Whether any P and V are rounded. They never are in a query's own block, so one block alone has none."""
         return self.mode.values is not None and (self.off_diagonal or length > BLOCK)
 
     @property
@@ -89,9 +89,9 @@ class Codes(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the backward pass needs to know of each query's whole row, as float32[batch, heads, seq]."""
+    """The softmax statistics of each query over all its keys, as float32[batch, heads, seq], for the backward pass."""
 
     lse: jax.Array
     """The log of the softmax's denominator; minus infinity for a query that sees nothing."""
     delta: jax.Array
-    """What the gradient of each of the row's weights is measured from: dS = P * (dP - delta)."""
+    """The sum of dO * O over the head dimension, as in dS = P * (dP - delta)."""

@@ -1,8 +1,9 @@
 """Attention through cuDNN's fused kernels.
 
-They know causal masks, causal windows, and documents given by their offsets. Offsets can describe only unbroken
-documents, and only so many, which is not known until the ids are. So the device picks, call by call, between them and a
-whole mask. That gives the same result, at a cost quadratic in length. Values of a size of their own always take it.
+They support causal masks, causal windows, and packed documents that are given by their offsets. Offsets can describe
+only unbroken documents, and only a limited number of them, which cannot be checked until the segment ids are known. So
+each call chooses on the device between offsets and an explicit mask. The mask gives the same result, at a cost
+quadratic in length. Packed documents always take the mask if V's head size differs from that of Q and K.
 """
 
 import functools
@@ -19,7 +20,7 @@ from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.mosaic.private_jax import cudnn_attention
 
 MOST_DOCUMENTS = 64
-"""In a row. Each costs cuDNN as much workspace as if it filled the row."""
+"""The most documents in one sequence. Each costs cuDNN as much workspace as if it filled the sequence."""
 _LATENT_SIZES = 192, 128
 
 
@@ -53,7 +54,7 @@ def attend(
     fused = functools.partial(cudnn_attention, scale=call.scale, causal=band.causal, window=window)
     masked = functools.partial(_in_groups, jax.checkpoint(functools.partial(_under_whole_mask, call)), segments)
     knows_band = band.causal or band.window is None
-    # Offsets count elements, and JAX gives the values those of the keys.
+    # Offsets count elements, and JAX applies the keys' offsets to the values too.
     has_offsets = (device.compute_capability or (0, 0)) >= (9, 0) and q.size < 2**31 and k.shape == v.shape
     if knows_band and segments is None:
         out = fused(q, k, v)
@@ -69,7 +70,7 @@ def attend(
 
 def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     positions = jnp.arange(q.shape[1])
-    # cuDNN has no empty rows, so padding sees itself, and the caller clears it.
+    # cuDNN cannot mask all of a query's keys, so padding sees itself, and the caller clears its output.
     mask = visible(call.band, len(positions), segments, positions) | (positions[:, None] == positions)
     return cudnn_attention(q, k, v, scale=call.scale, causal=call.band.causal, window=None, mask=mask[:, None])
 
@@ -77,7 +78,7 @@ def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: ja
 def _in_groups(
     function: Callable[..., jax.Array], per_sequence: Any, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> jax.Array:
-    """`function(per_sequence, q, k, v)` on one row and key-value head at a time, which bounds the memory that it needs.
+    """Runs `function(per_sequence, q, k, v)` on one sequence and key-value head at a time, to bound its memory.
 
     A mask is as large as a head's scores. With offsets, cuDNN's workspace grows with heads times `MOST_DOCUMENTS`.
     """
@@ -91,7 +92,7 @@ def _in_groups(
 
 
 def find_documents(ids: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Each row's lengths and offsets, with -1 to fill, and whether they say all that `ids` do.
+    """Returns each sequence's document lengths and offsets, padded with -1, and whether they describe `ids` fully.
 
     A run of padding counts as a document, so that every output is written.
     """

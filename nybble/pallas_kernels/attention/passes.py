@@ -21,7 +21,7 @@ type Prepared = Operands | backend_fp8.Encoded
 class Results(NamedTuple):
     out: jax.Array
     unrounded: jax.Array
-    """What the backward pass takes for the output: under Attn-QAT, that of the unrounded weights."""
+    """The output that the backward pass uses. Under Attn-QAT it is computed from the unrounded weights."""
     lse: jax.Array
     """float32[batch, seq, heads]."""
 
@@ -34,7 +34,7 @@ class AttentionPasses:
     def prepare(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: Any = None
     ) -> Prepared:
-        """The inputs as both passes take them: padded, and rounded as the mode says."""
+        """Returns the inputs as both passes take them: padded, and rounded as the mode says."""
         (q, k, v), multiple = self._guarded((q, k, v)), self._multiple(q.shape[1])
         segments = pad_segments(segments, self.call.band, q.shape[:2], multiple)
         q, k, v = (pad_to_multiple(x, multiple, 1, 1) for x in (q, k, v))
@@ -50,7 +50,10 @@ class AttentionPasses:
         return Results(*(x[:, :length] for x in (out, unrounded, lse.mT)))
 
     def backward(self, operands: Prepared, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
-        """The gradients of q, k and v. `lse` and `delta` are [batch, seq, heads], and of each query's whole row."""
+        """Returns the gradients of q, k and v.
+
+        `lse` and `delta` are [batch, seq, heads], over all of a query's keys.
+        """
         (delta, dout), length = self._guarded((delta, dout)), dout.shape[1]
         padded = round_up(length, self._multiple(length))
         # Infinity gives the padding's queries weights of zero.
@@ -60,7 +63,7 @@ class AttentionPasses:
         return [x[:, :length].astype(self.call.dtype) for x in gradients]
 
     def _guarded[T](self, arrays: T) -> T:
-        """Only the unrounded reference can be differentiated again."""
+        """Makes higher derivatives raise, except through the unrounded reference, which supports them."""
         if self.backend == "reference" and self.call.mode.scores is None:
             return arrays
         return first_order_only(f"Attention in {self.call.mode.name!r} on backend {self.backend!r}", arrays)
@@ -74,7 +77,7 @@ class AttentionPasses:
 
 
 def delta_of(out: jax.Array, dout: jax.Array, dlse: jax.Array) -> jax.Array:
-    """What the gradient of each of a query's weights is measured from, as [batch, seq, heads]."""
+    """Returns delta in dS = P * (dP - delta), as [batch, seq, heads]."""
     products = dout.astype(jnp.float32) * out.astype(jnp.float32)
-    # Kept flat, or XLA moves a later transpose ahead of this sum, and reads memory several times more slowly.
+    # The array is flattened so that XLA cannot move a later transpose ahead of this sum, which is several times slower.
     return jax.lax.optimization_barrier(jnp.sum(products.reshape(-1, dout.shape[3]), 1)).reshape(dlse.shape) - dlse

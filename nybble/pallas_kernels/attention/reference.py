@@ -32,7 +32,7 @@ def prepare(call: Call, given: Operands) -> Operands:
 def forward(
     call: Call, operands: Operands, sinks: jax.Array | None, round_weights: bool = True
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
 
     def attend(index: jax.Array) -> tuple[jax.Array, jax.Array]:
         block = _Block(call, operands, index)
@@ -86,7 +86,7 @@ class _Block:
         return min(BLOCK, self.length)
 
     def queries_of(self, x: jax.Array) -> jax.Array:
-        """[batch, seq, heads, n] to this block's float32[b, h, g, q, n]."""
+        """Slices this block of queries out of [batch, seq, heads, n], as float32[b, h, g, q, n]."""
         rows = lax.dynamic_slice_in_dim(x, self.index * self.size, self.size, 1).swapaxes(1, 2)
         return rows.reshape(len(x), self.operands.k.shape[2], -1, *rows.shape[2:]).astype(jnp.float32)
 
@@ -107,7 +107,7 @@ class _Block:
         return jnp.where(mask, logits, -jnp.inf), derivative
 
     def values(self) -> list[tuple[jax.Array | bool, jax.Array]]:
-        """Each copy of V, with the keys for which it is used."""
+        """Returns each copy of V, unrounded and rounded, with a mask of the keys for which it is used."""
         v, rounded = self.operands.v.astype(jnp.float32), self.operands.rounded_v
         if rounded is None:
             return [(True, v)]
@@ -129,6 +129,6 @@ def _block_indices(operands: Operands) -> jax.Array:
 
 
 def _join_queries(x: jax.Array) -> jax.Array:
-    """[blocks, b, h, g, q, ...] to [batch, heads, seq, ...]."""
+    """Rearranges [blocks, b, h, g, q, ...] to [batch, heads, seq, ...]."""
     blocks, batch, kv_heads, group, size, *rest = x.shape
     return jnp.moveaxis(x, 0, 3).reshape(batch, kv_heads * group, blocks * size, *rest)

@@ -1,4 +1,4 @@
-"""The product of two quantised operands."""
+"""The GEMM of two quantised operands."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from nybble.pallas_kernels.operand import Operand
 
 
 def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool) -> jax.Array:
-    """a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
+    """Returns a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
     implementation = kernel if in_kernel else reference
     return with_row_scales(lambda *both: implementation.gemm(*both)[: shape[0], : shape[1]], a, b, dtype)
 
@@ -22,7 +22,7 @@ def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in
 def gemm_with_swiglu(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool
 ) -> tuple[jax.Array, SwigluDerivatives]:
-    """Where the epilogue can compute these, the product itself never reaches memory."""
+    """Returns the SwiGLU of a @ b.T and its derivatives. If the epilogue computes them, a @ b.T is never stored."""
     if not (in_kernel and kernel.can_fuse_swiglu(a, b, shape[1], dtype)):
         return swiglu_with_derivatives(gemm(a, b, shape, dtype, in_kernel=in_kernel))
     activation, codes, scales = kernel.gemm_with_swiglu(a, b, dtype)

@@ -1,12 +1,12 @@
 """The GEMM for Blackwell, dense, grouped or block-sparse: a @ b.T on `tcgen05`, which applies block scales itself.
 
-No GPU has run this kernel. It is interpreted and compiled, and `self_check.py` tries it before its first use.
+No GPU has run this kernel. It is interpreted and compiled, and `linear/self_check.py` tries it before its first use.
 
-The kernel is persistent: one block per multiprocessor walks over output tiles of 128 rows and up to 256 columns, as a
-schedule says. Warpgroup 2 streams A, B and their scales into shared memory, in steps of 128 codes or 64 16-bit values.
-Warpgroup 1 moves each step's scales on to tensor memory and issues its product, whose completion frees the stage.
-Warpgroup 0 drains finished accumulators from tensor memory. Where that has room for two, it does so under the next
-tile's products.
+The kernel is persistent: one thread block per multiprocessor walks over output tiles of 128 rows and up to 256 columns,
+as a tile schedule says. Warpgroup 2 streams A, B and their scales into shared memory, in steps of 128 codes or 64
+16-bit values. Warpgroup 1 moves each step's scales on to tensor memory and issues its MMA, whose completion frees the
+stage. Warpgroup 0 drains finished accumulators from tensor memory. Where that has room for two, the draining overlaps
+the next tile's MMAs.
 """
 
 import dataclasses
@@ -33,11 +33,11 @@ _RING_BYTES = 194 * 1024
 _MOST_STAGES = 12
 _TENSOR_MEMORY_COLUMNS = 512
 _SWIGLU_COLUMNS = 64
-"""Gates and values in registers at a time. Twice as many would spill."""
+"""How many columns of gates and values are in registers at a time. Twice as many would spill."""
 
 
 def unsupported_reason(a: Storage, b: Storage) -> str | None:
-    """Why this kernel cannot multiply operands stored so, if it cannot."""
+    """Returns the reason why this kernel cannot multiply operands that are stored in this way, or None."""
 
     def kind(x: Storage) -> tuple[Any, ...]:
         return jax.dtypes.itemsize_bits(x.dtype), x.is_tiled and (x.format.block, x.scale_dtype)
@@ -62,7 +62,7 @@ def fit(tiles: Tiles, a: Operand) -> Tiles:
 def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeStruct) -> list[jax.Array]:
     a, b, _, schedule = inputs
     tiles, copies = schedule.tiles, schedule.parts_of_a + epilogue.parts
-    # A packed group starts anywhere.
+    # A packed group can start at any row, so A needs a buffer that TMA can fill from any row.
     buffers = [allocate_stages(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate), allocate_stages(b, tiles.columns, tiles)]
     scales = []
     if a.block_scales is not None:
@@ -94,16 +94,16 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
 
 
 def _scales_per_step(x: Operand) -> int:
-    """For each row."""
+    """Returns how many block scales each row has in one step."""
     if x.block_scales is None:
         return 0
     return x.block_scales.shape[-3] * scale_tiles.PER_WORD * mosaic.ALIGNMENT // x.k
 
 
 def _arrive_when_done(barrier: Ref) -> None:
-    """Two arrivals: the tensor core's, once all that it was given is done, and the warpgroup's.
+    """Arrives twice at a barrier: for the warpgroup now, and for the tensor core once all its work so far is done.
 
-    One thread issues the products. Without the second, the other warps could fall a whole phase behind a barrier.
+    Only one thread issues the MMAs. Without the warpgroup's arrival, the other warps could fall a whole phase behind.
     """
     plgpu.barrier_arrive(barrier)
     plgpu.tcgen05_commit_arrive(barrier)
@@ -179,7 +179,7 @@ class _Warpgroup:
         def multiply_tile(tile: Tile, slots: _Slots) -> _Slots:
             def multiply_step(step: jax.Array, stage: jax.Array) -> jax.Array:
                 left, right, *staged_scales = ring.read(stage)
-                # The tensor core runs copies and products in order, so one place for scales is enough.
+                # The tensor core runs copies and MMAs in order, so one place for the scales is enough.
                 for staged, destination in zip(staged_scales, scales.values(), strict=True):
                     plgpu.async_copy_scales_to_tmem(staged, destination)
                 left = left.transpose((1, 0)) if a.k_first else left
@@ -195,7 +195,8 @@ class _Warpgroup:
             return _Slots(stage, accumulators.after(slots.accumulator))
 
         schedule.for_each_tile(multiply_tile, _Slots(jnp.int32(0), jnp.int32(0)))
-        for slot in range(accumulators.slots):  # No barrier may be left with a phase that nobody has seen.
+        # The kernel must not exit with a barrier phase that nobody has waited for.
+        for slot in range(accumulators.slots):
             plgpu.barrier_wait(accumulators.empty.at[slot])
 
     def drain(self) -> None:
@@ -204,21 +205,22 @@ class _Warpgroup:
         self.schedule.for_each_tile(self._drain_tile, jnp.int32(0))
 
     def _drain_tile(self, tile: Tile, slot: jax.Array) -> jax.Array:
-        """A tile is too large for registers, so it leaves in as many pieces at a time as there are buffers."""
+        """Stores a tile, which is too large for registers, in as many pieces at a time as there are staging buffers."""
         accumulators, writer = self.accumulators, Writer(self.epilogue, self.block, tile, self.schedule.tiles.columns)
         count, tensor_scales = writer.columns // writer.width, tile.tensor_scales(*self.block.inputs[:2])
 
         def read(index: int) -> jax.Array:
             total = plgpu.async_load_tmem(accumulators.columns(slot, index * writer.width, writer.width))
             piece = writer.finish(total, tensor_scales)
-            if self.epilogue.packed_groups is not None:  # Spare rows.
+            if self.epilogue.packed_groups is not None:  # Spare rows, which belong to no group, are zeros.
                 return jnp.where(tile.group < self.epilogue.packed_groups, piece, 0)
             return jnp.where(tile.steps > 0, piece, 0) if self.schedule.is_sparse else piece
 
         rounds = pl.cdiv(count, BUFFERS)
         plgpu.barrier_wait(accumulators.full.at[slot])
         for first in range(rounds):
-            pieces = {index: read(index) for index in range(first, count, rounds)}  # Gates go with their values.
+            # This stride keeps gates with their values.
+            pieces = {index: read(index) for index in range(first, count, rounds)}
             if first == rounds - 1:
                 plgpu.wait_load_tmem()
                 plgpu.barrier_arrive(accumulators.empty.at[slot])
@@ -227,7 +229,7 @@ class _Warpgroup:
 
 
 def _scales(tile: Tile, x: Operand, runs: list[pl.Slice], k: Any) -> list[Ref]:
-    """The tiles of scales that go with one step's `runs` of rows."""
+    """Returns the tiles of scales that go with one step's `runs` of rows."""
     words = _scales_per_step(x) // scale_tiles.PER_WORD
     along = pl.ds(lax.div(k, mosaic.ALIGNMENT) * words, words)
     across = (pl.ds(lax.div(run.start, scale_tiles.ROWS), run.size // scale_tiles.ROWS) for run in runs)

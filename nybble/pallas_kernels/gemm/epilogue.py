@@ -1,4 +1,4 @@
-"""How a finished tile leaves a GEMM kernel."""
+"""GEMM epilogues, which scale a finished tile, apply any activation, and store it through shared memory."""
 
 import dataclasses
 import functools
@@ -25,13 +25,16 @@ BUFFERS = 2
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
     swiglu: bool = False
-    """Whether the output is gates and then values. A tile then takes half from each, and also gives their SwiGLU."""
+    """Whether the output's columns are gates and then values.
+
+    A tile then takes half from each, and stores SwiGLU too.
+    """
     interleaved: bool = False
     """Whether each tile's gates are followed by its own values instead."""
     packed_groups: int | None = None
     """How many groups the output holds, if it is packed. A tile then stores only its own rows, and spare ones zeros."""
     transposed: bool = False
-    """Whether the output is the product's transpose. That needs 16 bits, in which a warpgroup's pieces are square."""
+    """Whether the result is stored transposed. That needs 16 bits, in which a warpgroup's pieces are square."""
 
     @property
     def parts(self) -> int:
@@ -39,12 +42,12 @@ class Epilogue:
         return 2 if self.swiglu and not self.interleaved else 1
 
     def column(self, first: Any, offset: int, width: int, total: int) -> Any:
-        """Which of `total` columns lies at `offset` in the tile of `width` that has `first` columns before it."""
+        """Maps `offset` within a tile of `width` columns to one of the output's `total`. Earlier tiles hold `first`."""
         part, within = divmod(offset, width // self.parts)
         return (first >> (self.parts - 1)) + part * (total // self.parts) + within
 
     def runs_of_b(self, first: Any, tiles: Tiles, panel: int, total: int) -> list[pl.Slice]:
-        """The runs of B's `total` rows that make up a panel of that tile."""
+        """Returns the slices of B's `total` rows in one panel of the tile that starts at column `first`."""
         width = min(tiles.panel, tiles.columns // self.parts)
         offsets = range(panel * tiles.panel, (panel + 1) * tiles.panel, width)
         return [pl.ds(self.column(first, offset, tiles.columns, total), width) for offset in offsets]
@@ -55,12 +58,12 @@ class Epilogue:
         return [out]
 
     def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Any:
-        """Buffers for results on their way out of a tile of `columns`, whose rows so many warpgroups share."""
+        """Returns the staging buffers for a tile of `columns` columns, whose rows `writers` warpgroups share."""
         width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
         return mosaic.AnyRow.allocate((writers, BUFFERS, TILE_ROWS // writers, width), dtype)
 
     def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
-        """One warpgroup's rows of a tile, which are all in its registers."""
+        """Stores one warpgroup's rows of a tile, which are all in its registers."""
         writer = Writer(self, block, tile, total.shape[1])
         pieces = [writer.finish(piece, tensor_scales) for piece in mosaic.split_columns(total, writer.width)]
         writer.send(dict(enumerate(pieces)))
@@ -85,11 +88,14 @@ class Writer:
         return piece.astype(self.block.outputs[0].dtype)
 
     def send(self, pieces: dict[int, jax.Array]) -> None:
-        """Finished pieces, by their place in the tile. Under SwiGLU, gates and then just their values."""
+        """Stores finished pieces, keyed by their place in the tile.
+
+        Under SwiGLU they are gates and then their values.
+        """
         out, first, arrays = self.block.outputs[0], self.tile.out_column, list(pieces.values())
         columns = [self.epilogue.column(first, index * self.width, self.columns, out.shape[-1]) for index in pieces]
         self._send(arrays, out.at[self.tile.group] if out.ndim == 3 else out, columns)
-        if self.epilogue.swiglu:  # From the rounded values, which are what the backward pass will see.
+        if self.epilogue.swiglu:  # SwiGLU uses the rounded values, which are what the backward pass will see.
             half, columns = len(arrays) // 2, [(first >> 1) + index * self.width for index in pieces]
             self._send(list(map(gated, arrays[:half], arrays[half:])), self.block.outputs[1], columns)
 
@@ -107,7 +113,10 @@ class Writer:
                 plgpu.copy_smem_to_gmem(any_row.at[buffer, pl.ds(first_row, count)], destination)
 
         def copy_in_parts(first_piece: int) -> None:
-            """TMA's boxes have fixed sizes, so there is one for each bit of the height."""
+            """Copies part of a tile.
+
+            TMA's boxes have fixed sizes, so there is one copy for each set bit of the height.
+            """
             for count in (full_height >> shift for shift in range(1, full_height.bit_length())):
                 pl.when(height & count != 0)(functools.partial(copy, first_piece, height & -(2 * count), count))
 
@@ -123,18 +132,21 @@ class Writer:
 
 @dataclasses.dataclass(frozen=True)
 class SwigluDerivativesEpilogue(Epilogue):
-    """For a dense product in 16 bits on Hopper, whose tiles are one block of gates and one of values."""
+    """Turns a tile of gates and values into their SwiGLU and its 8-bit derivatives, and stores only those.
+
+    It serves a dense GEMM with 16-bit output on Hopper, whose tiles are one block of gates and one of values.
+    """
 
     swiglu: bool = True
 
     def out_types(self, out: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
-        """The activation, and the slopes' codes and scales."""
+        """Returns the types of the activation, and of the derivatives' codes and scales."""
         rows, columns = out.shape
         types = [((rows, columns // 2), out.dtype), (out.shape, DERIVATIVE_FORMAT.element.dtype)]
         return [jax.ShapeDtypeStruct(*each) for each in (*types, ((columns // DERIVATIVE_BLOCK, rows), jnp.float32))]
 
     def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Any:
-        """Half of the activation leaves with each block of codes."""
+        """Returns staging buffers for half of the activation and one block of codes, which are stored together."""
         widths = {DERIVATIVE_BLOCK // 2: dtype, DERIVATIVE_BLOCK: DERIVATIVE_FORMAT.element.dtype}
         return [mosaic.swizzled((writers, WARPGROUP_ROWS, width), dtype) for width, dtype in widths.items()]
 

@@ -1,15 +1,19 @@
 """The scaled GEMM for Hopper, dense, grouped or block-sparse: a @ b.T on FP8 or 16-bit tensor cores.
 
-The kernel is persistent: one block per multiprocessor walks over output tiles of 128 x 256, as a schedule says.
-Warpgroup 2 streams A, B and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of the tile, in
-steps of 128 bytes of depth. Two blocks with neighbouring rows may form a cluster, and share each load of B.
+The kernel is persistent: one thread block per multiprocessor walks over output tiles of up to 128 x 256, as a tile
+schedule says. Warpgroup 2 streams A, B and their scales into shared memory. Warpgroups 0 and 1 each multiply 64 rows of
+the tile, in steps of 128 bytes along K. Two thread blocks with neighbouring rows may form a cluster, and multicast each
+load of B.
 
-FP8 tensor cores accumulate with fewer bits than float32, and the loss is biased. So each span of the depth starts
-from zero, and is then promoted: scaled, and added to a float32 total. Registers hold the total and half as much
-again, so a tile is two panels of 128 columns, which take turns over a span of A that stays in shared memory.
-The consumers run out of phase, so that one's products hide the other's promotion.
+FP8 tensor cores accumulate with fewer bits than float32, and the loss is biased. So the sum over each K block starts
+from zero, and is then promoted: scaled, and added to a float32 total. Registers hold the total and half as much again,
+so a tile is two panels of 128 columns, which are multiplied one after the other by a K block of A that stays in shared
+memory. A ping-pong barrier keeps the consumers out of phase, so that one's `wgmma`s hide the other's promotion.
 
-16 bits need no promotion, and are one span and one panel, unless the halves of B's tile lie apart.
+The tensor cores need nearly all of shared memory's bandwidth, so loading a scale for each column holds them up. Where a
+run of neighbouring columns shares one scale, one load is enough. B's scales mark such runs with a negative sign.
+
+16-bit operands need no promotion. They are one K block and one panel, unless the halves of B's tile lie apart.
 """
 
 import dataclasses
@@ -49,7 +53,7 @@ type _Sums = tuple[list[jax.Array], _Streams]
 
 
 def unsupported_reason(a: Storage, b: Storage) -> str | None:
-    """Why this kernel cannot multiply operands stored so, if it cannot."""
+    """Returns the reason why this kernel cannot multiply operands that are stored in this way, or None."""
     if (a.is_premultiplied, a.k_block) != (b.is_premultiplied, b.k_block):
         return "needs both operands of a product scaled the same way"
     return None
@@ -62,7 +66,7 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
     scales = [plgpu.SMEM((scale_slots, size), jnp.float32) for size in (TILE_ROWS, tiles.panel)]
     multicast, parts = "block" if tiles.cluster > 1 else None, schedule.parts_of_a
     rings = _Streams(
-        # A packed group starts anywhere.
+        # A packed group can start at any row, so A needs a buffer that TMA can fill from any row.
         a=Ring.allocate([allocate_stages(a, TILE_ROWS, tiles, mosaic.AnyRow.allocate)], CONSUMERS, copies=parts),
         b=Ring.allocate(
             [allocate_stages(b, tiles.panel, tiles)], CONSUMERS, multicast, epilogue.parts // tiles.panels or 1
@@ -105,13 +109,14 @@ class _Warpgroup:
 
     @property
     def steps_per_k_block(self) -> int | None:
-        """None where nothing is promoted."""
+        """The number of steps between promotions, or None if nothing is promoted."""
         if k_block := promotion_interval(self.block.inputs.a):
             return k_block // self.tiles.step
         return self.tiles.stages // self.tiles.panels if self.tiles.panels > 1 else None
 
     def for_each_tile(self, body: Callable[[Tile, _Streams], _Streams]) -> None:
-        # The barrier stops LLVM from seeing when each span starts at the same slots: it would keep their addresses.
+        # The barrier hides from LLVM that K blocks start at the same slots, or it would keep their addresses in
+        # registers.
         self.schedule.for_each_tile(body, _Streams(*[lax.optimization_barrier(jnp.int32(0))] * 3))
 
 
@@ -132,7 +137,7 @@ class _Producer(_Warpgroup):
             first_k, steps = self.schedule.k_block(tile, k_block, per_k_block)
             for panel in range(self.tiles.panels):
                 slots = self.load_panel(tile, panel, data, first_k, steps, slots)
-                # Scales come last, when the slot of an earlier panel is sure to be free.
+                # Scales are loaded last, when the slot of an earlier panel is sure to be free.
                 if scales := self.rings.scales:
                     place = self.schedule.locate_scales(tile, k_block, first_k, a.k_block)
                     of_a, of_b = (tile.own(x.k_block_scales, 2).at[at] for x, at in zip((a, b), place, strict=False))
@@ -210,7 +215,7 @@ class _Consumer(_Warpgroup):
         return lax.fori_loop(0, self.schedule.count_k_blocks(tile, per_k_block), add, carry)
 
     def promote_k_blocks(self, tile: Tile, per_k_block: int, carry: _Sums) -> _Sums:
-        """All but the last are whole, and so can be unrolled."""
+        """Adds all of a tile's K blocks to the totals. All but the last are full, so their steps can be unrolled."""
 
         def repeat(count: Any, steps: Any, carry: Any) -> Any:
             if isinstance(count, int) and count < 2:
@@ -233,7 +238,10 @@ class _Consumer(_Warpgroup):
         return totals, slots
 
     def multiply(self, panel: int, steps: Any, total: jax.Array | None, slots: _Streams) -> tuple[jax.Array, _Streams]:
-        """One panel's product over one span, added to any total. The first panel waits for A, and the last frees it."""
+        """Multiplies one panel over one K block, and adds it to any total.
+
+        The first panel waits for A, and the last frees it.
+        """
         (a, b, *_), rings, is_last = self.block.inputs, self.rings, panel == self.tiles.panels - 1
 
         def after(slots: _Streams) -> _Streams:
@@ -245,14 +253,14 @@ class _Consumer(_Warpgroup):
                 rings.a.release(slots.a)
 
         def scope(accumulator: Ref) -> tuple[jax.Array, _Streams]:
-            def issue(slots: _Streams, product: Callable[..., None] = plgpu.wgmma) -> _Streams:
+            def issue(slots: _Streams, mma: Callable[..., None] = plgpu.wgmma) -> _Streams:
                 (left,), (right,) = rings.a.read(slots.a, wait=panel == 0), rings.b.read(slots.b)
                 left = left.at[:, self.block.rows].transpose((1, 0)) if a.k_first else left.at[self.block.rows]
-                product(accumulator, left, right if b.k_first else right.transpose((1, 0)))
+                mma(accumulator, left, right if b.k_first else right.transpose((1, 0)))
                 return slots
 
             def advance(_: Any, previous: _Streams) -> _Streams:
-                """A step's slots are free once the step after it is the only one in flight."""
+                """Issues the next step, and frees the previous step's slots once that has finished."""
                 current = issue(after(previous))
                 plgpu.wgmma_wait(1)
                 release(previous)
@@ -273,13 +281,13 @@ class _Consumer(_Warpgroup):
                 return partial
 
             def release_scales() -> None:
-                plgpu.commit_smem()  # Orders the reads before the TMA write that refills the slot.
+                plgpu.commit_smem()  # Read the scales before the TMA write that refills the slot.
                 rings.scales.release(slots.scales)
 
             if total is None:
                 return finish(), after(last)
             if rings.scales is None:
-                # Put off, the sum would keep its registers from the next panel, which would spill.
+                # If ptxas delayed this sum, it would hold registers that the next panel needs, and that would spill.
                 return mosaic.without_delay(functools.partial(jnp.add, finish()), total, last.b), after(last)
             of_a, of_b = rings.scales.read(slots.scales)
             summed = _add_scaled(total, of_a.at[self.block.rows], of_b, release_scales, finish)
@@ -291,7 +299,7 @@ class _Consumer(_Warpgroup):
 
 
 def promotion_interval(a: Operand) -> int | None:
-    """The depth after which its product must be promoted. In 16 bits there is none."""
+    """Returns how many elements of K are summed between promotions to float32. In 16 bits there are no promotions."""
     return (a.k_block or K_BLOCK) if a.data.dtype.itemsize == 1 else None
 
 
@@ -306,9 +314,10 @@ def _with_runs_marked(b: Operand) -> Operand:
 def _add_scaled(
     total: jax.Array, of_a: Ref, of_b: Ref, release: Callable[[], None], finish: Callable[[], jax.Array]
 ) -> jax.Array:
-    """The scales load under the span's last step. `release` then frees them, and `finish` waits for the product.
+    """Scales one K block's partial sums, and adds them to `total`.
 
-    Being a branch, this is done before what follows, as in `mosaic.without_delay`.
+    The scales load during the K block's last step. `release` then frees their slot, and `finish` waits for the partial
+    sums. Because this is a branch, ptxas completes it before what follows, as in `mosaic.without_delay`.
     """
     per_row, per_run = mosaic.load_rows(of_a), [of_b[first] for first in range(0, of_b.shape[0], SHARED_SCALE_ROWS)]
 
@@ -316,7 +325,8 @@ def _add_scaled(
         release()
         runs = zip(mosaic.split_columns(finish(), SHARED_SCALE_ROWS), per_run, strict=True)
         scaled = [mosaic.scale_rows(run, per_row * -scale) for run, scale in runs]
-        # Or LLVM would move the sum out of both branches, away from the products that it fuses with.
+        # Without the barrier, LLVM would move the addition out of both branches, and could not fuse it with the
+        # scaling.
         return lax.optimization_barrier(total + jnp.concatenate(scaled, 1))
 
     def by_columns() -> jax.Array:

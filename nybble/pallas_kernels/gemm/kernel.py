@@ -1,4 +1,4 @@
-"""The GEMM kernel for the GPU at hand. Dense, grouped and block-sparse products share it, under their own schedules."""
+"""Launches the GEMM kernel for the GPU at hand. Dense, grouped and block-sparse matmuls differ only in schedule."""
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +28,8 @@ def gemm_with_swiglu(a: Operand, b: Operand, dtype: DTypeLike) -> list[jax.Array
 def _dense(
     name: str, a: Operand, b: Operand, epilogue: Epilogue, dtype: DTypeLike, tiles: Tiles | None = None
 ) -> list[jax.Array]:
-    a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)  # The quantiser's kernel leaves nothing to add.
+    # Operands from the quantiser's kernel are padded already.
+    a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)
     # SwiGLU's epilogue needs wide tiles, even if those leave multiprocessors idle.
     cores = 0 if epilogue.swiglu else devices.current().cores
     tiles = fit(tiles or choose_tiles(a.rows, b.rows, a.data.dtype, a.k_block, cores), a)
@@ -37,7 +38,7 @@ def _dense(
 
 
 def fit(tiles: Tiles, a: Operand) -> Tiles:
-    """Tiles are chosen for Hopper. Blackwell keeps their shape."""
+    """Adapts tiles that were chosen for Hopper to the current GPU. Blackwell keeps their shape."""
     return blackwell.fit(tiles, a) if devices.current().is_blackwell else tiles
 
 
@@ -50,6 +51,9 @@ def multiply(
     out: jax.ShapeDtypeStruct,
     tails: tuple[jax.Array, jax.Array] | None = None,
 ) -> list[jax.Array]:
-    """The epilogue's outputs. `tails`, [groups, depth, rows] for each operand, continue each group's depth."""
+    """Runs the kernel, and returns the epilogue's outputs.
+
+    `tails` has an array of [groups, K, rows] for each operand, which continues each group along K.
+    """
     inputs = Inputs(jax.tree.map(jnp.atleast_1d, a), jax.tree.map(jnp.atleast_1d, b), tails, schedule)
     return (blackwell if devices.current().is_blackwell else hopper).multiply(name, inputs, epilogue, out)

@@ -1,4 +1,4 @@
-"""The scaled product in pure JAX, which defines what the kernel must compute."""
+"""The scaled GEMM in pure JAX, which defines what the kernels must compute."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
-    """left @ right.T in float32. Formats with different blocks pad to different depths, with zeros."""
+    """Returns left @ right.T in float32. The two may have been padded with zeros to different lengths along K."""
     k, highest = min(left.shape[1], right.shape[1]), lax.Precision.HIGHEST
     return jnp.dot(left[:, :k], right[:, :k].T, precision=highest, preferred_element_type=jnp.float32)
 
@@ -21,13 +21,14 @@ def product(left: jax.Array, right: jax.Array) -> jax.Array:
 def with_tensor_scales(total: jax.Array, *scales: jax.Array | None) -> jax.Array:
     for scale in scales:
         if scale is not None:
-            # One at a time, and kept apart: the product of two small scales can underflow where the result does not.
+            # The scales are applied one at a time, since the product of two small ones can underflow where the result
+            # does not.
             total = lax.optimization_barrier(total * scale)
     return total
 
 
 def values(operand: Operand) -> jax.Array:
-    """[rows, depth], before any tensor scale."""
+    """Returns the operand's values as [rows, K], before any tensor scale."""
     if operand.data.dtype.itemsize > 1:
         return operand.data.T if operand.k_first else operand.data
     codes = operand.data.astype(jnp.float32)

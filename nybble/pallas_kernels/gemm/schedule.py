@@ -1,4 +1,4 @@
-"""Which tiles of a product each block computes. The GEMM's producer and consumers both follow this."""
+"""Tile schedulers: which tiles of a GEMM each thread block computes. Its producer and consumers follow the same one."""
 
 import dataclasses
 from collections.abc import Callable
@@ -18,16 +18,16 @@ from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 
 class Tile(NamedTuple):
-    """One block's share of the output, and where its operands lie."""
+    """One tile of the output, and where its operands lie."""
 
     rows: Any
     column: Any
-    """As in a Place, if they are the same in every step."""
+    """`rows` and `column` are as in a Place, if they are the same in every step."""
     out_row: Any
     out_column: Any
     steps: Any
     group: Any = 0
-    """Indexes whatever has an axis of groups."""
+    """The index into any array that has an axis of groups."""
     first_k: Any = 0
     first_k_block: Any = 0
     multicasts_b: Any = True
@@ -35,30 +35,30 @@ class Tile(NamedTuple):
     height: Any = TILE_ROWS
     """How many of its rows belong to the group."""
     tail_steps: Any = 0
-    """How many of its steps, the last, are from the operands' tails."""
+    """How many of its last steps read the operands' tails."""
     k_blocks: Any = None
-    """How many it has, if that does not follow from its steps."""
+    """Its number of K blocks, if that does not follow from its steps."""
 
     def own(self, ref: Ref, ndim: int) -> Ref:
-        """Its group's part of an array that may have an axis of groups."""
+        """Returns this tile's group of `ref` if that has an axis of groups beyond its `ndim`, or else all of it."""
         return ref.at[self._group_in(ref)] if ref.ndim > ndim else ref
 
     def tensor_scales(self, *operands: Any) -> list[jax.Array]:
         return [x.tensor_scale[self._group_in(x.tensor_scale)] for x in operands if x.tensor_scale is not None]
 
     def _group_in(self, ref: Ref) -> jax.Array:
-        """Spare rows count as a group beyond the last, and any operand will do for them."""
+        """Clamps the group's index. Spare rows count as a group beyond the last, and any operand will do for them."""
         return jnp.minimum(self.group, ref.shape[0] - 1)
 
 
 class Place(NamedTuple):
-    """Where a step, or a span's scales, lie in the operands."""
+    """Where a step, or a K block's scales, lie in the operands."""
 
     in_a: Any
     in_b: Any
-    """Along the depth."""
+    """`in_a` and `in_b` are positions along K."""
     rows: list[Any]
-    """The first of each equal run of A's rows."""
+    """The first row of each of the equal runs that make up the tile's rows of A."""
     column: Any
     """The first of B's rows or, on Hopper, a list with the first for each panel."""
 
@@ -70,15 +70,15 @@ class Place(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Dense:
-    """a @ b.T. The subclasses also hold tables, which are arrays outside the kernel and references within."""
+    """Schedules a dense a @ b.T. Subclasses hold tables, which are arrays outside the kernel and references within."""
 
     tiles: Tiles = dataclasses.field(metadata={"static": True})
     grid: tuple[int, int] = dataclasses.field(metadata={"static": True})
-    """The output, in the tiles that one cluster computes at a time."""
+    """The shape of the output, counted in the tiles that one cluster computes at a time."""
     steps: int = dataclasses.field(metadata={"static": True})
 
     is_sparse = False
-    """Whether any span may be short, and a tile may have no steps at all."""
+    """Whether any K block may be short, and a tile may have no steps at all."""
 
     @property
     def parts_of_a(self) -> int:
@@ -90,7 +90,7 @@ class Dense:
 
     @property
     def clusters(self) -> int:
-        """How many are launched."""
+        """The number of clusters to launch."""
         return self.tiles.clusters(self.most_visits)
 
     def visits(self) -> Any:
@@ -105,7 +105,7 @@ class Dense:
         return lax.div(tile.steps + per_k_block - 1, per_k_block)
 
     def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Any, Any]:
-        """Its first depth, and its steps."""
+        """Returns where a tile's K block `index` starts along K, and its number of steps."""
         first_k = tile.first_k + index * per_k_block * self.tiles.step
         return first_k, jnp.minimum(tile.steps - index * per_k_block, per_k_block)
 
@@ -113,7 +113,7 @@ class Dense:
         return Place(k, k, tile.rows, tile.column)
 
     def locate_scales(self, tile: Tile, index: jax.Array, k: Any, k_block: int) -> Place:
-        """Of the tile's span `index`, which starts at `k`."""
+        """Returns where the scales lie for the tile's K block `index`, which starts at `k`."""
         return self.locate(tile, tile.first_k_block + index)
 
     def for_each_tile[T](self, body: Callable[[Tile, T], T], carry: T) -> T:
@@ -138,16 +138,19 @@ class Inputs(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GroupedRows(Dense):
-    """Each group of A's rows has its own B. A cluster takes neighbouring tiles, whether or not of one group."""
+    """Schedules a GEMM in which each group of A's rows has its own B. A cluster's tiles may be of different groups."""
 
     table: Any
-    """int32[4, rows of tiles]: the group, A's row, the output's, and the height."""
+    """int32[4, rows of tiles]: the group, the first row in A, the first row in the output, and the height."""
     count: Any
-    """int32[1]: the rows of clusters that are in use."""
+    """int32[1]: how many rows of clusters are in use."""
 
     @classmethod
     def plan(cls, tiles: Tiles, columns: int, steps: int, groups: Groups, packed: tuple[bool, bool]) -> "GroupedRows":
-        """`packed` says that of A and of the output. Spare rows of a packed output are one more group."""
+        """`packed` says whether A, and whether the output, is packed.
+
+        A packed output's spare rows are one more group.
+        """
         groups = groups.with_spare_rows() if packed[1] else groups
         pieces = groups.cut(TILE_ROWS)
         group, offset = (jnp.pad(x, (0, len(x) % tiles.cluster), mode="edge") for x in pieces[:2])
@@ -155,7 +158,7 @@ class GroupedRows(Dense):
         in_use = index < pieces.first[-1]
         height = jnp.clip(groups.sizes[group] - offset, 0, TILE_ROWS) if packed[1] else TILE_ROWS
         rows = [groups.packed_starts[group] + offset if is_packed else index * TILE_ROWS for is_packed in packed]
-        # A block with nothing to do keeps its neighbour company: it multiplies the first rows, and stores none.
+        # A thread block with no work stays in step with its cluster: it multiplies the first rows, and stores nothing.
         table = jnp.stack([group, jnp.where(in_use, rows[0], 0), rows[1], jnp.where(in_use, height, 0)])
         grid = len(group) // tiles.cluster, columns // tiles.columns
         return cls(tiles, grid, steps, table, -(-pieces.first[-1:] // tiles.cluster))
@@ -176,16 +179,16 @@ class GroupedRows(Dense):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GroupedK(Dense):
-    """Each group of the depth has its own output."""
+    """Schedules a GEMM in which each group along K has its own output, as in the gradient of experts' weights."""
 
     table: Any
-    """int32[5, groups]: the group, its first depth, its steps, its first span, and the steps of its tail."""
+    """int32[5, groups]: the group, its start along K, its steps, its first K block, and the steps of its tail."""
 
     @classmethod
     def plan(
         cls, tiles: Tiles, grid: tuple[int, int], starts: jax.Array, steps: jax.Array, k_blocks: Any = 0, tails: Any = 0
     ) -> "GroupedK":
-        """The arrays are those of the table, for each group in turn."""
+        """Builds the table from arrays that each have an entry for every group."""
         table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, k_blocks, tails))
         return cls(tiles, grid, 0, table[:, jnp.argsort(-steps)])  # With the longest first, clusters finish together.
 

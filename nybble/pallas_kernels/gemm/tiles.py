@@ -1,4 +1,4 @@
-"""How the GEMM cuts up its work."""
+"""The tile sizes of the GEMM kernels, and the shared-memory stages that their operands pass through."""
 
 import dataclasses
 from collections.abc import Callable
@@ -17,34 +17,34 @@ from nybble.pallas_kernels.operand import Operand
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     panel: int
-    """The columns of one `wgmma`."""
+    """The number of columns in one `wgmma`."""
     panels: int
-    """Per output tile."""
+    """The number of panels in an output tile."""
     stages: int
     step: int
-    """The depth of one stage, in elements."""
+    """The extent of one stage along K, in elements."""
     cluster: int = 1
-    """Blocks with neighbouring rows that share each load of B. In FP8 they lose more by waiting for each other."""
+    """How many thread blocks share each load of B. In FP8, waiting for each other costs more than sharing saves."""
     band: int = 8
     """Tiles are visited in bands of this many columns, so that those in flight share operands in the L2 cache."""
     lead: int = 1
-    """Steps by which each consumer starts a span ahead of the other, so that they do not promote at once."""
+    """How many steps of a K block a consumer issues before the other may start, so that they do not promote at once."""
 
     @property
     def columns(self) -> int:
         return self.panel * self.panels
 
     def clusters(self, visits: int) -> int:
-        """As many as can be busy."""
+        """Returns how many clusters can be kept busy."""
         return min(devices.current().cores // self.cluster, visits)
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
-        """An output, in the tiles that one cluster computes at a time."""
+        """Returns the shape of an output, counted in the tiles that one cluster computes at a time."""
         return rows // (TILE_ROWS * self.cluster), columns // self.columns
 
 
 WIDE_COLUMNS = 256
-# By the operands' width in bytes.
+# The widest tiles, by the size of the operands' elements in bytes.
 _WIDE = {
     1: Tiles(panel=128, panels=2, stages=6, step=128, lead=2),
     2: Tiles(panel=256, panels=1, stages=4, step=64, cluster=2),
@@ -57,7 +57,7 @@ def choose_tiles(rows: int, columns: int, dtype: DTypeLike, k_block: int | None,
         tiles = dataclasses.replace(tiles, panel=128, panels=1, stages=6, lead=2)
     if rows % (TILE_ROWS * tiles.cluster):
         tiles = dataclasses.replace(tiles, cluster=1)
-    if k_block == tiles.step:  # Every stage has scales of its own, which need the room.
+    if k_block == tiles.step:  # Every stage then has its own scales, which take the room of one stage.
         tiles = dataclasses.replace(tiles, stages=tiles.stages - 1)
     return tiles
 
@@ -69,6 +69,6 @@ def allocate_stages(x: Operand, rows: int, tiles: Tiles, kind: Callable[..., Any
 
 
 def stage_sources(data: Ref, x: Operand, runs: list[pl.Slice], start: Any, step: int) -> list[Ref]:
-    """What one stage is loaded from: a part for each of the `runs` of rows."""
+    """Returns the slices that one stage is loaded from, one for each of the `runs` of rows."""
     k = pl.ds(start, step)
     return [data.at[k, rows] if x.k_first else data.at[rows, k] for rows in runs]

@@ -1,4 +1,4 @@
-"""Which backend runs a recipe's products, dense, grouped or block-sparse."""
+"""Chooses the backend that runs a recipe's matmuls, dense, grouped or block-sparse."""
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -14,7 +14,7 @@ from nybble.pallas_kernels.quantize import kernel as quantizer_kernel
 from nybble.pallas_kernels.quantize import scale_tiles
 
 EXACT = {"hopper": "hopper_exact", "blackwell": "blackwell_exact", "reference_folded": "reference"}
-"""For each backend that keeps codes in 8 bits or 4 where it can, the one that multiplies them by their scales."""
+"""Maps each backend that keeps codes in 8 or 4 bits to the one that multiplies them by their scales into bfloat16."""
 _NAMES = "hopper", "hopper_exact", "blackwell", "blackwell_exact", "reference", "reference_folded"
 _UNTRIED = ", never run on hardware: checked at first use"
 
@@ -24,7 +24,7 @@ def storage(backend: str, quantizer: Quantizer, for_transfer: bool = False) -> S
 
 
 def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> Backend:
-    """Our kernels where there are some, and the reference elsewhere. With nothing to quantise, XLA's product."""
+    """Chooses our kernels where they exist, and the reference elsewhere. With nothing to quantise, XLA multiplies."""
     if recipe.matmuls:
         return _choose(f"recipe {recipe.name!r}", recipe, device, requested, {})
     look_up("backend", requested, dict.fromkeys(("auto", *_NAMES)))
@@ -34,7 +34,7 @@ def choose_backend(recipe: Recipe, device: Device, requested: str = "auto") -> B
 def choose_own_backend(
     kind: str, recipe: Recipe, dtype: DTypeLike, device: Device, requested: str, block: int = scale_tiles.ROWS
 ) -> Backend:
-    """The same for a `kind` of product that cuBLAS does not have, so that even unquantised it is ours.
+    """Chooses the backend for a `kind` of matmul that cuBLAS lacks, which our kernels run even when unquantised.
 
     `block` is the side of a sparse weight's blocks.
     """
@@ -54,7 +54,7 @@ def choose_own_backend(
 def _choose(
     operation: str, recipe: Recipe, device: Device, requested: str, unsupported_reasons: dict[str, str]
 ) -> Backend:
-    """On Hopper, every quantised recipe is meant to have a kernel, so one that has none is an error."""
+    """Chooses among all backends. On Hopper, "auto" refuses a quantised recipe that has no kernel."""
     candidates = [
         Backend(name, _label(name, recipe), _unsupported_reason(name, recipe, device) or unsupported_reasons.get(name))
         for name in _NAMES

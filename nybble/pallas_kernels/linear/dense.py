@@ -1,4 +1,4 @@
-"""A linear layer's three products on one device: what each pass quantises."""
+"""A linear layer's three matmuls on one device, and what each pass quantises."""
 
 import dataclasses
 import enum
@@ -22,11 +22,11 @@ from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Shard
 from nybble.pallas_kernels.seeds import Seeds
 
 type Operands = tuple[Operand | None, Operand | None]
-"""A matrix and its transpose, as far as they are wanted."""
+"""The quantised matrix and its quantised transpose. Either is None if it was not asked for."""
 
 
 class Role(enum.IntEnum):
-    """Each has its own stream of noise."""
+    """Which of a linear layer's tensors is being quantised. Each has its own stream of noise."""
 
     INPUT = 0
     WEIGHT = 1
@@ -35,21 +35,21 @@ class Role(enum.IntEnum):
 
 _MATMULS = "fprop", "dgrad", "wgrad"
 _USES = {Role.INPUT: ((0, 0), (2, 0)), Role.WEIGHT: ((1, 1), (0, 1)), Role.GRADIENT: ((1, 0), (2, 1))}
-"""For a tensor and for its transpose: which product takes it, and as which operand."""
+"""For each tensor and for its transpose: the index of the matmul that takes it, and which operand it is there."""
 _TENSORS = "x", "w", "dy"
 OPERANDS = "fprop_x", "fprop_w", "dgrad_dy", "dgrad_w", "wgrad_x", "wgrad_dy"
-"""As probes name them."""
+"""The names under which probes report the six operands."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """How a layer's tensors become operands. Each is read once for both of its products."""
+    """Turns a layer's tensors into GEMM operands. Each tensor is read once for both of the matmuls that take it."""
 
     recipe: Recipe
     backend: str
     shard: Shard = WHOLE
     for_transfer: bool = False
-    """As in `Storage`."""
+    """Whether the operands will be sent to other devices, and so must be small."""
 
     @property
     def in_kernel(self) -> bool:
@@ -59,7 +59,7 @@ class Quantization:
         return dataclasses.replace(self, shard=shard, for_transfer=for_transfer)
 
     def quantizers(self, role: Role) -> tuple[Quantizer, Quantizer]:
-        """Of the tensor and of its transpose."""
+        """Returns the quantisers of the tensor and of its transpose."""
         plain, transposed = (self.recipe.matmuls[matmul][operand] for matmul, operand in _USES[role])
         return plain, transposed
 
@@ -67,7 +67,7 @@ class Quantization:
         return backends.storage(self.backend, quantizer, self.for_transfer)
 
     def prepare(self, x: jax.Array, role: Role) -> jax.Array:
-        """What the recipe does to x[..., K] or w[..., K, N] ahead of all three products."""
+        """Applies the recipe's change of basis and gradient clipping, if any, to x[..., K] or w[..., K, N]."""
         return basis.prepare(x, self.recipe, int(role), self.backend)
 
     def quantize(
@@ -97,7 +97,7 @@ class Quantization:
         return (backward, first) if forward else (first, backward)
 
     def rounded(self, x: jax.Array | Deferred, role: Role, seeds: Seeds, grouping: Grouping | None) -> Operand:
-        """fprop's operand, as 16-bit values under its tensor scale."""
+        """Returns fprop's operand as 16-bit values under its tensor scale."""
         backend, side = backends.EXACT.get(self.backend, self.backend), _forward_side(role)
         exact = dataclasses.replace(self, backend=backend, for_transfer=False)
         operand: Any = exact._quantize(x, role, seeds, _only(side), grouping)[side]
@@ -106,7 +106,7 @@ class Quantization:
     def requantize(
         self, rounded: Operand, shape: tuple[int, ...], role: Role, seeds: Seeds, grouping: Grouping | None
     ) -> Operand:
-        """The gradient's operand, which is the transpose of that one. `shape` is the original's."""
+        """Quantises the transpose of fprop's `rounded` operand, for a gradient. `shape` is the unpadded tensor's."""
         side, passes = _forward_side(role), self
         if side:
             shape, passes = shape[::-1], self.of(Shard(*self.shard[::-1]), self.for_transfer)
@@ -147,7 +147,7 @@ class Quantization:
 
 
 def _forward_side(role: Role) -> int:
-    """fprop takes x as it is, and the transpose of w."""
+    """Returns 0 if fprop takes the tensor as it is, as with x, and 1 if it takes the transpose, as with w."""
     return int(role is Role.WEIGHT)
 
 
@@ -157,7 +157,7 @@ def _only(side: int) -> list[int | None]:
 
 class LinearPasses(Quantization):
     def multiply(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
-        """a @ b.T, less any padding."""
+        """Returns a @ b.T, with any padding cut off."""
         if self.recipe.matmuls:
             return gemm(a, b, shape, dtype, in_kernel=self.in_kernel)
         return unquantized_matmul(a.data.T if a.k_first else a.data, b.data if b.k_first else b.data.T, dtype)
@@ -165,7 +165,7 @@ class LinearPasses(Quantization):
     def with_swiglu(
         self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike
     ) -> tuple[jax.Array, SwigluDerivatives]:
-        """The SwiGLU of that product, which is gates and then values."""
+        """Returns the SwiGLU of a @ b.T, whose columns are gates and then values, and its derivatives."""
         return gemm_with_swiglu(a, b, shape, dtype, in_kernel=self.in_kernel)
 
 

@@ -1,4 +1,4 @@
-"""Kernels that no hardware has run try themselves against the reference, before anything relies on them."""
+"""Checks kernels that no hardware has run against the reference, before their first use."""
 
 import dataclasses
 import functools
@@ -20,9 +20,9 @@ from nybble.pallas_kernels.quantize.job import Grouping
 from nybble.pallas_kernels.seeds import Seeds
 
 SHAPE = 4500, 1280, 2560
-"""Tokens, inputs and outputs: enough that rings wrap round, and that each multiprocessor takes several wide tiles."""
+"""Tokens, inputs and outputs: enough for the rings to wrap, and for each multiprocessor to take several wide tiles."""
 _TOLERANCE = 2e-2
-"""A near tie that rounds the other way in FP4 stays well below this, and a scale out of place does not."""
+"""A near tie that rounds the other way in FP4 stays well below this relative error, and a misplaced scale does not."""
 
 
 def before_first_use(passes: Quantization, sparse_block: int | None = None) -> None:
@@ -42,19 +42,19 @@ def _check_once(passes: Quantization, sparse_block: int | None, device: Any) -> 
 
 
 def check(passes: Quantization, sparse_block: int | None = None) -> None:
-    products: Any
+    matmuls: Any
     if isinstance(passes, GroupedPasses):
-        kind, products = "grouped", _grouped
+        kind, matmuls = "grouped", _grouped
     elif sparse_block:
-        kind, products = "block-sparse", functools.partial(_sparse, block=sparse_block)
+        kind, matmuls = "block-sparse", functools.partial(_sparse, block=sparse_block)
     else:
-        kind, products = "dense", _dense
+        kind, matmuls = "dense", _dense
     tokens, inputs, outputs = SHAPE
     arrays = [
         _uneven(seed, *shape) for seed, shape in enumerate([(tokens, inputs), (inputs, outputs), (tokens, outputs)])
     ]
     actual, expected = (
-        jax.device_get(jax.jit(functools.partial(products, each))(*arrays))
+        jax.device_get(jax.jit(functools.partial(matmuls, each))(*arrays))
         for each in (passes, dataclasses.replace(passes, backend="reference"))
     )
     for name, theirs in expected.items():
@@ -68,7 +68,7 @@ def check(passes: Quantization, sparse_block: int | None = None) -> None:
 
 
 def _uneven(seed: int, rows: int, columns: int) -> np.ndarray:
-    """Rows and columns differ in scale, so that one in another's place shows. A bounded format has room for them."""
+    """Returns a matrix whose rows and columns differ in scale, so that mix-ups show. It fits a bounded format."""
     random = np.random.default_rng(seed)
     scales = np.exp2(random.uniform(-4, -1, (rows, 1)) + random.uniform(-4, -1, columns))
     return (random.standard_normal((rows, columns)) * scales).astype(jnp.bfloat16)

@@ -27,7 +27,7 @@ MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
 PER_COLUMN = MATRIX.reduce(0)
 
-# The registers of `MATRIX`, without its demand that neighbours in a row be neighbours in memory.
+# This has the registers of `MATRIX`, but does not require neighbours in a row to be neighbours in memory.
 _UNPAIRED = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
@@ -44,9 +44,9 @@ def swizzle_width(dtype: DTypeLike) -> int:
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike, k: int | None = None) -> Any:
-    """Shared memory in the layout that TMA, `wgmma` and `ldmatrix` all read without bank conflicts.
+    """Returns shared memory in the layout that TMA, `wgmma` and `ldmatrix` all read without bank conflicts.
 
-    A product's `k` must be a multiple of the swizzle's width, so a shallow one narrows it.
+    A matmul's contracted size `k` must be a multiple of the swizzle's width, so a small one narrows the swizzle.
     """
     width = math.gcd(shape[-1], swizzle_width(dtype), k or shape[-1])
     tiling = plgpu.TilingTransform((8, width))  # type: ignore[abstract]
@@ -91,17 +91,20 @@ def along_columns(per_column: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def scale_rows(x: jax.Array, factor: jax.Array | float) -> jax.Array:
-    """By one number, or by one for each row."""
+    """Multiplies `x` by one number, or by one number for each row."""
     return x * (along_rows(jnp.asarray(factor), x.shape) if jnp.ndim(factor) else factor)
 
 
 def load_scalar(source: Ref, *index: jax.Array | int) -> jax.Array:
-    """Inside a caller's `shard_map`, JAX 0.11 types a bare load as varying and any sum as not, which breaks loops."""
+    """Loads one number, typed so that a loop can carry it.
+
+    Inside a caller's `shard_map`, JAX 0.11 types a bare load as varying and any sum as not, so this adds zero.
+    """
     return source[index] + 0
 
 
 def load_rows(source: Ref) -> jax.Array:
-    """A vector with an entry for each row of a matrix in registers."""
+    """Loads a vector with an entry for each row of a matrix in registers."""
     return plgpu.load(source, layout=PER_ROW, optimized=False)
 
 
@@ -110,7 +113,7 @@ def load_columns(source: Ref) -> jax.Array:
 
 
 def load_tile(tile: Ref, transposed: bool) -> jax.Array:
-    """`ldmatrix` transposes 16-bit elements for free; wider ones are read one by one."""
+    """Loads a tile into registers. `ldmatrix` transposes 16-bit elements for free; wider ones are read one by one."""
     source = tile.transpose((1, 0)) if transposed else tile
     if transposed and tile.dtype.itemsize > 2:
         return plgpu.layout_cast(plgpu.load(source, layout=_UNPAIRED, optimized=False), MATRIX)
@@ -126,7 +129,7 @@ def filled(value: float, shape: tuple[int, ...], layout: Any = MATRIX) -> jax.Ar
 
 
 def first_wgmma(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
-    """`plgpu.wgmma` into a new accumulator, which then needs no zeroing."""
+    """Issues a `plgpu.wgmma` that overwrites a new accumulator, which therefore needs no zeroing."""
     plgpu.wgmma(accumulator, left, right)
     private_jax.overwrite_with_last_wgmma()
 
@@ -134,9 +137,10 @@ def first_wgmma(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
 def without_delay(
     function: Callable[[Any], Any], x: Any, counter: jax.Array, never: Callable[[Any], Any] = lambda x: x
 ) -> Any:
-    """function(x), finished before what follows. ptxas moves arithmetic down past barriers, but not out of a branch.
+    """Computes function(x) before what follows. ptxas moves arithmetic down past barriers, but not out of a branch.
 
-    `counter` is any number that is never negative, which ptxas cannot know. `never` only has to give the same type.
+    `counter` is any number that is never negative, though ptxas cannot know that. `never` is the branch that is not
+    taken, and only has to return the same type.
     """
     return lax.cond(lax.optimization_barrier(counter) >= 0, function, never, x)
 
@@ -159,7 +163,7 @@ def store(x: jax.Array, staging: Ref, destination: Ref, add: bool = False) -> No
 
 
 def store_in_pieces(x: jax.Array, staging: Ref, out: Ref, rows: tuple[Any, ...]) -> None:
-    """As `store`, for a float32 `x` that may be wider than `staging`. `rows` indexes all axes of `out` but the last."""
+    """Stores a float32 `x` that may be wider than `staging`, piece by piece. `rows` indexes all but the last axis."""
     width = staging.shape[-1]
     for index, piece in enumerate(split_columns(x, width)):
         store(piece.astype(staging.dtype), staging, out.at[*rows, pl.ds(index * width, width)])
@@ -174,6 +178,9 @@ def unravel(index: jax.Array, shape: tuple[int, ...]) -> list[jax.Array]:
 
 
 def vary_like(x: jax.Array, *others: jax.Array) -> jax.Array:
-    """Declares that `x` differs along every mesh axis that the `others` do."""
+    """Declares that `x` differs along every mesh axis that the `others` do.
+
+    A kernel's results do not say which axes of a caller's `shard_map` they vary over, so its caller must.
+    """
     wanted = frozenset().union(*(jax.typeof(other).manual_axis_type.varying for other in others))
     return jax.lax.pcast(x, tuple(sorted(wanted - jax.typeof(x).manual_axis_type.varying)), to="varying")

@@ -38,7 +38,7 @@ def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
     """A float32 accumulator, rounded with saturation, in the registers that an 8-bit `wgmma` reads.
 
     Of each 16 columns a thread holds two pairs, 8 apart, where the instruction wants four in a row. Nothing is moved
-    between threads, so the columns come out as 0 1 8 9 2 3 10 11 and so on. That does no harm to a product whose other
+    between threads, so the columns come out as 0 1 8 9 2 3 10 11 and so on. That does no harm to a matmul whose other
     operand has been through here too.
     """
 
@@ -82,7 +82,7 @@ def overwrite_with_last_wgmma() -> None:
     @plgpu.inline_mgpu()
     def clear_flag(_: Any) -> None:
         first: Any = next(filter(is_wgmma, reversed(list(ir.InsertionPoint.current.block))))
-        # A product is a chain of instructions, each of which takes its registers out of the result of the one before.
+        # A matmul is a chain of instructions, each of which takes its registers from the result of the one before.
         while is_wgmma(earlier := first.operands[0].owner.operands[0].owner):
             first = earlier
         flag = -first.attributes["constraints"].value.split(",").count("n")  # The first of the immediate operands.
@@ -145,7 +145,7 @@ def scatter(words: Any, places: jax.Array, values: jax.Array) -> None:
 
 
 def _elements(array: Any) -> list[Any]:
-    """This thread's."""
+    """Returns the elements of a fragmented array that this thread holds."""
     found: list[Any] = []
     array.foreach(lambda element, _: found.append(element))
     return found
@@ -187,7 +187,10 @@ def cudnn_attention(
     mask: jax.Array | None = None,
     documents: tuple[jax.Array, jax.Array] | None = None,
 ) -> jax.Array:
-    """JAX's public function takes neither the lengths and offsets of `documents`, nor values of a size of their own."""
+    """Calls cuDNN's attention.
+
+    JAX's public function takes neither packed `documents` nor a different head size for V.
+    """
     kinds, (lengths, offsets) = fused_attention_stablehlo.MaskType, documents or (None, None)
     kind = [[kinds.NO_MASK, kinds.CAUSAL], [kinds.PADDING, kinds.PADDING_CAUSAL]][documents is not None][causal]
     packing: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}

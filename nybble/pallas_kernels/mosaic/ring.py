@@ -16,7 +16,9 @@ from nybble.pallas_kernels.mosaic import AnyRow, Ref
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Ring:
-    """Each slot has one entry of every buffer. A buffer after the first may be None, and then so is its source.
+    """A circular buffer in which each slot has one entry of every buffer.
+
+    Any buffer but the first may be None, and then its source must be None too.
 
     Users carry their slot through loops with `after`. Deriving it from a loop counter with a remainder looks simpler,
     but LLVM then keeps dozens of 64-bit induction variables, and the accumulators spill.
@@ -37,7 +39,7 @@ class Ring:
         copies: int | None = None,
         freed_by_tensor_core: bool = False,
     ) -> "Ring":
-        """Scratch types for a kernel. A slot is loaded in `copies`, by default one for each buffer."""
+        """Returns a kernel's scratch types. Filling a slot takes `copies` TMA copies, by default one per buffer."""
         slots = buffers[0].shape[0]
         empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots, orders_tensor_core=freed_by_tensor_core)
         if cluster_axis is not None:
@@ -74,7 +76,7 @@ class Ring:
         return self.after(slot)
 
     def read(self, slot: jax.Array | int, wait: bool = True) -> list[Ref]:
-        """A consumer waits exactly once for each filling of a slot."""
+        """Returns a slot's buffers. A consumer must `wait` exactly once for each filling of a slot."""
         if wait:
             plgpu.barrier_wait(self.full.at[slot])
         return [None if buffer is None else buffer.at[slot] for buffer in self.buffers]
@@ -83,11 +85,11 @@ class Ring:
         plgpu.barrier_arrive(self.empty.at[slot])
 
     def open(self) -> None:
-        """Each consumer's first act."""
+        """Marks every slot as free. Each consumer calls this first."""
         for slot in range(self.slots):
             self.release(slot)
 
     def close(self) -> None:
-        """The producer's last act: a block must not exit while its neighbour may still signal it."""
+        """Waits until every slot is free. The producer calls this last, since its cluster may still signal it."""
         for slot in range(self.slots):
             plgpu.barrier_wait(self.empty.at[slot])

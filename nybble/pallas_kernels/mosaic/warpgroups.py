@@ -66,8 +66,8 @@ def launch(
         @pl.when(warpgroup == CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(24, action="decrease")
-            # One warp is faster, as four take issue slots from the consumers. But `warp_map` refuses the arrays of a
-            # `shard_map` that tracks how they vary.
+            # Loading with one warp is faster, since four take issue slots from the consumers. But `warp_map` refuses
+            # the arrays of a `shard_map` that tracks how they vary.
             if any(jax.typeof(x).manual_axis_type.varying for x in flat_inputs):
                 load()
             else:
@@ -99,7 +99,7 @@ def launch(
 
 @dataclasses.dataclass(frozen=True)
 class PingPongBarrier:
-    """Keeps the consumers out of phase, so that one's products hide the other's arithmetic."""
+    """Keeps the two consumers out of phase, so that one's matmuls hide the other's remaining arithmetic."""
 
     barriers: Ref
     warpgroup: jax.Array
@@ -124,9 +124,9 @@ class PingPongBarrier:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class JointStaging:
-    """Where the consumers put their rows of a tile together. They alternate between two slots, 0 and 1.
+    """A staging buffer in which the two consumers put their rows of a tile together. They alternate two slots.
 
-    A consumer must be done with one slot before it shares the next. Then nobody writes a slot that is still being read.
+    A consumer must be done with one slot before it writes the next. Then nobody writes a slot that is still being read.
     """
 
     tiles: Ref
@@ -138,11 +138,11 @@ class JointStaging:
         return cls(mosaic.swizzled((2, TILE_ROWS, columns), dtype), barriers)
 
     def spare(self, slot: jax.Array, rows: pl.Slice) -> Ref:
-        """A consumer's own part of the slot that it will share next, which is free for other uses until then."""
+        """Returns a consumer's rows of the slot that it will write next, which are free for other uses until then."""
         return self.tiles.at[slot, rows]
 
     def exchange(self, slot: jax.Array, rows: pl.Slice, x: jax.Array) -> Ref:
-        """The whole tile, once both have written."""
+        """Writes this consumer's rows, waits for the other's, and returns the whole tile."""
         self.tiles[slot, rows] = x
         plgpu.commit_smem()
         plgpu.barrier_arrive(self.shared.at[slot])

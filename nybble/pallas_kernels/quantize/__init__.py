@@ -1,4 +1,4 @@
-"""Quantising a matrix for the products that contract its rows and its columns."""
+"""Quantises a matrix in both orientations, for the matmuls that contract its rows and its columns."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
@@ -23,13 +23,13 @@ from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
 class Request(NamedTuple):
-    """One orientation that is wanted."""
+    """A request for one orientation of the matrix."""
 
     storage: Storage
     signs: jax.Array | None = None
     """The seed of a rotation's fresh signs."""
     report: Callable[[ErrorStatistics], None] | None = None
-    """If given, it is told of the errors."""
+    """If given, it is called with the statistics of the quantisation error."""
 
 
 def quantize(
@@ -43,10 +43,10 @@ def quantize(
     grouping: Grouping | None = None,
     unit: jax.Array | None = None,
 ) -> tuple[Operand | None, Operand | None]:
-    """`x` and `x.T` as operands, each quantised from the original along its last axis; None where not wanted.
+    """Returns `x` and `x.T` as operands, each quantised from the original along its last axis, or None if unwanted.
 
-    `seed` drives stochastic rounding. Given a `unit`, or one for each group, `x` stands for its product with that.
-    XLA writes packed operands on any device.
+    `seed` drives stochastic rounding. Given a `unit`, or one for each group, the matrix to quantise is `x` times that.
+    Packed operands are always written by XLA, and not by the kernel.
     """
     requests = {index: each for index, each in enumerate((plain, transposed)) if each}
     in_kernel &= not any(each.storage.is_packed for each in requests.values())
@@ -70,7 +70,7 @@ def quantize(
 
 
 def _is_read_once(x: Deferred, requests: Iterable[Request]) -> bool:
-    """By the kernel, with nothing to pad, measure or examine first."""
+    """Whether only the kernel reads `x`, with nothing to pad or measure first, so that it need not be stored."""
     is_whole = all(size % mosaic.ALIGNMENT == 0 for size in x.shape)
     return (
         is_whole
@@ -91,12 +91,12 @@ def _times(operand: Operand, unit: jax.Array | None) -> Operand:
 class _Matrix:
     implementation: ModuleType
     x: Any
-    """An array, or a Deferred that is only for `together`."""
+    """A Deferred is allowed only if nothing but `together` reads it."""
     grouping: Grouping | None
     shard: Shard
 
     def measured(self, jobs: list[Job]) -> list[Job]:
-        """With the largest magnitude of each that needs one."""
+        """Returns the jobs with `largest` filled in, for those whose format has a tensor scale."""
 
         def is_measured(format: Format) -> bool:
             return format.has_tensor_scale and not format.per_row and format.bound is None
@@ -121,9 +121,13 @@ class _Matrix:
         return errors._replace(amax=errors.amax * unit, unit=errors.unit * unit)
 
     def by_rows(self, job: Job) -> Operand:
-        """Powers of two bring each row within reach, exactly. The rest is the plain format under a scale of one."""
+        """Quantises to a format with a scale per row.
+
+        A power of two brings each row within the format's reach, exactly. What remains is the plain format under a
+        tensor scale of one.
+        """
         x, grouping, format, axis = self.x, self.grouping, job.storage.format, 0 if job.transposed else 1
-        if job.rotation:  # A row's scale follows its rotated values.
+        if job.rotation:  # A row's scale is computed from its rotated values.
             x = hadamard.rotate(x.swapaxes(axis, 1), job.rotation, job.signs).swapaxes(axis, 1).astype(jnp.bfloat16)
         largest = _over_shards(floats.largest_magnitude(x, axis), self.shard[axis])
         rows = scales.float_scale(format, largest)
@@ -140,7 +144,7 @@ class _Matrix:
         return jnp.full(() if self.grouping is None else len(self.grouping.groups), value, jnp.float32)
 
     def _measure(self, jobs: list[Job]) -> list[jax.Array]:
-        """The largest magnitude that each job will meet."""
+        """Returns the largest magnitude of the matrix for each job, after that job's rotation."""
         if any(job.rotation for job in jobs):
             return self.implementation.measure(self.x, jobs, self.grouping)
         if self.grouping is None:
@@ -150,5 +154,5 @@ class _Matrix:
 
 
 def _over_shards(largest: jax.Array, axes: tuple[str, ...]) -> jax.Array:
-    """As integers, because a float maximum over devices may drop NaN."""
+    """Takes the maximum over all shards. It compares integers, because a float maximum over devices may drop NaN."""
     return lax.pmax(largest.view("int32"), axes).view("float32") if axes else largest

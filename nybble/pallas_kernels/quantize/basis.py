@@ -1,4 +1,4 @@
-"""`framework/straight_through.py` as one pass over memory each way, for Hopper.
+"""A recipe's Hadamard change of basis (`framework/straight_through.py`) on Hopper, in one pass over memory each way.
 
 A thread block, one warpgroup, loads two square tiles that lie side by side, transforms each on the tensor cores along
 its rows or its columns, and stores it from where it was. The transform is its own inverse, so the backward pass is the
@@ -26,7 +26,10 @@ _TILES = ALIGNMENT // SIDE
 
 
 def prepare(x: jax.Array, recipe: Recipe, operand: int, backend: str) -> jax.Array:
-    """fprop's `operand`: 0 is x[..., K] and 1 is w[..., K, N]. Shapes and dtypes that do not suit are left to XLA."""
+    """Transforms x[..., K] if `operand` is 0, or w[..., K, N] if it is 1.
+
+    XLA takes shapes and dtypes that do not suit.
+    """
     rows = x.shape[-2] if operand else x.size // x.shape[-1]
     suits = x.dtype == jnp.bfloat16 and rows % SIDE == 0 and x.shape[-1] % ALIGNMENT == 0
     if not (backend.startswith("hopper") and 0 < recipe.basis <= SIDE and suits):
@@ -54,7 +57,7 @@ _in_basis.defvjp(_forward, _backward)
 
 
 def _transform(arrays: list[jax.Array], size: int, clipping: Format | None, transposed: bool) -> jax.Array:
-    """Of the first array. Under `clipping`, the second is what fprop rounded."""
+    """Transforms the first array. Under `clipping`, it first zeroes the elements where the second was clipped."""
     arrays = first_order_only("A quantised product", arrays)
     matrices = [each.reshape(-1, each.shape[-1]) for each in arrays]
     grid = len(matrices[0]) // SIDE, matrices[0].shape[1] // ALIGNMENT

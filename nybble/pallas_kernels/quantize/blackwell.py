@@ -1,4 +1,4 @@
-"""What the quantiser does otherwise on Blackwell, which has no `wgmma` and reads block scales itself."""
+"""The parts of the quantiser's kernel that differ on Blackwell, which has no `wgmma` and reads block scales itself."""
 
 import functools
 
@@ -15,12 +15,12 @@ from nybble.pallas_kernels.mosaic import Ref, private_jax
 from nybble.pallas_kernels.quantize import scale_tiles
 
 _COLUMNS = 16
-"""Of a rotation, in registers at a time."""
+"""How many columns of a rotation are in registers at a time."""
 _E4M3_NAN = 0x7F
 
 
 def rotate(terms: list[jax.Array], rotation: Ref) -> list[jax.Array]:
-    """The sum of the terms' products with `rotation`, a run at a time, as float32 pieces side by side."""
+    """Returns the sum of term @ `rotation` over the terms, one run at a time, as float32 pieces side by side."""
     size, dtype = rotation.shape[0], rotation.dtype
     runs = [map(private_jax.as_mma_operand, mosaic.split_columns(term, size)) for term in terms]
     pieces = []
@@ -37,7 +37,10 @@ def rotate(terms: list[jax.Array], rotation: Ref) -> list[jax.Array]:
 def store_scales(
     format: Format, scales: list[jax.Array], words: Ref, first_row: jax.Array, first_block: jax.Array
 ) -> None:
-    """Each of `scales` is one block's, for 64 rows. `words` are int32[tiles of rows, tiles of blocks * 128]."""
+    """Writes block scales in the tensor cores' layout.
+
+    Each of `scales` is one block's, for 64 rows. `words` is int32[tiles of rows, tiles of blocks * 128].
+    """
     rows = first_row + plgpu.broadcasted_iota(jnp.int32, scales[0].shape, 0, layout=mosaic.PER_ROW)
     own = words.at[lax.div(first_row, scale_tiles.ROWS)]
     for first in range(0, len(scales), scale_tiles.PER_WORD):
@@ -50,7 +53,7 @@ def store_scales(
 def _byte(format: Format, scale: jax.Array) -> jax.Array:
     if format.is_microscaled:
         return floats.exponent_field(scale)
-    lowest = floats.BIAS + E4M3.min_exponent  # As a float32 exponent field.
+    lowest = floats.BIAS + E4M3.min_exponent  # The least normal exponent, as a float32 exponent field.
     bits = (floats.to_bits(scale) & (floats.EXPONENT_MASK | floats.FRACTION_MASK)) >> (floats.FRACTION_BITS - 3)
     subnormal = (scale * 2.0 ** (E4M3.fraction_bits - E4M3.min_exponent)).astype(jnp.int32)
     return jnp.where(bits < lowest << 3, subnormal, jnp.minimum(bits - ((lowest - 1) << 3), _E4M3_NAN))

@@ -22,12 +22,12 @@ type Place = tuple[pl.Slice, pl.Slice]
 
 
 class Deferred(abc.ABC):
-    """Its fields are arrays outside the kernel, and references within."""
+    """A matrix that is yet to be computed. Its fields are arrays outside the kernel, and references within."""
 
     shape: Any
     dtype: Any
     copies = 0
-    """By TMA, for each tile."""
+    """The number of TMA copies that `start` makes for each tile."""
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -36,19 +36,19 @@ class Deferred(abc.ABC):
     def value(self) -> jax.Array: ...
 
     def allocate(self, tiles: int) -> Any:
-        """Buffers that are free again once the tiles are filled."""
+        """Returns scratch buffers, which are free again once the tiles are filled."""
         return []
 
     def column_of(self, index: jax.Array, count: int) -> jax.Array:
-        """Which of `count` columns of squares is visited in this turn."""
+        """Returns which of `count` columns of squares the kernel visits in place `index`."""
         return index
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:  # noqa: B027
-        """Starts its copies."""
+        """Starts the copies that one tile needs."""
 
     @abc.abstractmethod
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
-        """One tile, once those have arrived."""
+        """Computes one tile, once its copies have arrived."""
 
 
 def computed(x: jax.Array | Deferred) -> jax.Array:
@@ -112,10 +112,10 @@ class Normalized(Deferred):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chained(Deferred):
-    """The gradient of SwiGLU's gates and values."""
+    """The gradient of SwiGLU's gates and values, by the chain rule from its saved derivatives."""
 
     gradient: Any
-    """Of the activation."""
+    """The gradient of the activation."""
     derivatives: SwigluDerivatives
 
     copies = 3
@@ -136,7 +136,7 @@ class Chained(Deferred):
         return [codes, plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)]
 
     def column_of(self, index: jax.Array, count: int) -> jax.Array:
-        """Gates and values take turns, so that the second to need a part of the gradient finds it in the L2 cache."""
+        """Alternates gates and values, so that the second to need a part of the gradient finds it in the L2 cache."""
         return (index >> 1) + (index & 1) * ((count + 1) // 2)
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:

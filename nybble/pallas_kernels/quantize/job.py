@@ -1,4 +1,4 @@
-"""One orientation's share of a quantiser's work."""
+"""Describes one job of the quantiser: a matrix in one orientation, with its groups and its sharding."""
 
 from typing import NamedTuple
 
@@ -53,7 +53,7 @@ class Job(NamedTuple):
         return self.storage.quantizer.rotation
 
     def shape(self, x: jax.Array, grouping: Grouping | None) -> tuple[int, int]:
-        """Of the operand."""
+        """Returns the shape of the quantised operand."""
         rows = len(x) if grouping is None else grouping.groups.aligned_rows
         return (x.shape[1], rows) if self.transposed else (rows, x.shape[1])
 

@@ -2,7 +2,7 @@
 
 The matrix is cut into squares, and each square into strips of 64 rows for the plain operand and of 64 columns for the
 transposed one. A thread block, one warpgroup, loads a strip and quantises it a chunk at a time. A folded strip is
-exactly one span long, so its base needs only a first look at shared memory. A square's strips are neighbours in the
+exactly one K block long, so its base needs only a first look at shared memory. A square's strips are neighbours in the
 grid and run together: each element is requested twice, and the second request finds it in the L2 cache.
 
 With groups of rows, a square ends where its group does, and its rows can be gathered as they are loaded.
@@ -37,7 +37,7 @@ _SHORT_STRIP = 256
 
 
 def unsupported_reason(storage: Storage) -> str | None:
-    """Why this kernel cannot write `storage`, if it cannot."""
+    """Returns the reason why this kernel cannot write `storage`, or None."""
     format = storage.format
     if storage.has_short_blocks or storage.is_folded:
         if format.block not in (16, 32, 64):
@@ -54,7 +54,7 @@ def unsupported_reason(storage: Storage) -> str | None:
 
 
 def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
-    """The largest magnitude that each job will meet. At least one of them rotates."""
+    """Returns the largest magnitude of the matrix for each job, after its rotation. At least one job must rotate."""
 
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
@@ -93,7 +93,7 @@ class _Inputs(NamedTuple):
 
 
 def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
-    """`x` is an array, or a Deferred that needs no padding."""
+    """Runs all jobs in one kernel. A Deferred `x` must need no padding."""
     name, x = (
         (f"quantize_{type(x).__name__.lower()}", x) if isinstance(x, Deferred) else ("quantize", _padded(x, grouping))
     )
@@ -132,12 +132,12 @@ def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
 
 
 def _strip_length(jobs: list[Job]) -> int:
-    """Shorter strips fit more blocks on a multiprocessor."""
+    """Returns one K block if any job is folded, and otherwise less, since more short strips fit on a multiprocessor."""
     return folding.K_BLOCK if any(job.storage.is_folded for job in jobs) else _SHORT_STRIP
 
 
 def _per_k_block(x: jax.Array, job: Job, grouping: Grouping | None, k_block: int) -> tuple[int, int]:
-    """The shape of an array with a number for each span of the operand's depth, and each of its rows."""
+    """Returns the shape of an array with a number for each K block of each of the operand's rows."""
     rows, k = job.shape(x, grouping)
     return len(grouping.groups.cut(k_block).group) if grouping and job.transposed else pl.cdiv(k, k_block), rows
 
@@ -183,7 +183,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
         scale_output[strip.index, strip.rows] = base.decode
 
     def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, Any]:
-        """What is stored for the elements, and any scale that is yet to be."""
+        """Returns what is stored for one block's elements, and its scale unless that is part of those values."""
         dither = None
         if row_seeds is not None and format.correction:
             dither = noise.uniform(row_seeds, first_column + column)

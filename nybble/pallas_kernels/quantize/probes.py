@@ -16,14 +16,14 @@ import numpy as np
 from nybble.framework.error_statistics import ErrorStatistics
 
 type Reports = dict[tuple[int, str], list[np.ndarray]]
-"""By probe and operand, [pieces, fields of a Tally] from each device and each time that it was quantised."""
+"""By probe and operand, an array of [pieces, fields of ErrorStatistics] for each device and each quantisation."""
 
 _listeners: list[Reports] = []
 
 
 @contextlib.contextmanager
 def listen() -> Iterator[Reports]:
-    """The reports of all that is computed within, complete on leaving."""
+    """Collects the reports of everything that is computed within. They are complete once the context is left."""
     reports: Reports = collections.defaultdict(list)
     _listeners.append(reports)
     try:
@@ -41,7 +41,7 @@ def report(probe: jax.Array | int, operand: str, errors: ErrorStatistics) -> Non
 
     @send.def_vmap
     def _(size: int, is_batched: list[bool], probe: jax.Array, table: jax.Array) -> Any:
-        """A callback for each of a hundred experts would take long to compile."""
+        """Sends a whole batch in one callback. One for each of a hundred experts would take long to compile."""
         pairs = zip((probe, table), is_batched, strict=True)
         return send(*(x if batched else jnp.broadcast_to(x, (size, *x.shape)) for x, batched in pairs)), ()
 

@@ -17,7 +17,7 @@ from nybble.pallas_kernels.quantize.job import Grouping, Job
 
 
 def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
-    """The largest magnitude that each job will meet."""
+    """Returns the largest magnitude of the matrix for each job, after that job's rotation."""
     if grouping is None:
         return [floats.largest_magnitude(_view(x, job)) for job in jobs]
     tiles = take_rows(x, grouping.sources).reshape(-1, TILE, x.shape[1])
@@ -31,7 +31,7 @@ def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[O
 
 
 def error_statistics(x: jax.Array, job: Job, grouping: Grouping | None) -> ErrorStatistics:
-    """Of the whole, or of each piece of a group."""
+    """Measures the quantisation error of the whole matrix or, with groups, of each piece of a group."""
 
     def of_view(x: jax.Array, job: Job) -> ErrorStatistics:
         return measure_errors(x, job.storage.format, _dither(x, job), job.largest, job.storage.shared_scales)
@@ -42,7 +42,7 @@ def error_statistics(x: jax.Array, job: Job, grouping: Grouping | None) -> Error
 
 
 def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups: Groups, length: int) -> Any:
-    """Each piece of a group is a matrix of its own."""
+    """Applies `function` to each piece of each group, as if it were a matrix of its own."""
 
     def of_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> Any:
         first, rows = groups.aligned_starts[group] + offset, jnp.arange(length)

@@ -19,7 +19,7 @@ def as_input(matrix: jax.Array) -> jax.Array:
 
 
 def rotate(x: jax.Array, matrix: Ref) -> jax.Array:
-    """Each run of columns, to bfloat16. A wider input is split into bfloat16 terms that sum to it."""
+    """Rotates each run of columns, giving bfloat16. A wider input is first split into bfloat16 terms that sum to it."""
     terms = [x.astype(jnp.float32).astype(jnp.bfloat16) if x.dtype != jnp.bfloat16 else x]
     rest = x.astype(jnp.float32)
     for _ in range(jnp.finfo(x.dtype).nmant // 8):

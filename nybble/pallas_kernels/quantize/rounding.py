@@ -15,12 +15,12 @@ _SIGN_BIT = np.int32(-(2**31))
 
 
 def row_maxima(values: jax.Array) -> jax.Array:
-    """Mosaic's maximum keeps NaN, and handles two 16-bit values at a time."""
+    """Returns each row's largest magnitude. Mosaic's maximum keeps NaN, and handles two 16-bit values at a time."""
     return jnp.max(jnp.abs(values), 1).astype(jnp.float32)
 
 
 def block_magnitude(format: Format, values: jax.Array) -> jax.Array:
-    """What the scale of each row of one block follows."""
+    """Returns the magnitude that sets the scale of each row of one block."""
     largest = row_maxima(values)
     if format.scaling is not Scaling.E8M0_DEVIATION:
         return largest
@@ -30,7 +30,7 @@ def block_magnitude(format: Format, values: jax.Array) -> jax.Array:
 
 
 def largest_block(format: Format, values: jax.Array) -> jax.Array:
-    """The largest of those among several blocks."""
+    """Returns each row's largest `block_magnitude` among several blocks."""
     if format.scaling is not Scaling.E8M0_DEVIATION or format.block is None:
         return row_maxima(values)
     blocks = mosaic.split_columns(values, format.block)
@@ -38,7 +38,7 @@ def largest_block(format: Format, values: jax.Array) -> jax.Array:
 
 
 def is_inside(format: Format, values: jax.Array) -> jax.Array:
-    """As in `framework.encoding`, for several blocks."""
+    """Marks the elements of several blocks that are not clipped, as `framework.encoding.is_inside` does."""
 
     def scaled(block: jax.Array) -> jax.Array:
         scale = block_scale(format, block_magnitude(format, block), None)
@@ -57,7 +57,7 @@ def block_scale(format: Format, magnitude: jax.Array, tensor: TensorScale | None
 def encode_block(
     format: Format, values: jax.Array, magnitude: jax.Array, tensor: TensorScale | None, noise: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """The codes, and each row's scale. Under a correction, `noise` is for the scales."""
+    """Returns one block's codes and each row's scale. Under EDEN's correction, `noise` rounds the scales instead."""
     if format.scaling is Scaling.FOUR_OVER_SIX and tensor is not None:
         scale = _four_or_six(format, values.astype(jnp.float32), magnitude, tensor)
     else:
@@ -76,7 +76,10 @@ def _e4m3_scale(format: Format, unrounded: jax.Array, tensor: TensorScale) -> Sc
 
 
 def _four_or_six(format: Format, values: jax.Array, largest: jax.Array, tensor: TensorScale) -> Scale:
-    """The errors are summed in another order than the definition's, so one that all but ties may go the other way."""
+    """Chooses each row's scale by the four-over-six rule.
+
+    The errors are summed in another order than in the reference, so a near tie may go the other way.
+    """
     magnitudes = jnp.abs(values)
 
     def error(scale: Scale) -> jax.Array:
@@ -93,7 +96,7 @@ def _row_means(x: jax.Array) -> jax.Array:
 
 
 def folding_base(format: Format, largest: jax.Array, shared_scales: bool) -> Scale:
-    """Scales grow with magnitude, so a span's largest value has its largest scale. The rows are one pool."""
+    """Returns the folded scale of each row of a K block, given its largest magnitude. All the rows may share one."""
     fields = folding.base_field(format, scales.e8m0_field(format, largest))
     if shared_scales:
         fields = folding.shared_scale_field(fields, jnp.max(jnp.where(largest <= floats.LARGEST, fields, 0)))
@@ -106,13 +109,14 @@ def to_codes(scaled: jax.Array, format: Format, noise: jax.Array | None) -> jax.
     if noise is not None or element.bits != 8:
         rounded = round_magnitude(jnp.abs(scaled), element, noise)
         return floats.from_bits(floats.to_bits(rounded) | (floats.to_bits(scaled) & _SIGN_BIT))
-    if format.is_microscaled and not folding.can_round_once(format):  # Elsewhere nothing exceeds the largest code.
+    # In the other formats, nothing exceeds the largest code.
+    if format.is_microscaled and not folding.can_round_once(format):
         scaled = jnp.minimum(jnp.maximum(scaled, -element.largest), element.largest)
     return scaled.astype(element.dtype)
 
 
 def reciprocal(x: jax.Array) -> jax.Array:
-    """1 / x correctly rounded, for x >= 0: the hardware's estimate, moved by one unit where its remainder says so."""
+    """Returns 1 / x correctly rounded, for x >= 0, by moving the hardware's estimate one unit where it is off."""
     estimate = 1 / x
     divisor = floats.significand(x)
     # The significands' product should be a multiple of 2^32, so what is left after wrapping around is its error.
@@ -122,7 +126,10 @@ def reciprocal(x: jax.Array) -> jax.Array:
 
 
 def round_magnitude(magnitude: jax.Array, element: Element, noise: jax.Array | None = None) -> jax.Array:
-    """Hopper has no FP4 conversion. Adding and subtracting 1.5 * 2^23 spacings makes the float32 adder round."""
+    """Rounds to the element type without a conversion instruction, since Hopper has none for FP4.
+
+    Adding and then subtracting 1.5 * 2^23 spacings makes the float32 adder do the rounding.
+    """
     magnitude = jnp.minimum(magnitude, element.largest)
     binade = jnp.maximum(floats.from_bits(floats.to_bits(magnitude) & floats.EXPONENT_MASK), 2.0**element.min_exponent)
     spacing = 2.0**-element.fraction_bits  # In units of the binade.

@@ -15,7 +15,7 @@ def shape(rows: int, blocks: int) -> tuple[int, ...]:
 
 
 def tile(scales: jax.Array) -> jax.Array:
-    """From [..., rows, blocks], in whole tiles."""
+    """Rearranges scales of [..., rows, blocks], which must fill whole tiles, into this layout."""
     *leading, rows, blocks = scales.shape
     parts = scales.reshape(*leading, rows // ROWS, ROWS // LINES, LINES, blocks // PER_WORD, PER_WORD)
     return parts.swapaxes(-4, -2).reshape(*leading, *shape(rows, blocks))

@@ -76,7 +76,7 @@ class Strip:
         plgpu.commit_smem()  # A transposed read is of what other warps wrote.
 
     def read(self, chunk: jax.Array, wait: bool = True) -> jax.Array:
-        """Only the first read of a chunk waits."""
+        """Loads a chunk into registers. Only the first read of each chunk may `wait` for it to arrive."""
 
         def load(index: jax.Array) -> jax.Array:
             if wait and self.waits:
@@ -172,7 +172,7 @@ def for_each_strip(
         out_type=flat_out_types,
         scratch_types={
             "tiles": mosaic.swizzled((length // ROWS, ROWS, ROWS), x.dtype),
-            # Taking turns in the same memory, they leave room for one more block on a multiprocessor.
+            # The two share the same memory, which leaves room for one more thread block on a multiprocessor.
             "scratch": plgpu.RefUnion(staging, for_deferred) if for_deferred else (staging, []),
             "rotations": {size: mosaic.swizzled((size, size), jnp.bfloat16) for size in sizes},
             "loaded": plgpu.Barrier(num_arrivals=(deferred and deferred.copies) or 1, num_barriers=length // ROWS),

@@ -1,4 +1,4 @@
-"""`nybble.attention` and its gradients, on one device, with the batch sharded, or over a context axis."""
+"""`nybble.attention` and its gradients: on one device, with the batch sharded, or under context parallelism."""
 
 import dataclasses
 import functools
@@ -78,9 +78,9 @@ def attend(
     block_mask: ArrayLike | None = None,
     mask_block: int = BLOCK,
 ) -> tuple[jax.Array, jax.Array | None]:
-    """The output and, at least if the options ask for it, the log-sum-exp.
+    """Returns the output and, at least if the options ask for it, the log-sum-exp.
 
-    Inside `shard_map`, the arrays are each device's `axes.context_part` of the rows.
+    Inside `shard_map`, the arrays are each device's `axes.context_part` of the sequences.
     """
     segment_ids = None if segment_ids is None else _checked_ids(segment_ids)
     sinks = None if sinks is None else jnp.asarray(sinks)
@@ -114,7 +114,7 @@ def attend(
 
 
 def _checked_ids(segment_ids: ArrayLike) -> jax.Array:
-    """An id that wrapped around would become padding, or join another document."""
+    """Converts segment ids to int32. One that wrapped around would become padding, or join another document."""
     if not jnp.can_cast(dtype := jnp.asarray(segment_ids).dtype, jnp.int32):
         raise TypeError(f"segment_ids must be integers of a dtype that fits in int32, not {dtype}.")
     return jnp.asarray(segment_ids, jnp.int32) if dtype.kind == "b" else as_int32("segment_ids", segment_ids)
@@ -139,7 +139,7 @@ def _check(q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | No
 
 
 def _mask_per_sequence(block_mask: jax.Array, block: int, q: jax.Array, k: jax.Array) -> jax.Array:
-    """[batch, masks, blocks, blocks]."""
+    """Validates a mask, and broadcasts it to [batch, masks, blocks, blocks]."""
     name = "mask" if block == 1 else "block_mask"
     if block_mask.dtype != bool:
         raise TypeError(f"{name} must be boolean, not {block_mask.dtype}.")
@@ -161,7 +161,7 @@ class _Region:
 
 @dataclasses.dataclass(frozen=True)
 class _WholeSequences:
-    """The passes of a device that has whole rows. `context.ZigzagRing` has the same methods."""
+    """The passes of a device that holds whole sequences. `context.ZigzagRing` has the same methods."""
 
     passes: AttentionPasses
 

@@ -1,4 +1,4 @@
-"""Attention over rows that are split between devices: around a ring, or as in Ulysses by trading rows for heads."""
+"""Context parallelism: attention over sequences that are split between devices, by zigzag ring attention or Ulysses."""
 
 import dataclasses
 import functools
@@ -20,7 +20,10 @@ from nybble.parallel.mesh import Axes
 def ulysses_attention(
     attend: Callable[..., Any], axis: Axis, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: Any, sinks: Any
 ) -> Any:
-    """Each device attends over whole rows with its share of the heads. Key-value heads are repeated to go round."""
+    """Runs DeepSpeed-Ulysses attention: an all-to-all gives each device whole sequences for some of the heads.
+
+    Key-value heads are repeated if the devices do not divide them.
+    """
     copies = axis.size // math.gcd(k.shape[2], axis.size)
     q, k, v = (axis.all_to_all(x, 2, 1) for x in (q, jnp.repeat(k, copies, 2), jnp.repeat(v, copies, 2)))
     segment_ids = None if segment_ids is None else axis.gather(segment_ids, 1)
@@ -29,7 +32,7 @@ def ulysses_attention(
 
 
 def options_for(options: Options, axes: Axes) -> Options:
-    """What each device asks of its backend."""
+    """Returns the options that each device gives its backend. Ring attention needs the log-sum-exp."""
     if not (axes.context and axes.ring):
         return options
     if options.window is not None or not options.causal:
@@ -45,19 +48,22 @@ class _Keys(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class ZigzagRing:
-    """Keys and values go round, and so do their gradients. No device holds more than two others' at a time.
+    """Zigzag ring attention. Keys and values go round the ring of devices, and so do their gradients.
 
-    Of a row's 2n pieces, device i has piece i, its early half, and piece 2n - 1 - i, its late half. Its own keys take
-    one causal call. Of any other device's it sees two whole pieces, whichever device that is: the late queries see the
-    early keys, and then the early queries see the early keys if those come first, or else the late see the late. The
-    two pairs are stacked along the batch.
+    A sequence is cut into 2n pieces. Device i has piece i, its early half, and piece 2n - 1 - i, its late half, which
+    balances the work under a causal mask. Its own keys take one causal call. With the keys of any other device it has
+    two unmasked pairs of pieces to compute. The late queries see the early keys. Besides, the early queries see the
+    early keys if that device comes first, and otherwise the late queries see the late keys. The two pairs are stacked
+    along the batch.
+
+    No device holds the keys of more than two others at a time.
     """
 
     own: AttentionPasses
     axes: Axes
 
     def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, _: None, sinks: Any) -> tuple[Results, Any]:
-        """It takes no mask of blocks."""
+        """Returns the results, and what to save for the backward pass. A block mask is not supported."""
 
         @jax.jit
         def visit(results: Results, keys: _Keys, keys_are_earlier: jax.Array) -> Results:
@@ -108,7 +114,7 @@ class ZigzagRing:
 
 @dataclasses.dataclass(frozen=True)
 class _Pairs:
-    """Between [batch, seq, ...] and the two pairs of pieces, [2 * batch, seq / 2, ...]."""
+    """Converts between a device's [batch, seq, ...] and its two pairs of pieces, [2 * batch, seq / 2, ...]."""
 
     keys_are_earlier: jax.Array
 
@@ -133,7 +139,7 @@ class _Pairs:
         return jnp.concatenate([late if first else early, jnp.where(self.keys_are_earlier, early, late)])
 
     def _place(self, x: jax.Array, first: int, fill: float) -> list[jax.Array]:
-        """Each pair's float32 numbers in its half of the row, with `fill` in the other."""
+        """Puts each pair's numbers, as float32, in its half of the sequence, with `fill` in the other half."""
 
         def place(part: jax.Array, is_early: jax.Array | bool) -> jax.Array:
             return jnp.concatenate([jnp.where(is_early, part, fill), jnp.where(is_early, fill, part)], 1)
@@ -143,7 +149,7 @@ class _Pairs:
 
 
 def _merge(a: Results, b: Results) -> Results:
-    """The results over the keys of both."""
+    """Combines the results over two sets of keys into the result over both."""
     lse = jnp.logaddexp(a.lse, b.lse)
     of_a, of_b = (jnp.where(lse == -jnp.inf, 0, jnp.exp(each.lse - lse))[..., None] for each in (a, b))
     return Results(of_a * a.out + of_b * b.out, of_a * a.unrounded + of_b * b.unrounded, lse)

@@ -13,7 +13,7 @@ from nybble.parallel.attention import attention
 
 
 def attention_fn(causal: bool, **options: Any) -> "_AttentionFunction":
-    """For the `attention_fn` of an NNX or Linen attention layer. `options` are those of `nybble.attention`.
+    """Returns an `attention_fn` for an NNX or Linen attention layer. `options` are those of `nybble.attention`.
 
     A mask that the layer is given applies on top of `causal` and any `window`. One of documents and padding becomes
     segment ids, which the kernels run. Any other takes the reference; for a traced mask the device decides which.
@@ -39,7 +39,7 @@ class _AttentionFunction:
         bias: Any = None,
         **_: Any,
     ) -> jax.Array:
-        """Linen passes only the keywords that are named here, and would drop a mask in silence."""
+        """Names every keyword that matters, because Linen silently drops any other, even a mask."""
         if (dropout_rate and not deterministic) or module is not None or bias is not None:
             raise ValueError("nybble's attention never forms its weights: it has no dropout, bias or sow_weights.")
         causal, options, length = self.causal or is_causal, dict(self.options), query.shape[-3]
@@ -59,14 +59,14 @@ class _AttentionFunction:
         by_ids: Callable[..., jax.Array] = functools.partial(attention, causal=causal, segment_ids=ids, **options)
         by_mask = functools.partial(by_ids, segment_ids=None, mask=mask, backend="reference")
         if isinstance(fits, jax.core.Tracer):
-            # The backward pass keeps what either branch saves, so the rare one saves only its inputs.
+            # The backward pass keeps what either branch saves, so the rare branch is made to save only its inputs.
             return jax.lax.cond(fits, by_ids, jax.checkpoint(by_mask), q, k, v).reshape(shape)
         return (by_ids if fits else by_mask)(q, k, v).reshape(shape)
 
 
 def _segment_ids(mask: jax.Array, window: int | None) -> jax.Array:
-    """A token that cannot see itself is padding. The others are named by the first key that they see."""
+    """Infers segment ids from a mask. A token that cannot see itself is padding; any other's id is its first key."""
     ids = jnp.argmax(mask, -1)
-    if window is not None:  # That key moves with the query, so documents start where a token sees no earlier one.
+    if window is not None:  # A window moves that key, so a document starts where a token sees no earlier one.
         ids = jnp.cumsum(ids == jnp.arange(mask.shape[-1]), -1)
     return jnp.where(jnp.diagonal(mask, axis1=-2, axis2=-1), ids, -1)

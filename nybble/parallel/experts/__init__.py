@@ -1,6 +1,7 @@
-"""A mixture's experts and their gradients, from tokens to tokens: dispatch, the experts' passes, and weighted sum.
+"""The experts of an MoE layer and their gradients: token dispatch, the experts' passes, and the weighted combine.
 
-An expert whose hidden size is split over devices counts as that many narrow experts, all of which take its tokens.
+Under expert tensor parallelism, an expert whose hidden size is split over n devices counts as n narrow experts, all of
+which take its tokens.
 """
 
 import dataclasses
@@ -32,7 +33,7 @@ from nybble.parallel.weights import UNSPLIT, Split
 
 
 class Kernels(NamedTuple):
-    """One projection of every expert."""
+    """The weights of one projection of every expert, and how they are multiplied."""
 
     values: jax.Array
     """[experts, in, out]."""
@@ -50,7 +51,7 @@ class Kernels(NamedTuple):
 
 
 def round_each_devices_tokens(routing: Routing) -> jax.Array:
-    """The tokens that each expert takes, so that on every device they fill whole tiles."""
+    """Applies token rounding on each device, so that the tokens that it gives each expert fill whole tiles."""
 
     def local(routing: Routing) -> jax.Array:
         return round_tokens(jax.tree.map(as_matrix, routing), TILE).reshape(routing.chosen.shape)
@@ -62,7 +63,10 @@ def round_each_devices_tokens(routing: Routing) -> jax.Array:
 def apply_experts(
     x: jax.Array, chosen: jax.Array, weights: jax.Array, router: Router, up: Kernels, down: Kernels, key: Any
 ) -> jax.Array:
-    """The weighted sum of each token's `chosen` experts. x is [..., width], and the others [..., experts]."""
+    """Returns the weighted sum of each token's `chosen` experts.
+
+    `x` is [..., width], and `chosen` and `weights` are [..., experts].
+    """
     if (tokens := spec_of(x))[-1] is not None:
         raise ValueError(f"Experts cannot contract a sharded axis, but x is sharded as {tokens}.")
     dtype, x = x.dtype, x.astype(working_dtype(x.dtype, up.recipe, down.recipe))

@@ -1,8 +1,8 @@
-"""Sending tokens to the devices that hold their experts, and the results back. None is ever dropped.
+"""The dropless all-to-all of expert parallelism, which sends tokens to their experts' devices and the results back.
 
-Every token might choose one device's experts, and a buffer for that would be too large to keep. So a device lines up
-what it is sent, by expert and then by sender, and takes it in rounds of one modest buffer. An even load needs one.
-Rows leave from and arrive in the aligned layout of `groups.py`, so neither side sorts them again.
+Every token might choose one device's experts, and a buffer for that case would be too large to keep. So each device
+orders what it is sent, by expert and then by sender, and receives it in rounds of one modest buffer. An even load needs
+one round. Rows leave from and arrive in the aligned layout of `groups.py`, so neither side sorts them again.
 """
 
 import dataclasses
@@ -18,16 +18,16 @@ from nybble.pallas_kernels.groups import TILE, Groups
 from nybble.parallel.axis import Axis
 
 HEADROOM = 1.5
-"""A round's buffer, over a device's mean load."""
+"""The size of a round's buffer, relative to a device's mean load."""
 
 
 def capacity(sent: int) -> int:
-    """The rows of a round, when each device sends so many."""
+    """Returns how many rows a device receives in one round, when each device sends `sent` rows in all."""
     return round_up(int(HEADROOM * sent), TILE)
 
 
 class Runs(NamedTuple):
-    """The arguments of `lax.ragged_all_to_all`, each with an equal share for every device."""
+    """The arguments of `lax.ragged_all_to_all`. Each array has equally many entries for every device."""
 
     starts: jax.Array
     sizes: jax.Array
@@ -40,20 +40,23 @@ class Runs(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Exchange:
     counts: jax.Array
-    """int32[sender, receiver, the receiver's experts]."""
+    """int32[sender, receiver, the receiver's experts]: how many rows are sent."""
     rounds: jax.Array
     axis: Axis = dataclasses.field(metadata={"static": True})
     rows: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(cls, groups: Groups, axis: Axis, in_step: Axis) -> "Exchange":
-        """`groups` are this device's rows for every expert. The devices of `in_step` take as many rounds as these."""
+        """Plans the exchange of `groups`, this device's rows for every expert.
+
+        All devices of `in_step` take the same number of rounds.
+        """
         counts, rows = axis.gather(groups.sizes.reshape(1, axis.size, -1), 0), capacity(groups.rows)
         return cls(counts, in_step.max(jnp.maximum(-(-jnp.max(jnp.sum(counts, (0, 2))) // rows), 1)), axis, rows)
 
     @property
     def aligned_rows(self) -> int:
-        """Of a round's buffer."""
+        """The number of aligned rows in a round's buffer."""
         return Groups(self.counts[0, 0], self.rows).aligned_rows
 
     def round(self, index: jax.Array) -> "Round":
@@ -76,19 +79,19 @@ class Exchange:
 class Round:
     axis: Axis
     groups: Groups
-    """What arrives for this device's experts."""
+    """The sizes of what arrives for each of this device's experts."""
     out: Runs
     back: Runs
 
     def send(self, rows: jax.Array, along: int = 0) -> jax.Array:
-        """From the sender's aligned rows to the receiver's, with zeros in the padding."""
+        """Sends this round's part of the aligned `rows`, and returns those that arrive, padded with zeros."""
         rows = jnp.moveaxis(rows, along, 0)
-        # Zero bits, since E8M0 has no zero, and would take NaN for it.
+        # The buffer is filled with zero bits, since E8M0 has no zero and would convert one to NaN.
         buffer = jnp.zeros((self.groups.aligned_rows, *rows.shape[1:]), f"uint{8 * rows.itemsize}").view(rows.dtype)
         return jnp.moveaxis(send_runs(self.axis, rows, buffer, self.out), 0, along)
 
     def reply(self, rows: jax.Array, buffer: jax.Array) -> jax.Array:
-        """Writes this round's rows where they came from."""
+        """Sends this round's results back, and writes them into `buffer` where their inputs came from."""
         return send_runs(self.axis, rows, buffer, self.back)
 
 
@@ -101,7 +104,7 @@ def send_runs(axis: Axis, rows: jax.Array, buffer: jax.Array, runs: Runs) -> jax
 
 
 def send_runs_by_gathering(axis: Axis, rows: jax.Array, buffer: jax.Array, runs: Runs) -> jax.Array:
-    """The same for a CPU, which has no `ragged_all_to_all`."""
+    """Does what `lax.ragged_all_to_all` does on a CPU, which lacks that collective."""
     own_starts = runs.starts + axis.index() * len(rows)
     starts, destinations = (axis.all_to_all(each, 0, 0) for each in (own_starts, runs.destinations))
     offsets: Any = jnp.arange(len(buffer))[:, None] - destinations

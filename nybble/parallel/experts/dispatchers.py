@@ -1,6 +1,6 @@
-"""The two ways for tokens to meet their experts: on their own device, or by travelling as `exchange.py` says.
+"""Token dispatchers, which bring tokens to their experts: on the same device, or on others by an all-to-all.
 
-Both take tokens, and give a row for each of a token's experts, in the aligned layout of the tokens' device.
+Both take tokens, and return a row for each of a token's experts, in the aligned layout of the tokens' device.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from nybble.parallel.quantized_shards import OperandShard
 
 
 class ExpertInputs(NamedTuple):
-    """What both passes know."""
+    """The inputs that the forward and the backward pass both need."""
 
     x: jax.Array
     grouping: Grouping
@@ -37,7 +37,7 @@ class LocalDispatcher:
     passes: ExpertPasses
 
     def forward(self, inputs: ExpertInputs) -> tuple[jax.Array, jax.Array]:
-        """The rows' unweighted outputs, and the pre-activation."""
+        """Returns the rows' unweighted outputs, and the pre-activation."""
         x, grouping, kernels, _, expert_seeds = inputs
         rows = self.passes.inputs(x, grouping, expert_seeds)
         return self.passes.forward(rows, grouping.groups, [each.gather() for each in kernels], expert_seeds)
@@ -45,7 +45,7 @@ class LocalDispatcher:
     def backward(
         self, inputs: ExpertInputs, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike
     ) -> Any:
-        """As `ExpertPasses.backward`."""
+        """Returns the gradients of each row, of its routing weight, and of the two weights."""
         dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, inputs.x))
         kernels = [each.gather_again() for each in inputs.backward_kernels]
         return self.passes.backward(dy, x, inputs.grouping, gates, hidden, kernels, inputs.expert_seeds, dtype)
@@ -53,14 +53,17 @@ class LocalDispatcher:
 
 @dataclasses.dataclass(frozen=True)
 class AllToAllDispatcher:
-    """The sender quantises the forward pass's rows. Only the last round's pre-activation is kept."""
+    """Expert parallelism.
+
+    Rows are quantised before they are sent, and only the last round's pre-activation is saved.
+    """
 
     passes: ExpertPasses
     axis: Axis
     replicas: Axis
-    """Whose devices have the same experts."""
+    """The axis whose devices have the same experts."""
     storage: Axis
-    """Those of them that each store a piece."""
+    """The part of `replicas` whose devices each store a shard of those experts."""
 
     def forward(self, inputs: ExpertInputs) -> tuple[jax.Array, jax.Array]:
         exchange, sent = self._exchange(inputs), self._inputs(inputs)
@@ -103,7 +106,11 @@ class AllToAllDispatcher:
         return lax.fori_loop(0, exchange.rounds, serve, (drows, jnp.zeros_like(gates), sums))
 
     def _exchange(self, inputs: ExpertInputs) -> Exchange:
-        """Devices that talk within a round must take as many: to gather a kernel again, or to agree on scales."""
+        """Plans the all-to-all.
+
+        Devices that communicate within a round, to gather a weight again or to agree on scales, take equally many
+        rounds.
+        """
         quantizers = self.passes.up.recipe.quantizers + self.passes.down.recipe.quantizers
         must_agree = any(each.format.has_tensor_scale or each.stochastic for each in quantizers)
         return Exchange.of(inputs.grouping.groups, self.axis, self.replicas if must_agree else self.storage)
@@ -125,11 +132,11 @@ class AllToAllDispatcher:
 
 
 def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array) -> list[jax.Array | QTensor]:
-    """dy and x as they travel in the backward pass. They are rounded so on one device too, so that no mesh differs.
+    """Returns dy and x as they are sent in the backward pass. One device rounds them likewise, so that no mesh differs.
 
-    Where a token's codes depend on nothing but itself, it is the row-wise copy, from which the operands of the
-    kernels' gradients are requantised. Under a tensor scale that would round twice on different grids, so such
-    recipes send the original.
+    Where a token's codes depend on nothing but that token, the row-wise quantised copy is sent, and wgrad's operands
+    are requantised from it. Under a tensor scale that would round twice on different grids, so such recipes send the
+    original.
     """
 
     def copy(x: jax.Array, quantization: Quantization, role: Role) -> jax.Array | QTensor:

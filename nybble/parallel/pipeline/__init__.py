@@ -1,6 +1,6 @@
-"""A pipeline's ticks, as one loop that every stage runs. `schedules.py` says what falls to each.
+"""Pipeline parallelism, as one loop over ticks that every stage runs. `schedules.py` says what each stage does when.
 
-A chunk is a loop over its layers, which an idle tick goes round no times. Stages pass their results on between ticks,
+A chunk is a loop over its layers, which has no iterations in an idle tick. Stages pass their results on between ticks,
 outside any branch.
 """
 
@@ -22,20 +22,20 @@ class Stack(NamedTuple):
     """This stage's layers of one kind."""
 
     run: Callable[..., Any]
-    """(weights, (fixed, layer number, microbatch), x) -> ((y, auxiliary loss), statistics or None)."""
+    """Runs one layer: (weights, (fixed, layer number, microbatch), x) -> ((y, auxiliary loss), statistics or None)."""
     weights: Any
     fixed: Any
-    """What a layer reads and no gradient goes to. Like the weights, it is stacked along a first axis."""
+    """The state that a layer reads and that gets no gradient. Like the weights, it is stacked along a first axis."""
 
 
 class Sums(NamedTuple):
-    """Over the microbatches, and this stage's share only."""
+    """This stage's contribution to the results, summed over the microbatches."""
 
     loss: jax.Array
     statistics: list[Any]
-    """For each kind, stacked over all layers of the model."""
+    """The statistics of each kind of layer, stacked over all layers of the model."""
     of_ends: Any
-    """Float32 gradients."""
+    """The float32 gradients of the embedding and the head. `of_stacks` has those of the layers."""
     of_stacks: list[Any]
 
 
@@ -43,9 +43,9 @@ class _State(NamedTuple):
     x: jax.Array
     dx: jax.Array
     activations: list[list[jax.Array]]
-    """For each kind, [slots * layers in a chunk, ...]."""
+    """The saved activations of each kind of layer, as [slots * layers in a chunk, ...]."""
     waiting: jax.Array
-    """The loss's gradient for each microbatch that has yet to start back."""
+    """The loss's gradient for each microbatch whose backward pass has not started yet."""
     sums: Sums
 
 
@@ -54,14 +54,14 @@ class Pipeline:
     axis: Axis
     stages: Stages
     embed: Callable[[Any, Any], jax.Array]
-    """(ends, microbatch) -> x."""
+    """Computes the first layer's input: (ends, microbatch) -> x."""
     loss: Callable[[Any, Any, jax.Array], jax.Array]
-    """(ends, microbatch, y) -> float32."""
+    """Computes the float32 loss from the last layer's output: (ends, microbatch, y) -> loss."""
     ends: Any
-    """The weights of those two. Every stage has them, so a tied embedding is one table."""
+    """The weights of `embed` and `loss`. Every stage has them, so a tied embedding is one table."""
     stacks: list[Stack]
     microbatches: Any
-    """Stacked along a first axis."""
+    """The microbatches, stacked along a first axis."""
 
     def run(self, with_gradients: bool) -> Sums:
         def tick(state: _State, work: tuple[Work, Work]) -> tuple[_State, None]:
@@ -126,7 +126,7 @@ class Pipeline:
             layer = first + end - 1 - index if reverse else index
             if len(self.stacks) == 1:
                 return body(0, layer, carry)
-            # A loop of one turn or none updates its buffers in place, where a branch would copy them.
+            # A loop of one iteration or none updates its buffers in place, where a branch would copy them.
             for kind in range(len(self.stacks)):
                 carry = lax.fori_loop(layer, layer + (kinds[layer] == kind), functools.partial(body, kind), carry)
             return carry
@@ -173,7 +173,7 @@ class Pipeline:
 
 
 def _room_for(count: int, activation: Any) -> jax.Array:
-    """In host memory, if the activation is offloaded."""
+    """Allocates room for `count` copies of an activation, in host memory if it is offloaded."""
     room = jnp.zeros((count, *activation.shape), activation.dtype)
     return jax.device_put(room, activation.memory_space) if activation.memory_space == jax.memory.Space.Host else room
 

@@ -1,7 +1,7 @@
-"""A function's forward and backward passes as two functions, with only its activations passing between them.
+"""Splits a function into a forward and a backward pass, with only its activations saved between them.
 
-What `jax.vjp` keeps includes the weights. A pipeline stores that for every microbatch in flight, so whatever does not
-depend on the activation is left out here, and derived again in the backward pass.
+The residuals of `jax.vjp` include the weights. A pipeline would store those for every microbatch in flight, so whatever
+does not depend on the input activation is left out here, and derived again in the backward pass.
 """
 
 from collections.abc import Callable
@@ -12,7 +12,10 @@ from jax.extend import core
 
 
 class TwoPasses:
-    """Of `function(weights, fixed, x) -> (outputs, extras)`, by `weights` and `x`. The examples give only types."""
+    """The two passes of `function(weights, fixed, x) -> (outputs, extras)`, differentiated by `weights` and `x`.
+
+    The constructor's arguments are examples, of which only the types matter.
+    """
 
     def __init__(self, function: Callable[..., Any], weights: Any, fixed: Any, x: Any) -> None:
         def with_pull_back(weights: Any, fixed: Any, x: jax.Array) -> Any:
@@ -39,7 +42,7 @@ class TwoPasses:
         """The types of what `forward` leaves for `backward`."""
 
     def forward(self, weights: Any, fixed: Any, x: jax.Array) -> tuple[Any, list[jax.Array]]:
-        """What the function returns, and its activations."""
+        """Returns the function's results, and the activations to save."""
         found = core.jaxpr_as_fun(self._traced)(*jax.tree.leaves((weights, fixed, x)))
         return jax.tree.unflatten(jax.tree.structure(self.results), found[: self._first]), self._kept(found)
 

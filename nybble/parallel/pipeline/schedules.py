@@ -1,7 +1,8 @@
-"""What each stage of a pipeline does, and when. All is plain numbers, known before anything is traced.
+"""Pipeline schedules: GPipe, 1F1B and interleaved 1F1B, as plain numbers that are known before anything is traced.
 
 The layers are cut into chunks, and chunk c runs on stage c % stages. In a tick, a stage may take one microbatch forward
 through one chunk, and one backward. What it passes on is used in the very next tick, so nothing waits in a queue.
+
 Forward work goes in Megatron's order: each round of as many microbatches as stages visits a stage's chunks in turn.
 Backward work goes in the same order with the chunks reversed. The schedules differ only in how soon that starts.
 """
@@ -19,13 +20,13 @@ IDLE = -1
 
 
 class Work(NamedTuple):
-    """One direction's, as int32[ticks, stages]."""
+    """The forward or the backward work of every stage, as arrays of int32[ticks, stages]."""
 
     chunk: np.ndarray
-    """`IDLE` if there is none."""
+    """The chunk to run, or `IDLE`."""
     microbatch: np.ndarray
     slot: np.ndarray
-    """Where the forward pass leaves what the backward pass needs."""
+    """The slot in which the forward pass saves what the backward pass needs."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Schedule:
     stages: int
     microbatches: int
     interleave: int = 1
-    """Chunks on each stage."""
+    """The number of chunks, or virtual stages, on each stage."""
     drains_first: bool = False
     """Whether all forward work ends before any backward work starts, as in GPipe."""
 
@@ -43,12 +44,12 @@ class Schedule:
 
     @property
     def slots(self) -> int:
-        """The most chunks' activations that a stage holds."""
+        """The most chunks whose activations a stage holds at once."""
         return int(self.work[0].slot.max()) + 1
 
     @functools.cached_property
     def work(self) -> tuple[Work, Work]:
-        """Forward, and backward."""
+        """The forward work and the backward work."""
         stages, rounds = self.stages, -(-self.microbatches // self.stages)
         places = itertools.product(range(rounds), range(self.interleave), range(stages))
         order = [(lap, round * stages + place) for round, lap, place in places]
@@ -76,23 +77,23 @@ def _assign_slots(forward: np.ndarray, backward: np.ndarray) -> None:
 
 
 def even_chunks(layers: int, chunks: int) -> tuple[int, ...]:
-    """The layers in each. The last chunk has the head to run as well, so it is the first to go without."""
+    """Returns the number of layers in each chunk. The last chunk also runs the head, so it never gets an extra one."""
     return tuple(layers // chunks + (chunk < layers % chunks) for chunk in range(chunks))
 
 
 @dataclasses.dataclass(frozen=True)
 class Stages:
-    """Layers of one kind run the same code on parameters of one shape. A stage keeps a stack of each kind."""
+    """Assigns layers to stages. Layers of one kind have the same code and shapes, and a stage stacks each kind."""
 
     schedule: Schedule
     lengths: tuple[int, ...]
-    """The layers in each chunk."""
+    """The number of layers in each chunk."""
     kinds: tuple[int, ...]
-    """Of each layer, numbered from 0."""
+    """The kind of each layer, numbered from 0."""
 
     @classmethod
     def of(cls, schedule: Schedule, lengths: Sequence[int], layers: Sequence[Hashable]) -> "Stages":
-        """Equal `layers` are of one kind."""
+        """Numbers the kinds of `layers`. Those that compare equal are of one kind."""
         distinct = list(dict.fromkeys(layers))
         return cls(schedule, tuple(lengths), tuple(map(distinct.index, layers)))
 
@@ -102,7 +103,7 @@ class Stages:
         return np.cumsum([0, *self.lengths])
 
     def stacks(self, kind: int) -> list[list[int]]:
-        """Each stage's layers of that kind."""
+        """Returns the numbers of each stage's layers of one kind."""
         owners = self._chunks % self.schedule.stages
         is_of_kind = np.equal(self.kinds, kind)
         return [np.flatnonzero(is_of_kind & (owners == stage)).tolist() for stage in range(self.schedule.stages)]
@@ -113,7 +114,7 @@ class Stages:
 
     @property
     def places_in_chunks(self) -> np.ndarray:
-        """Among the chunk's layers of the same kind."""
+        """The index of each layer among its chunk's layers of the same kind."""
         return self._count_earlier(self._chunks)
 
     def most_in_a_chunk(self, kind: int) -> int:

@@ -1,4 +1,7 @@
-"""The input pipeline: files are tokenised once into a cache, which is cut into rows, shuffled, mixed and batched."""
+"""The input pipeline: files are tokenised once into a cache, which is cut into rows, shuffled, mixed and batched.
+
+A row is one packed sequence of a batch.
+"""
 
 from nybble.train.data.config import DataConfig
 from nybble.train.data.inspection import show

@@ -53,7 +53,7 @@ def _prefetch(
     row_count = len(rows)
 
     def batch_from(first: int) -> Batch:
-        # A share of the last batch may be all padding. It is still yielded, since every process must take the step.
+        # A process's rows of the last batch may be all padding. They are still yielded, since all must take the step.
         positions = (first + row for row in process_rows.rows)
         return packer.pack([rows[position] for position in positions if position < row_count])
 
@@ -68,7 +68,12 @@ _ROUNDS = 6
 
 
 def shuffled_index(position: int, length: int, key: str) -> int:
-    """The row at `position` of an endless series of epochs, each a new permutation of `range(length)`."""
+    """Returns the row at `position` of an endless series of epochs, each a new permutation of `range(length)`.
+
+    It takes constant time and memory. Grain's own shuffle does not serve (as of 0.2.19): at lengths such as 65,537 it
+    repeats one row and drops another, and at lengths of a few rows it takes milliseconds a row. Owning the order also
+    keeps it fixed across Grain's versions.
+    """
     epoch, index = divmod(position, length)
     # A Feistel network permutes the smallest square that holds the range; results beyond the range are fed back in.
     side = math.isqrt(length - 1) + 1

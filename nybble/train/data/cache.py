@@ -60,10 +60,10 @@ class Chunk(NamedTuple):
     tokens: np.ndarray
     documents: int
     ends: np.ndarray | None = None
-    """Counted from the chunk's start."""
+    """Where each document ends, counted from the chunk's start."""
     answers: np.ndarray | None = None
     skipped: int = 0
-    """Bad records."""
+    """The number of bad records that were skipped."""
     has_chats: bool = False
 
 
@@ -253,7 +253,7 @@ def _verify(folder: Path, entry: Entry) -> None:
 
 
 def _stamps(folder: Path, in_place: Sequence[TokenFile]) -> str:
-    """Any write to a file moves its change time, which a program cannot set."""
+    """Returns the files' sizes and change times. Any write moves a file's change time, which a program cannot set."""
     paths = [*sorted(folder.glob("*.bin")), folder / "manifest.json", *(Path(file.path) for file in in_place)]
     return json.dumps([[path.name, (status := path.stat()).st_size, status.st_ctime_ns] for path in paths])
 

@@ -22,7 +22,7 @@ _HELD_TOKENS = 1 << 24
 def encode(
     records: Iterable[Record], tokenizer: Tokenizer, name: str, reject: Callable[[BadRecord], None]
 ) -> Iterator[Chunk]:
-    """The first record says whether the source `name` holds documents or examples."""
+    """Yields chunks of tokens. The first record decides whether the source `name` holds documents or examples."""
     start, end = tokenizer.start_token, tokenizer.end_token
     is_text, in_document, previous = None, False, end
     for kind, run in itertools.groupby(records, type):
@@ -65,7 +65,7 @@ def _only[T](kind: type[T], records: Iterable[Record]) -> Iterator[T]:
 
 
 def _encode_text(group: list[Piece], tokenizer: Tokenizer, in_document: bool) -> Chunk:
-    """With `in_document`, the first piece goes on where the last group stopped."""
+    """Tokenises pieces of text. With `in_document`, the first continues the document that the last group ended in."""
     goes_on = [in_document, *(not piece.ends_document for piece in group[:-1])]
     opening, later = ([p.text for p, on in zip(group, goes_on, strict=True) if on == wanted] for wanted in (0, 1))
     batches = iter(tokenizer.encode_batch(opening)), iter(tokenizer.encode_continuations(later))

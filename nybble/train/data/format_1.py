@@ -138,7 +138,7 @@ def _example(text: str, spans: list[tuple[int, int]], tokenizer: Tokenizer) -> c
 
 
 class _Template(ChatTemplate):
-    """Rendered a chat once, and looked for each answer in the result."""
+    """Version 0.1's use of a chat template: it rendered a chat once, and looked for each answer in the result."""
 
     def read(self, record: Mapping[str, Any], field: str) -> tuple[str, list[tuple[int, int]]]:
         """Returns a record's text and the spans of its answers. Raises what Python does for a malformed one."""

@@ -34,7 +34,10 @@ def _segments(rows: Rows, packer: Packer) -> Iterator[tuple[list[int], list[bool
 
 
 def _marked(tokens: list[int], learnt: list[bool], tokenizer: Tokenizer) -> str:
-    """Each stretch is decoded with the token before it, since a decoder may drop a text's first space."""
+    """Decodes tokens and brackets the learnt ones.
+
+    Each stretch is decoded with the token before it, since a decoder may drop a text's first space.
+    """
     parts, start = [], 0
     for is_learnt, stretch in itertools.groupby(learnt):
         end, context = start + len(list(stretch)), max(start - 1, 0)

@@ -50,7 +50,7 @@ class Data:
 
     @property
     def valid_fingerprint(self) -> list[str]:
-        """The same for the validation sources."""
+        """The SHA-256 of each validation source's tokens."""
         return [prepared.entry.manifest.sha256 for prepared in self._valid]
 
     @property

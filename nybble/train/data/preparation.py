@@ -21,7 +21,7 @@ from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
 from nybble.train.errors import UserError
 
 _FAULTS_SHOWN = 5
-_SEQ_LEN_MULTIPLE = 128  # What the attention kernels work best with.
+_SEQ_LEN_MULTIPLE = 128  # The attention kernels work best with multiples of this.
 
 _log = logging.getLogger(__name__)
 
@@ -101,7 +101,7 @@ def prepare(config: DataConfig) -> list[Prepared]:
 
 
 def prepare_with(config: DataConfig, tokenizer: Tokenizer) -> list[Prepared]:
-    """`prepare`, for a caller that has loaded the tokenizer."""
+    """Does the work of `prepare`, for a caller that has opened the tokenizer."""
     # Every path is looked up first, so that a slip in the last does not surface after hours of tokenising.
     found = [
         (split, source, find_files(source, split))

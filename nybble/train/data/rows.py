@@ -1,7 +1,7 @@
-"""Rows by index, and their packing into batches.
+"""The rows of a source, by index, and their packing into the batches that a training step takes.
 
-A row is `seq_len + 1` tokens, since its last input needs a target. Nothing is decided ahead of time, so any row of any
-`seq_len` comes straight from the same cache.
+A row is one packed sequence. It has `seq_len + 1` tokens, since its last input needs a target. Nothing is decided ahead
+of time, so any row of any `seq_len` comes straight from the same cache.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ class Batch(NamedTuple):
 
     @property
     def is_token(self) -> np.ndarray:
-        """False for padding."""
+        """A mask that is true for real tokens and false for padding."""
         return self.targets != NO_TARGET if self.segment_ids is None else self.segment_ids > 0
 
 
@@ -75,7 +75,7 @@ class StreamRows:
 
 
 class MarkedRow(NamedTuple):
-    """A row in which end tokens mean nothing."""
+    """A row whose document boundaries are listed, rather than implied by end tokens."""
 
     tokens: np.ndarray
     lasts: np.ndarray
@@ -199,7 +199,7 @@ class ProcessRows:
 
 @dataclasses.dataclass(frozen=True)
 class Packer:
-    """The shape of a batch, or of a share of one. With no `end_token`, each row is one document."""
+    """Packs rows into a batch, or into one process's part of it. With no `end_token`, each row is one document."""
 
     batch_size: int
     seq_len: int

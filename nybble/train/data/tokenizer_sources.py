@@ -99,7 +99,7 @@ def _download(name: str) -> Path:
 
     try:
         path = huggingface_hub.hf_hub_download(name, SPECIFICATION)
-        for optional in (*_OPTIONAL, _TOOL_TEMPLATE):  # They land beside it.
+        for optional in (*_OPTIONAL, _TOOL_TEMPLATE):  # They are downloaded into the same folder.
             with contextlib.suppress(EntryNotFoundError):
                 huggingface_hub.hf_hub_download(name, optional)
     except Exception as error:  # The client's network errors have no common base.

@@ -1,4 +1,4 @@
-"""Attention on Hopper: what the kernels can run, and which of them a call takes."""
+"""The `hopper` attention backend: which calls its 16-bit kernels can run, and which kernels each call takes."""
 
 import dataclasses
 import functools
@@ -45,7 +45,7 @@ def forward(
 def backward(
     call: Call, operands: Operands, statistics: Statistics, dout: jax.Array, codes: tuple[Codes, Codes] | None = None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Given the `codes` of q and k, the scores are recomputed from those."""
+    """Returns dq, dk and dv. If the FP8 `codes` of q and k are given, the scores are recomputed from them."""
     sizes, rounds_dv = _sizes(call), call.mode.attn_qat and operands.rounded_v is not None
     operands, dout = widen(call, operands), pad_to_multiple(dout, sizes[1])
     kernels = tiles.backward_kernels(
@@ -70,7 +70,7 @@ def _sizes(call: Call) -> tuple[int, int]:
 
 
 def widen(call: Call, operands: Operands) -> Operands:
-    """Heads padded to the kernels' sizes, and one id for all padding."""
+    """Pads the heads to the kernels' sizes, and gives all padding tokens the same segment id."""
     (q, k, v, rounded_v, segments, block_mask), (head_size, value_size) = operands, _sizes(call)
     q, k, v = pad_to_multiple(q, head_size), pad_to_multiple(k, head_size), pad_to_multiple(v, value_size)
     rounded_v = None if rounded_v is None else pad_to_multiple(rounded_v, value_size)

@@ -1,4 +1,4 @@
-"""`mxfp8` attention on Hopper's FP8 tensor cores: what it can run, and what the backward pass is left."""
+"""The `hopper_fp8` attention backend, which runs `mxfp8` attention on Hopper's FP8 tensor cores."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _FORMAT = FORMATS["fp8_per_token"]
 
 
 class Encoded(NamedTuple):
-    """Q and K are kept as codes alone, in half the memory."""
+    """The inputs as both passes take them. Q and K are saved only as FP8 codes, in half the memory."""
 
     q: Codes
     k: Codes

@@ -1,16 +1,19 @@
-"""Attention's backward pass for Hopper.
+"""Attention's backward pass for Hopper, which computes any of dq, dk and dv.
 
-The kernel is persistent, and serves both orientations of the scores. Either 128 keys and their values are resident
-while the queries and output gradients of every head in their group stream past, or the other way round. Warpgroup 2
-loads. Warpgroups 0 and 1 each own 64 resident rows, and in every step compute
+The kernel is persistent, and serves both orientations of the scores. Either 128 keys and their values stay resident in
+shared memory while the queries and output gradients of every head in their group stream past, or 128 queries and their
+output gradients stay while keys and values stream past. `tiles.py` gives the tokens in each streamed step.
+
+Warpgroup 2 loads. Warpgroups 0 and 1 each own 64 resident rows, and in every step compute
 
     P = exp(resident[0] @ streamed[0].T - lse)          dS = P * (resident[1] @ streamed[1].T - delta)
     gradient of resident[0] += dS @ streamed[0]         gradient of the values += P @ streamed[1]
 
-With the keys resident, the same kernel can find dq too, in five products rather than seven. The consumers pool their
-dS in shared memory, each multiplies it by the keys for half of the step's dq, and TMA adds that to global memory.
+With the keys resident, the same kernel can find dq too, in five matmuls rather than seven. The two consumers put their
+dS together in a staging buffer, each multiplies it by the keys for half of the step's dq, and TMA adds that to global
+memory.
 
-Given FP8 codes, the scores are their product, as in the forward pass. The other products are always in 16 bits.
+Given FP8 codes, the scores are computed from them, as in the forward pass. The other matmuls are always in 16 bits.
 """
 
 import dataclasses
@@ -35,14 +38,14 @@ from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, JointStaging, launch
 
-_HALF = (WARPGROUP_ROWS, WARPGROUP_ROWS)  # A consumer's share of one step's dq.
+_HALF = (WARPGROUP_ROWS, WARPGROUP_ROWS)  # The shape of one consumer's half of a step's dq.
 
 type _Slots = tuple[jax.Array, jax.Array]
-"""Of the streamed ring, and of the pool of dS."""
+"""The next slot of the streamed ring, and the next slot of the staging buffer for dS."""
 
 
 class _Side(NamedTuple):
-    """The queries or the keys: arrays, or a step's buffers. Those that a kernel has no use for are None."""
+    """The tensors of the queries or of the keys, as arrays or as one step's buffers. Unused ones are None."""
 
     first: Any
     """q or k."""
@@ -62,7 +65,7 @@ class _Inputs(NamedTuple):
 
 class _Rings(NamedTuple):
     first: Ring
-    """The resident q or k, as the scores take it. Beside codes, dq also needs the keys in 16 bits."""
+    """The resident q or k, in the form that the scores use. With FP8 codes, dq also needs the keys in 16 bits."""
     second: Ring
     streamed: Ring
 
@@ -75,7 +78,7 @@ def backward(
     dout: jax.Array,
     tiles: BackwardTiles,
 ) -> dict[str, jax.Array]:
-    """The gradients that `tiles` names. `codes` are those of q and k."""
+    """Returns the gradients that `tiles` names. `codes` are the FP8 codes of q and k, if the scores use them."""
     q, k, v, _, segments, block_mask = operands
     q_ids, k_ids = segments or (None, None)
     by_keys, adds_dq = tiles.gradients != "q", tiles.gradients == "qkv"
@@ -108,7 +111,8 @@ def backward(
     if tiles.staged_columns is not None:
         scratch["staging"] = mosaic.swizzled((CONSUMERS, WARPGROUP_ROWS, tiles.staged_columns), q.dtype)
     if adds_dq:
-        # This zero waits for the inputs. Given a constant, XLA clears every layer's sum at once, and holds them all.
+        # This zero depends on the inputs. Given a constant, XLA would clear every layer's dq at once, and hold them
+        # all.
         zero, table = lax.optimization_barrier((jnp.float32(0), streamed.metadata.table))
         inputs = inputs._replace(streamed=streamed._replace(metadata=TokenMetadata(table, streamed.metadata.names)))
         dq = jax.new_ref(jnp.full(q.shape, zero))
@@ -142,7 +146,7 @@ class _Warpgroup:
         return self.tiles.gradients != "q"
 
     def for_each_part[T](self, item: Item, body: Callable[[Item, T], T], carry: T) -> T:
-        """Resident values come in one copy at a time, rounded or not. Each part of an item needs only one."""
+        """Folds `body` over the parts of an item that need the same copy of the resident V, rounded or unrounded."""
         if self.by_keys and self.block.inputs.blocks.whole is not None:
             return item.fold_around_own_block(self.tiles.step, body, carry)
         return body(item, carry)
@@ -159,7 +163,7 @@ class _Warpgroup:
         (resident, streamed, blocks, _, worklist), rings = self.block.inputs, self.block.rings
 
         def source(side: _Side, place: tuple[jax.Array, pl.Slice, jax.Array], facing: jax.Array) -> _Side:
-            """`facing` is the position of a token on the other side, which decides the copy of the values."""
+            """Returns the tiles to load. `facing`, a position on the other side, decides whether V is rounded."""
             batch, tokens, head = place
             if isinstance(side.second, Values):
                 second = side.second.tile(blocks.are_rounded(batch, facing, jnp.int32(tokens.start)), *place)
@@ -223,7 +227,7 @@ class _Warpgroup:
                 if self.dq is None:
                     issue_last_wgmma()
                     if self.by_keys or has_codes:
-                        plgpu.commit_smem()  # Orders the reads of the notes before the slot's refilling.
+                        plgpu.commit_smem()  # Read the metadata before the slot is refilled.
                 else:
                     self.add_dq(
                         ds, keys if has_codes else first, joint_slot, issue_last_wgmma, (item.batch, head, step)
@@ -266,7 +270,7 @@ class _Warpgroup:
         logits: Logits,
         hide: Callable[..., jax.Array],
     ) -> tuple[jax.Array, Any]:
-        """P, and dS without the scale if it is needed, in the operands' dtype."""
+        """Returns P and, if it is needed, dS without the softmax scale. Both are in the operands' dtype."""
         shape, dtype = (WARPGROUP_ROWS, self.tiles.step), streamed.first.dtype
         factors = streamed.first if streamed.codes is None else streamed.codes, streamed.second
         metadata = TokenMetadata(streamed.metadata, self.block.inputs.streamed.metadata.names)
@@ -299,10 +303,10 @@ class _Warpgroup:
     def add_dq(
         self, ds: jax.Array, keys: Ref, joint_slot: jax.Array, meanwhile: Any, place: tuple[jax.Array, ...]
     ) -> None:
-        """`meanwhile` issues one more product, which runs while dq is on its way out."""
+        """Adds one step's dS @ K to dq. `meanwhile` issues one more matmul, which runs while dq is being stored."""
         scratch, (batch, head, step) = self.block.scratch, place
         half, whole = self.block.rows, pl.ds(0, WARPGROUP_ROWS)
-        # Of a step's queries and the head's columns, the consumers split whichever there are 128 of.
+        # The consumers split the step's queries if there are 128 of them, and otherwise the head's 128 columns.
         queries, columns = (half, whole) if self.tiles.step == TILE_ROWS else (whole, half)
         joint_tile = scratch["joint_staging"].exchange(joint_slot, half, ds)
 

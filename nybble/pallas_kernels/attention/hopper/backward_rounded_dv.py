@@ -1,8 +1,10 @@
-"""dV = P.T @ dO from the very P that the forward pass rounded, as Attn-QAT asks, for Hopper.
+"""Computes dV = P.T @ dO on Hopper from exactly the rounded P of the forward pass, as Attn-QAT requires.
 
-P's scales run along the keys, so this kernel keeps a query in each row, as the forward pass does, though the keys are
-resident. In each step warpgroups 0 and 1 compute and round P for 64 queries each and pool it in shared memory. Each
-then multiplies the transpose of 64 keys' columns by dO. Warpgroup 2 loads.
+The kernel is persistent. 128 keys stay resident in shared memory, and steps of 128 queries stream past. P's scales run
+along the keys, so each row of a tile of P is a query, as in the forward pass.
+
+Warpgroup 2 loads. In each step, warpgroups 0 and 1 each compute and round P for 64 queries, and put their halves
+together in a staging buffer. Each then multiplies the transpose of 64 keys' columns by dO.
 """
 
 import math
@@ -25,7 +27,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, JointStagi
 
 
 class _Tensors(NamedTuple):
-    """Arrays, or their rings. One slot each is enough: q refills during the rounding, and dout during the next."""
+    """The inputs, or their rings. One slot each is enough, since q and dout are refilled while P is being rounded."""
 
     k: Any
     q: Any

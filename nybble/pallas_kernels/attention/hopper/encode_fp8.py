@@ -1,4 +1,4 @@
-"""Q, K and V to E4M3 codes and scales, in one pass each, for the FP8 attention kernels.
+"""Quantises Q, K and V to E4M3 codes and scales, in one pass each, for the FP8 attention kernels.
 
 A thread block, one warpgroup, quantises 128 tokens of one head. Several share a multiprocessor, which is what overlaps
 one's load with another's arithmetic. The values are those of `framework.attention_modes`, bit for bit, but a NaN lives
@@ -26,7 +26,7 @@ from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 
 def encode_heads(x: jax.Array, format: Format) -> Codes:
-    """Q or K, [batch, seq, heads, size], to codes of that shape and scales of [batch, heads, seq]."""
+    """Quantises Q or K, [batch, seq, heads, size], to codes of that shape and scales of [batch, heads, seq]."""
     (batch, length, heads, size), dtype = x.shape, format.element.dtype
 
     def encode(tile: Ref, staging: Ref, out: Codes, batch: jax.Array, block: jax.Array, head: jax.Array) -> None:
@@ -44,7 +44,7 @@ def encode_heads(x: jax.Array, format: Format) -> Codes:
 
 
 def encode_values(v: jax.Array, format: Format) -> Codes:
-    """V, to codes of [batch, heads, blocks * size, 128] and scales of [batch, heads, blocks].
+    """Quantises V to codes of [batch, heads, blocks * size, 128] and scales of [batch, heads, blocks].
 
     8-bit tensor cores need the keys last, and in the order that `as_fp8_operand` leaves the weights in.
     """
@@ -90,7 +90,7 @@ def _for_each_tile(
         grid=(x.size // (BLOCK * size),),
         grid_names=("tile",),
         kernel_name=f"nybble_attention_encode_{name}",
-        # V's largest value is taken across warps.
+        # V's largest value is reduced across warps, which needs scratch memory.
         compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=2048),
     )(x)
     return Codes(*outputs)

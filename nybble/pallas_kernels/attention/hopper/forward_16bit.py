@@ -1,8 +1,11 @@
 """Attention's forward pass on Hopper's 16-bit tensor cores, where low precisions are emulated exactly.
 
-Items, steps and warpgroups are those of `forward_common`. Exponentials take half as long as the products, and are
-hidden twice over, as in FlashAttention-3. A consumer computes one step's softmax while the previous step's weights
-multiply the values, and while the other consumer has its turn.
+The kernel is persistent. A work item is 128 queries of one head, and steps of 64 or 128 keys stream past them.
+Warpgroup 2 loads, and warpgroups 0 and 1 each compute 64 rows of the output, as `forward_common.py` describes.
+
+Exponentials take half as long as the matmuls, and are hidden in two ways, as in FlashAttention-3. A consumer computes
+one step's softmax while the previous step's weights multiply the values, and, by ping-pong scheduling, while the other
+consumer runs its matmuls.
 """
 
 import dataclasses
@@ -27,7 +30,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
 
 class _Tensors(NamedTuple):
-    """Arrays, or a Ring or a slot for each. Segment ids travel with the keys."""
+    """Q, K and V, or a Ring or a slot for each. Segment ids are loaded into the keys' ring."""
 
     q: Any
     k: Any
@@ -37,7 +40,7 @@ class _Tensors(NamedTuple):
 def forward(
     call: Call, operands: Operands, sinks: jax.Array | None, tiles: ForwardTiles
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp. If the call's mode has a format for P, P is rounded wherever V is."""
+    """Returns the output and the log-sum-exp. If the call's mode has a format for P, P is rounded wherever V is."""
     q, k, v, _, segments, block_mask = operands
 
     def tile(slots: int, rows: int, x: jax.Array) -> Any:

@@ -1,8 +1,8 @@
-"""Attention's forward pass for Hopper: what its 16-bit and FP8 kernels share.
+"""What Hopper's 16-bit and FP8 kernels for attention's forward pass have in common.
 
-Each is persistent. An item is 128 queries of one head, and steps of keys and values stream past them. Warpgroup 2
+Both are persistent. A work item is 128 queries of one head, and steps of keys and values stream past them. Warpgroup 2
 loads. Warpgroups 0 and 1 each keep 64 rows of the output in registers, with the running maximum and sum of an online
-softmax, and take turns so as to stay out of phase.
+softmax. A ping-pong barrier keeps those two out of phase.
 """
 
 import abc
@@ -36,12 +36,12 @@ class Inputs(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Warpgroup(abc.ABC):
-    """`slots` is a tuple like the kernel's rings, with the next slot of each."""
+    """The work of one warpgroup. In its methods, `slots` holds the next slot of each of the kernel's rings."""
 
     call: Call
     tiles: ForwardTiles
     group: int
-    """Query heads for each key-value head."""
+    """The number of query heads that share a key-value head."""
     block: Block
 
     @abc.abstractmethod
@@ -55,13 +55,13 @@ class Warpgroup(abc.ABC):
 
     @abc.abstractmethod
     def attend(self, item: Item, slots: Any) -> Any:
-        """A consumer's work on one item, from `start` to `store`."""
+        """Does a consumer's work on one item, from `start` to `store`, and returns the next slots."""
 
     @classmethod
     def launch(
         cls, name: str, call: Call, tiles: ForwardTiles, inputs: Inputs, rings: Any, heads: int, v: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """The output, like `v` but with `heads` heads, and the log-sum-exp."""
+        """Runs the kernel. Returns the output, shaped like `v` but with `heads` heads, and the log-sum-exp."""
         batch, length, kv_heads, size = v.shape
         limits, cores = call.band.limits(length), devices.current().cores
         worklist = plan((batch, length, heads), limits, inputs.segments, inputs.block_mask, tiles.step, cores)
@@ -98,7 +98,7 @@ class Warpgroup(abc.ABC):
                 return pl.ds(item.step(iteration) * self.tiles.step, self.tiles.step)
 
             def load_step(iteration: jax.Array, slots: Any) -> Any:
-                """The keys run a step ahead of the values, as they are used."""
+                """Loads the keys one step ahead of the values, which is the order in which they are used."""
                 return self.load_values(item, keys(iteration), self.load_keys(item, keys(iteration + 1), slots))
 
             slots = self.load_queries(item, self.load_keys(item, keys(item.first), slots))

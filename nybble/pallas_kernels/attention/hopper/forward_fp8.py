@@ -1,17 +1,18 @@
 """Attention's forward pass on Hopper's FP8 tensor cores.
 
-Items, steps and warpgroups are those of `forward_common`. The scores are a product of codes, and so is P @ V wherever
-the mode rounds them; the few other steps multiply P and V in bfloat16.
+The kernel is persistent. A work item is 128 queries of one head, and steps of 128 keys stream past them. Warpgroup 2
+loads, and warpgroups 0 and 1 each compute 64 rows of the output, as `forward_common.py` describes. The scores are a
+matmul of FP8 codes, and so is P @ V wherever the mode rounds them. The few other steps multiply P and V in bfloat16.
 
 FP8 tensor cores accumulate with fewer bits than float32, so each step's P @ V starts from zero and is then promoted:
-scaled, and added to the output. Registers hold three tiles: the output, the softmax's, and one that the two products
-use in turn. So that a consumer never idles, each product runs under half of a softmax:
+scaled, and added to the output. Registers hold three tiles: the output, the softmax's, and one that the two matmuls use
+alternately. So that a consumer never idles, each matmul overlaps half of a softmax:
 
-    the next step's scores     under this step's exponentials
-    this step's P @ V          under the next step's maxima
+    the next step's scores     overlap this step's exponentials
+    this step's P @ V          overlaps the next step's maxima
 
-The consumers take turns at the exponentials, whose unit they share. Weights in bfloat16 leave no room for any
-overlap, so their steps do one thing at a time.
+A ping-pong barrier alternates the consumers at the exponentials, whose hardware unit they share. Weights in bfloat16
+leave no registers for any overlap, so their steps do one thing at a time.
 """
 
 import dataclasses
@@ -39,7 +40,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
 
 class _Tensors(NamedTuple):
-    """Arrays, or a Ring or a slot for each. The keys' scales and segment ids travel with them."""
+    """The inputs, or a Ring or a slot for each. The keys' scales and segment ids are loaded into the keys' ring."""
 
     q: Any
     k: Any
@@ -48,7 +49,7 @@ class _Tensors(NamedTuple):
 
 
 class _State(NamedTuple):
-    """A consumer half-way through a step's softmax, with no product in flight."""
+    """The state of a consumer half-way through a step's softmax, with no matmul in flight."""
 
     iteration: jax.Array
     rounded: Any
@@ -58,7 +59,7 @@ class _State(NamedTuple):
 
 
 def _nothing() -> None:
-    """What to do while a product runs, where there is nothing."""
+    """Stands in for the work that overlaps a matmul, where there is none."""
 
 
 def forward(
@@ -71,7 +72,7 @@ def forward(
     block_mask: jax.Array | None,
     sinks: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array]:
-    """The output and the log-sum-exp."""
+    """Returns the output and the log-sum-exp."""
     size, dtype = q.data.shape[3], q.data.dtype
     chosen = tiles.FORWARD_FP8[size, v.shape[3]]
     ids = segments and segments.keys
@@ -120,7 +121,7 @@ class _Warpgroup(forward_common.Warpgroup):
         steps = _Steps(self, item, q.at[self.block.rows], mask, logits)
 
         def two_runs(state: _State) -> _State:
-            """With a branch inside one loop instead, every step would copy a tile between registers."""
+            """Runs the FP8 steps and then the bfloat16 ones. A branch in one loop would copy a tile in every step."""
             state = lax.while_loop(lambda state: (state.iteration < last) & state.rounded, steps.advance_in_fp8, state)
             return lax.while_loop(lambda state: (state.iteration < last) & ~state.rounded, steps.advance_in_bf16, state)
 
@@ -157,10 +158,10 @@ class _Steps:
         rounded, scale = (
             self.is_rounded(iteration),
             self.value_scale(state.iteration),
-        )  # From global memory, so asked for early.
+        )  # These come from global memory, so they are read before they are needed.
 
         def finish() -> Softmax:
-            """Put off, the rounding would leave the unrounded weights to spill."""
+            """Finishes the softmax at once. If ptxas delayed the rounding, the unrounded weights would spill."""
             self.warpgroup.ping_pong.wait_turn()
             finished = mosaic.without_delay(self.finish_in_fp8, state.softmax, iteration, never=self.to_fp8)
             self.warpgroup.ping_pong.pass_turn()
@@ -194,7 +195,7 @@ class _Steps:
 
         def scope(product: Ref) -> tuple[jax.Array, T]:
             mosaic.first_wgmma(product, self.q, keys.transpose((1, 0)))
-            done = lax.optimization_barrier(meanwhile())  # The barrier keeps it ahead of the wait.
+            done = lax.optimization_barrier(meanwhile())  # The barrier keeps that work ahead of the wait.
             return self.logits.squash(product[...], mosaic.load_columns(scales)), done
 
         return pl.run_scoped(scope, plgpu.ACC((WARPGROUP_ROWS, BLOCK), jnp.float32))
@@ -209,7 +210,7 @@ class _Steps:
             self.item.unless_hidden(iteration, self.item.step(iteration) * BLOCK),
         )
         started = self.mask.apply(scores, is_clear, first_key, ids, then=start)
-        plgpu.commit_smem()  # Orders the reads of the keys' scales before the slot's refilling.
+        plgpu.commit_smem()  # Read the keys' scales before the slot is refilled.
         self.rings.k.release(slot)
         return started
 

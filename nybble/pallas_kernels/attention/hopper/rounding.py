@@ -22,7 +22,7 @@ from nybble.pallas_kernels.quantize.rounding import block_scale, round_magnitude
 @dataclasses.dataclass(frozen=True)
 class RoundedBlocks:
     whole: Ref | None
-    """bool[batch, blocks], as int32: the blocks that lie within one document. None if nothing is rounded."""
+    """int32[batch, blocks]: 1 for each block of keys that lies within one document. None if nothing is rounded."""
     off_diagonal: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
@@ -48,7 +48,7 @@ class RoundedBlocks:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Values:
-    """V and, in low precision, its rounded copy after it along the batch."""
+    """V and, in low precision, its rounded copy, concatenated along the batch."""
 
     copies: Ref
 

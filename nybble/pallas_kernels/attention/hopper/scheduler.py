@@ -1,11 +1,15 @@
-"""Which tiles the Hopper kernels visit, and on which multiprocessor.
+"""The tile scheduler of Hopper's attention kernels: which tiles they visit, and on which multiprocessor.
 
-An item is 128 tokens of one head, which stay in shared memory while steps of the other side's tokens stream past:
-keys past queries or, for the gradients of keys and values, queries past keys. It covers only the steps from the first
-to the last that its mask lets through, and names a run of them that needs no mask at all. Under a mask of blocks it has
-a list of its steps instead, and counts its turns through that.
+A work item is 128 tokens of one head, which stay resident in shared memory while steps of the other side's tokens
+stream past: keys past queries or, for the gradients of keys and values, queries past keys. An item covers only the
+steps from the first to the last that its mask lets through, and names a range of them that are clear, meaning that they
+need no mask at all. Under a block mask it has a list of its steps instead, and iterates over that.
 
-`dealing.py` shares the items out.
+Items are assigned to workers before the kernel starts, so there is no atomic counter. Sorting them by cost and
+assigning them in snake order, one round at a time, evens out the load. But the items in flight must also read the same
+tokens, or these do not stay in the L2 cache. So only a section of a few rounds is sorted together.
+
+Throughout, `xp` is NumPy if the costs are constants, and otherwise `jax.numpy`.
 """
 
 import dataclasses
@@ -36,7 +40,7 @@ class Item(NamedTuple):
     first_clear: jax.Array
     clear_steps: jax.Array
     descends: jax.Array
-    """Whether the worker was dealt this item on the way out, and so starts it together with the others."""
+    """Whether to visit the steps last to first. That is so in even rounds, which all workers start together."""
     listed: Any = None
     """Under a block mask, this item's row of `Worklist.lists`. Without one, iteration i visits step i."""
 
@@ -49,7 +53,7 @@ class Item(NamedTuple):
         return (iteration >= self.first_clear) & (iteration < self.first_clear + self.clear_steps)
 
     def unless_hidden(self, iteration: jax.Array, column: jax.Array) -> jax.Array:
-        """`column`, or one that no row can see. An item may visit its own block even if the mask of blocks hides it."""
+        """Returns `column`, or one that no row can see if the block mask hides this step, as it may the diagonal."""
         return column if self.listed is None else jnp.where(self.listed[iteration] & 3 == _HIDDEN, _FAR, column)
 
     def fold_queries[T](self, group: int, body: Callable[[jax.Array, jax.Array, T], T], carry: T) -> T:
@@ -64,7 +68,7 @@ class Item(NamedTuple):
         return lax.fori_loop(0, self.steps * group, visit, carry)
 
     def fold_around_own_block[T](self, step: int, body: Callable[["Item", T], T], carry: T) -> T:
-        """Folds `body(part, carry)` over the steps that hold the resident tokens, and over any before and after."""
+        """Folds `body(part, carry)` over an item's parts: the steps before, on and after the diagonal block."""
         own = (
             lax.div(self.start, step)
             if self.listed is None
@@ -106,7 +110,7 @@ class Worklist:
 
 
 type Ids = tuple[jax.Array, ...]
-"""The segment ids of the resident tokens, and of the streamed ones."""
+"""The segment ids of the resident tokens, and then those of the streamed ones."""
 
 
 def plan(
@@ -119,10 +123,11 @@ def plan(
     keys_resident: bool = False,
     visits_own_block: bool = False,
 ) -> Worklist:
-    """`shape` is [batch, seq, heads]; `limits` bound a resident token's position minus a streamed one's.
+    """Lists the work items, and assigns them to at most `workers` thread blocks.
 
-    `block_mask` is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask.
-    `fold_around_own_block` needs an item that `visits_own_block` even where that hides it.
+    `shape` is [batch, seq, heads], and `limits` bound a resident token's position minus a streamed one's. `block_mask`
+    is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask. With `visits_own_block`,
+    every item visits its diagonal block even where that mask hides it, as `fold_around_own_block` requires.
     """
     xp: Any = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
     batch, length, heads = shape
@@ -150,13 +155,13 @@ def plan(
 
 
 def _longest_with_the_same_end(xp: Any, step_ranges: Any) -> Any:
-    """The blocks of a document's keys all end at its last query, so this is the length of each one's document."""
+    """Returns the length in steps of each block's document, whose blocks of keys all end at its last query."""
     steps, ends = step_ranges[..., 1], step_ranges[..., 0] + step_ranges[..., 1]
     return xp.max(xp.where(ends[..., None] == ends[..., None, :], steps[..., None, :], 0), -1)
 
 
 def _step_ranges(xp: Any, needed: Any, clear: Any) -> Any:
-    """[batch or 1, 1, block, 4]: each item's first step and their count, and the same of its clear ones."""
+    """Returns [batch or 1, 1, block, 4]: the first and the count of each item's steps, and of its clear steps."""
     steps = np.arange(needed.shape[-1])
     first, first_clear = xp.argmax(needed, -1), xp.argmax(clear, -1)
     end = xp.max(xp.where(needed, steps + 1, 0), -1)
@@ -165,7 +170,7 @@ def _step_ranges(xp: Any, needed: Any, clear: Any) -> Any:
 
 
 def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: bool) -> tuple[jax.Array, jax.Array]:
-    """The same in turns, and the lists. The own block is in any that would otherwise be empty."""
+    """Returns the ranges and the lists of steps under a block mask. An otherwise empty list gets the diagonal."""
     steps, allowed = np.arange(needed.shape[-1]), jnp.repeat(block_mask, TILE_ROWS // step, -1)
     after_own = steps * step // TILE_ROWS - np.arange(needed.shape[-2])[:, None]
     is_listed = needed[:, None] & allowed
@@ -177,7 +182,7 @@ def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: 
 
 
 def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[Any, Any]:
-    """bool[batch or 1, block, step], twice: the tiles that may hold a visible pair, and those that hold no other."""
+    """Marks the tiles that may hold a visible pair, and those that need no mask, as bool[batch or 1, block, step]."""
     corner = np.arange(0, length, TILE_ROWS)[None, :, None] - np.arange(0, length, step)
     least, greatest = corner - (step - 1), corner + (TILE_ROWS - 1)
     needed = (greatest >= limits[0]) & (least <= limits[1])
@@ -193,33 +198,33 @@ def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None
             bounds += [jnp.expand_dims(low.min(-1), axis), jnp.expand_dims(high.max(-1), axis)]
         return bounds
 
-    # Tokens can share an id only if their ranges of ids overlap. Id 0 often pads the end of a row, where it would
-    # stretch a range over every document, so it is compared apart.
+    # Tokens can share an id only if their ranges of ids overlap. Id 0 often pads the end of a sequence, where it
+    # would stretch a range over every document, so it is compared separately.
     overlap = jnp.zeros((), bool)
     for counted in (lambda ids: ids > 0, lambda ids: ids == 0):
         low, high, step_low, step_high = ranges(counted)
         overlap |= (low <= step_high) & (step_low <= high)
     low, high, step_low, step_high = ranges(lambda _: True)
     one_document = (low == high) & (step_low == step_high) & (low == step_low) & (low >= 0)
-    on_diagonal = (least <= 0) & (greatest >= 0)  # Kept even in padding, so that no item is empty.
+    on_diagonal = (least <= 0) & (greatest >= 0)  # These are kept even in padding, so that no item is empty.
     return needed & (overlap | on_diagonal), clear & one_document
 
 
 class Assignment(NamedTuple):
     items: Any
-    """int[workers, rounds]."""
+    """int[workers, rounds]: the item that each worker takes in each round."""
     outward: Any
-    """bool[workers, rounds]: whether the round begins with the workers level."""
+    """bool[workers, rounds]: whether the round is an even one, which begins with the workers' loads level."""
     counts: Any
 
 
 def _assign_by_head(xp: Any, costs: Any, workers: int) -> Assignment:
-    """For items that stream keys and values, of which the cache holds those of many heads."""
+    """Assigns items that stream keys and values. The L2 cache holds those of many heads, so sections can be long."""
     return _assign(xp, costs, xp.arange(len(costs)), workers, section=8, levelled=0)
 
 
 def _assign_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) -> Assignment:
-    """For items that stream a whole group's queries, output gradients and sums of dq, which is many times as much.
+    """Assigns items that stream a whole group's queries, output gradients and sums of dq, which is much more data.
 
     Sections are short, and the longest documents go first, so that the last rounds have small items to level with.
     """
@@ -227,14 +232,18 @@ def _assign_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) 
 
 
 def _assign_in_order(xp: Any, costs: Any, workers: int) -> Assignment:
-    """For such items under a mask of blocks. Only those of one head have any tiles in common, so they stay together."""
+    """Assigns items with resident keys under a block mask. Only one head's items share tiles, so they stay together."""
     return _assign(xp, costs, xp.arange(len(costs)), workers, section=1, levelled=8)
 
 
 def _assign(xp: Any, costs: Any, order: Any, workers: int, section: int, levelled: int) -> Assignment:
-    """In the last `levelled` rounds, the costliest item goes to the worker with the least so far."""
+    """Assigns items in snake order, sorted by cost within each `section` of rounds.
+
+    In the last `levelled` rounds, the costliest item goes instead to the worker with the least load so far.
+    """
     count, size = len(costs), section * workers
-    sections = np.minimum(np.arange(count) // size, max(count // size - 1, 0))  # The last takes the remainder too.
+    # The last section takes the remainder too.
+    sections = np.minimum(np.arange(count) // size, max(count // size - 1, 0))
     order = order[xp.argsort(sections * (xp.max(costs) + 1) - costs[order], stable=True)]
 
     rounds, worker_ids = np.arange(-(-count // workers)), np.arange(workers)[:, None]

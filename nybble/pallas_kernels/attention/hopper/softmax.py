@@ -1,4 +1,4 @@
-"""From a tile of raw scores to masked logits in base 2, as both Hopper passes need them."""
+"""The softmax in Hopper's attention kernels: from raw scores to masked logits, and the online softmax, in base 2."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ LOG2_E = math.log2(math.e)
 
 @dataclasses.dataclass(frozen=True)
 class Logits:
-    """In base 2 they are `squash(scores) * scale`. A product of FP8 codes also has scales for its rows and columns."""
+    """The logits in base 2 are `squash(scores) * scale`. Scores from FP8 codes also have row and column scales."""
 
     call: Call
     row_scales: jax.Array | None = None
@@ -38,11 +38,11 @@ class Logits:
 
     @property
     def scale(self) -> jax.Array | float:
-        """Left for the multiply-add that precedes each exponential, where it is free."""
+        """The factor that is left for the multiply-add before each exponential, where it costs nothing."""
         return self.call.soft_cap * LOG2_E if self.call.soft_cap else self._per_row(self.call.scale * LOG2_E)
 
     def _per_row(self, factor: float) -> jax.Array | float:
-        # Never zero, which would turn a masked score into NaN.
+        # The factor is never zero, which would turn a masked score into NaN.
         return factor if self.row_scales is None else jnp.maximum(self.row_scales * factor, floats.SMALLEST_NORMAL)
 
 
@@ -58,7 +58,7 @@ class RowMask:
     first_row: jax.Array
     length: int
     limits: tuple[int, int]
-    """Of a row's position minus a column's."""
+    """The least and the greatest allowed difference of a row's position and a column's."""
     ids: jax.Array | None
     has_hidden_steps: bool
 
@@ -66,7 +66,7 @@ class RowMask:
     def load(cls, item: Item, first_row: jax.Array, length: int, limits: tuple[int, int], ids: Ref) -> "RowMask":
         if ids is not None:
             ids = mosaic.load_rows(ids.at[item.batch, pl.ds(first_row, WARPGROUP_ROWS)])
-            ids = jnp.where(ids == PADDING, PADDING - 1, ids)  # So that padding does not see padding.
+            ids = jnp.where(ids == PADDING, PADDING - 1, ids)  # This keeps padding from seeing padding.
         return cls(first_row, length, limits, ids, item.listed is not None)
 
     def apply(
@@ -77,9 +77,9 @@ class RowMask:
         column_ids: Ref,
         then: Callable[[jax.Array], Any] = lambda scores: scores,
     ) -> Any:
-        """Minus infinity wherever a row may not see a column. Most steps are clear, and branch around this.
+        """Sets scores to minus infinity wherever a row may not see a column. Most steps need no mask, and skip that.
 
-        `then` follows in each branch, where ptxas cannot move a later wait ahead of it.
+        `then` is applied to the result inside each branch, where ptxas cannot move a later wait ahead of it.
         """
         (least, greatest), shape = self.limits, scores.shape
         bounded_below, bounded_above = least > 1 - self.length or self.has_hidden_steps, greatest < self.length - 1
@@ -90,7 +90,7 @@ class RowMask:
             rows = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=mosaic.PER_ROW)
             diagonal = rows + (self.first_row - first_column)
             columns = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=mosaic.MATRIX)
-            # Two bits of a column depend on the thread. The rest is a constant for each register, and needs none.
+            # Two bits of a column depend on the thread. The rest is a compile-time constant, and takes no register.
             constant, of_thread, tests = columns & ~0b110, columns & 0b110, []
             if bounded_below:
                 tests.append(constant <= mosaic.along_rows(diagonal - least, shape) - of_thread)
@@ -101,7 +101,7 @@ class RowMask:
                 tests.append(mosaic.along_columns(theirs, shape) == mosaic.along_rows(self.ids, shape))
             result = then(jnp.where(functools.reduce(jnp.logical_and, tests), scores, -jnp.inf))
             if self.ids is not None:
-                plgpu.commit_smem()  # Orders that read before the TMA write that refills the slot.
+                plgpu.commit_smem()  # Read the ids before the TMA write that refills the slot.
             return result
 
         return lax.cond(is_clear, then, hide, scores)
@@ -115,14 +115,14 @@ _NEGLIGIBLE = 30.0  # A block this many binades below a row's largest weight is 
 
 class Softmax(NamedTuple):
     weights: Any
-    """The last step's. They, `total` and the output so far are all in multiples of 2^`unit`.
+    """The last step's weights. They, `total` and the output so far are all in multiples of 2^`unit`.
 
-    Between `start_block` and `finish` these are their logarithms, and `total` lacks them.
+    Between `start_block` and `finish` these are the weights' logarithms, and `total` does not include them yet.
     """
     unit: Any
     total: Any
     decay: Any
-    """What brings the output so far to the new unit."""
+    """The factor that rescales the output so far to the new unit."""
     peak: Any
     """The running maximum, where that is not the unit itself."""
 
@@ -138,7 +138,7 @@ class Softmax(NamedTuple):
         return self._in_unit(jnp.maximum(self.unit, _row_maxima(scores) * scale), scores, scale).finish()
 
     def start_block(self, scores: jax.Array, scale: jax.Array | float, reach: float) -> "Softmax":
-        """The unit follows each block's own maximum, so that the largest weight is `reach`, ready for rounding."""
+        """Starts a step whose weights will be rounded. The unit is chosen so that the block's largest is `reach`."""
         largest = _row_maxima(scores) * scale
         peak = jnp.maximum(self.unit if self.peak is None else self.peak, largest)
         unit = jnp.maximum(largest, peak - _NEGLIGIBLE) - math.log2(reach)
@@ -149,7 +149,7 @@ class Softmax(NamedTuple):
         return self._replace(weights=weights, total=self.total + jnp.sum(weights, 1))
 
     def pinned(self) -> "Softmax":
-        """Stops LLVM from putting this work off until the product that it should overlap has been waited for."""
+        """Stops LLVM from delaying this work until after the wait for the matmul that it should overlap."""
         return lax.optimization_barrier(self)
 
     @property
@@ -163,5 +163,5 @@ class Softmax(NamedTuple):
 
 
 def _row_maxima(scores: jax.Array) -> jax.Array:
-    """In several independent chains. A plain reduction is one, each link of which waits for the last."""
+    """Reduces each row in several independent chains, since in one chain every maximum waits for the last."""
     return jnp.max(functools.reduce(jnp.maximum, mosaic.split_columns(scores, 8)), 1)

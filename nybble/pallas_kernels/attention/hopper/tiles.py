@@ -1,4 +1,4 @@
-"""How the Hopper attention kernels cut up their work, by the head sizes of q and of v."""
+"""The tile sizes of Hopper's attention kernels, by the head sizes of q and of v."""
 
 import dataclasses
 
@@ -6,10 +6,10 @@ import dataclasses
 @dataclasses.dataclass(frozen=True)
 class ForwardTiles:
     step: int
-    """Keys."""
+    """The number of keys in each step."""
     stages: int
     query_slots: int
-    """With two, the next item's queries load while this one's are in use."""
+    """The buffers for queries. With two, the next item's queries load while this one's are in use."""
     staged_columns: int
 
 
@@ -20,7 +20,7 @@ class BackwardTiles:
     step: int
     stages: int
     staged_columns: int | None = 64
-    """With None, results leave through the pool of dS."""
+    """The width of the staging buffer for results. With None, they borrow the staging buffer of dS."""
 
 
 FORWARD = {
@@ -36,7 +36,7 @@ FORWARD_FP8 = {
     (192, 128): ForwardTiles(step=128, stages=2, query_slots=2, staged_columns=128),
 }
 
-# Registers hold all three gradients only for small heads. Blocks add to dq in whatever order they run.
+# Registers hold all three gradients only for small heads. Thread blocks add to dq in whatever order they run.
 BACKWARD_FUSED = {
     (64, 64): BackwardTiles("qkv", step=128, stages=2),
     (128, 128): BackwardTiles("qkv", step=64, stages=2, staged_columns=128),
@@ -51,7 +51,7 @@ BACKWARD_SEPARATE = {
 }
 
 
-# FP8 codes are held beside the 16-bit tiles, and something must make room.
+# FP8 codes are held in shared memory beside the 16-bit tiles, so these kernels need smaller buffers.
 _BESIDE_CODES = {
     ((64, 64), "qkv"): BackwardTiles("qkv", step=128, stages=2, staged_columns=16),
     ((128, 128), "qkv"): BackwardTiles("qkv", step=64, stages=2, staged_columns=None),
@@ -65,5 +65,5 @@ def backward_kernels(sizes: tuple[int, int], separate: bool, has_codes: bool) ->
 
 
 def padded_sizes(head_size: int, value_size: int) -> tuple[int, int] | None:
-    """The smallest sizes that have kernels and hold these."""
+    """Returns the smallest head sizes that have kernels and are at least these, or None."""
     return next(((q, v) for q, v in FORWARD if q >= head_size and v >= value_size), None)

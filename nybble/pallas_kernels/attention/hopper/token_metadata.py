@@ -1,4 +1,4 @@
-"""The few numbers that the backward kernels need for each token of a head, such as its scale or its document."""
+"""Per-token metadata that the backward kernels need for each head, such as a token's scale or its segment id."""
 
 import dataclasses
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from nybble.pallas_kernels.mosaic import Ref
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TokenMetadata:
-    """They share one table, because every buffer in shared memory takes a whole number of kibibytes."""
+    """The fields share one table, because every buffer in shared memory takes a whole number of kibibytes."""
 
     table: Ref | None
     """int32[..., names, tokens], or None with no names."""
@@ -24,7 +24,7 @@ class TokenMetadata:
 
     @classmethod
     def of(cls, x: jax.Array, segment_ids: jax.Array | None, **numbers: jax.Array | None) -> "TokenMetadata":
-        """For the tokens of `x`. Each of `numbers` is float32[batch, heads, seq], or None to leave it out."""
+        """Builds the table for the tokens of `x`. Each of `numbers` is float32[batch, heads, seq], or None."""
         rows = {name: floats.to_bits(row) for name, row in numbers.items() if row is not None}
         if segment_ids is not None:
             rows["id"] = jnp.broadcast_to(segment_ids[:, None], (x.shape[0], x.shape[2], x.shape[1]))
@@ -40,6 +40,6 @@ class TokenMetadata:
         return self.table.at[self.names.index(name)] if self.table is not None and name in self.names else None
 
     def read(self, name: str, load: Callable[[Ref], jax.Array]) -> Any:
-        """As float32, or None if it was left out."""
+        """Loads one field as float32, or returns None if the table does not have it."""
         row = self.find(name)
         return None if row is None else floats.from_bits(load(row))

@@ -1,4 +1,7 @@
-"""Products whose rows or depth fall into groups. `groups.py` explains the packed and aligned layouts."""
+"""Grouped GEMMs, in which either the rows or K fall into groups.
+
+`groups.py` explains the packed and aligned layouts.
+"""
 
 import dataclasses
 
@@ -22,7 +25,7 @@ class GroupedGemm:
     packed_output: bool = False
 
     def by_rows(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> jax.Array:
-        """Each group's rows of `a` times its own b[group].T, as [rows, width]. Spare rows come out as zeros."""
+        """Multiplies each group's rows of `a` by b[group].T, giving [rows, width]. Spare rows come out as zeros."""
         implementation = kernel if self.in_kernel else reference
         packed = self.packed_operands, self.packed_output
 
@@ -34,13 +37,13 @@ class GroupedGemm:
         return with_row_scales(multiply, a, b, dtype)
 
     def with_swiglu(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-        """The same for aligned rows, and its SwiGLU."""
+        """Returns the result of `by_rows` for aligned rows, and its SwiGLU."""
         if self.in_kernel and kernel.can_fuse_swiglu(a, width):
             return kernel.with_swiglu(a, b, self.groups, dtype)
         product = self.by_rows(a, b, width, dtype)
         return product, swiglu(floats.as_stored(product))
 
     def by_k(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
-        """a @ b.T over each group of the depth, as [groups, *shape]."""
+        """Returns a @ b.T over each group along K, as [groups, *shape]."""
         implementation = kernel if self.in_kernel else reference
         return implementation.by_k(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]

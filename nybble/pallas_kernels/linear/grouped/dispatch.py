@@ -1,4 +1,4 @@
-"""Where each token's copies lie among the experts' aligned rows. Rows move by gathers alone, in both directions."""
+"""Permutes tokens into the experts' aligned rows and back. Rows move by gathers alone, in both directions."""
 
 import dataclasses
 from collections.abc import Callable
@@ -36,7 +36,7 @@ class Dispatch:
         return self._fold(place, jnp.full_like(self.places, NO_ROW, shape=self.groups.aligned_rows))
 
     def to_rows(self, numbers: jax.Array, sources: jax.Array) -> jax.Array:
-        """[tokens, experts] to [aligned rows], with zeros in the padding."""
+        """Gathers numbers of [tokens, experts] into [aligned rows], with zeros in the padding."""
         experts = jnp.repeat(self.groups.cut(TILE).group, TILE)
         return numbers.at[sources, experts].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
@@ -44,10 +44,10 @@ class Dispatch:
         return take_rows(numbers, self.places)
 
     def combine(self, x: jax.Array, weights: jax.Array | None = None) -> jax.Array:
-        """Each token's rows of `x`, weighted by [tokens, experts] and summed in float32."""
+        """Sums each token's rows of `x` in float32, with any `weights` of [tokens, experts]."""
 
         def add(total: jax.Array, experts: jax.Array, rows: jax.Array) -> jax.Array:
-            # A slot at a time, so that XLA makes one pass that keeps the sum in registers.
+            # Adding one slot at a time lets XLA make a single pass that keeps the sum in registers.
             factors = None if weights is None else jnp.where(rows >= 0, jnp.take_along_axis(weights, experts, 1), 0)
             for slot in range(rows.shape[1]):
                 term = take_rows(x, rows[:, slot]).astype(jnp.float32)

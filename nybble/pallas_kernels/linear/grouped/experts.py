@@ -1,4 +1,4 @@
-"""The experts of a mixture on one device, on aligned rows: a SwiGLU feed-forward layer for each group.
+"""The experts of an MoE layer on one device, on aligned rows: a SwiGLU feed-forward layer for each group.
 
 As in SonicMoE, the backward pass is left only the input x, the pre-activation H and the routing. With A = SwiGLU(H),
 a row's weight g and U = dy @ down.T:
@@ -25,18 +25,21 @@ _BY_TOKEN, _BY_FEATURE, _BOTH = (True, False), (False, True), (True, True)
 
 
 type ExpertSeeds = tuple[Seeds, Seeds]
-"""Of the up and the down projection."""
+"""The seeds of the up and of the down projection."""
 
 
 @dataclasses.dataclass(frozen=True)
 class ExpertPasses:
-    """`kernels` are the operands of the up and the down projection. A `grouping` may gather x and dy from tokens."""
+    """The experts' forward and backward passes.
+
+    `kernels` are the quantised weights of the up and the down projection. A `grouping` may gather x and dy from tokens.
+    """
 
     up: GroupedPasses
     down: GroupedPasses
     up_shape: tuple[int, int]
     down_shape: tuple[int, int]
-    """Of one expert's kernels. Their inputs may be padded, and their outputs are not."""
+    """The shapes of one expert's weights. Their inputs may be padded, and their outputs are not."""
     dtype: DTypeLike
 
     def inputs(self, x: jax.Array, grouping: Grouping, expert_seeds: ExpertSeeds) -> Operand:
@@ -44,13 +47,13 @@ class ExpertPasses:
         return rows
 
     def expand(self, rows: Operand, groups: Groups, kernel: Operand) -> tuple[jax.Array, jax.Array]:
-        """H and A."""
+        """Returns the pre-activation H and the activation A."""
         return self.up.gemm(groups).with_swiglu(rows, kernel, self.up_shape[1], self.dtype)
 
     def forward(
         self, rows: Operand, groups: Groups, kernels: list[Operand], expert_seeds: ExpertSeeds
     ) -> tuple[jax.Array, jax.Array]:
-        """Each row's unweighted output, and H."""
+        """Returns each row's unweighted output, and the pre-activation H."""
         hidden, active = self.expand(rows, groups, kernels[0])
         active = self.down.prepare(active, Role.INPUT)
         of_active: Any = self.down.quantize(active, Role.INPUT, expert_seeds[1], _BY_TOKEN, Grouping(groups))[0]
@@ -67,7 +70,7 @@ class ExpertPasses:
         expert_seeds: ExpertSeeds,
         dtype: DTypeLike,
     ) -> tuple[jax.Array, jax.Array, list[jax.Array]]:
-        """The gradients of each row and of its weight in `gates`, and in `dtype` those of the kernels."""
+        """Returns the gradients of each row, of its routing weight in `gates`, and, in `dtype`, of the two weights."""
         groups, (up_seeds, down_seeds) = grouping.groups, expert_seeds
         up, down, aligned, gates = self.up.gemm(groups), self.down.gemm(groups), Grouping(groups), gates[:, None]
 

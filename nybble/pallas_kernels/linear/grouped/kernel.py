@@ -1,7 +1,7 @@
-"""The grouped products on a GPU: the GEMM's main loop, under schedules that are planned on the device.
+"""The grouped GEMMs on a GPU: the main loop of `gemm/`, under tile schedules that are planned on the device.
 
-Packed rows are multiplied where they lie. As the depth of a product they are read in whole steps from a multiple of 8,
-so a group's few rows before and after those are first gathered into a small array, its tail.
+Packed rows are multiplied where they lie. When they are the contracted axis, they are read in whole steps that start at
+a multiple of 8. A group's few rows before and after those steps are first gathered into a small array, its tail.
 """
 
 import dataclasses
@@ -68,7 +68,7 @@ def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
 
 
 def _padded(x: Operand) -> Operand:
-    """A quantiser's operands are padded already. Beyond the last of the groups' rows, TMA reads zeros."""
+    """Pads an unquantised operand; quantised ones are padded already. Beyond the last row, TMA reads zeros."""
     if x.data.ndim == 3:
         return x.padded(ALIGNMENT)
     rows = ALIGNMENT if len(x.data) < ALIGNMENT else _OCTET if x.k_first else 1
@@ -76,7 +76,7 @@ def _padded(x: Operand) -> Operand:
 
 
 def _with_tails(groups: Groups, step: int) -> list[Any]:
-    """The arguments of `GroupedK.plan`, and then the rows of each tail. A tail is never less than one step."""
+    """Returns the arguments of `GroupedK.plan`, and then the rows of each tail. A tail has at least one step."""
     starts, sizes = groups.packed_starts[:-1], groups.sizes
     head = jnp.minimum(-starts % _OCTET, sizes)
     whole = (sizes - head) // step

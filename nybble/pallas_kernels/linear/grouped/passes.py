@@ -1,4 +1,4 @@
-"""A grouped linear layer's three products on one device: which backend runs them, and what each pass quantises."""
+"""A grouped linear layer's three matmuls on one device: which backend runs them, and what each pass quantises."""
 
 import dataclasses
 from typing import Any
@@ -42,19 +42,19 @@ class GroupedPasses(Quantization):
         wanted: tuple[bool, bool],
         grouping: Grouping | None = None,
     ) -> Operands:
-        """The weights of all groups or, given a `grouping`, aligned rows."""
+        """Quantises the stacked weights of all groups or, given a `grouping`, their aligned rows."""
         quantize = super().quantize
         if grouping is not None:
             return quantize(x if self.recipe.matmuls else take_rows(x, grouping.sources), role, seeds, wanted, grouping)
         if self.recipe.matmuls:
             return jax.vmap(lambda w, index: quantize(w, role, seeds.part(index), wanted))(x, jnp.arange(len(x)))
-        # A tile's gates and values can be loaded one below the other only if the depth comes last.
+        # A tile's gates and values can be loaded one below the other only if K is the last axis.
         return quantize(x.mT, role, seeds, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, seeds, wanted)
 
     def weighted_input(
         self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, seeds: Seeds, groups: Groups
     ) -> Operand:
-        """wgrad's operand, from aligned float32 rows that fprop took in `dtype` and without their `weights`."""
+        """Returns wgrad's x * weights, where fprop took the aligned float32 rows x, unweighted, in `dtype`."""
         grouping = Grouping(groups)
         if not self.recipe.requantize:
             operand: Any = self.quantize((x * weights).astype(dtype), Role.INPUT, seeds, (False, True), grouping)[1]
@@ -69,7 +69,7 @@ class GroupedPasses(Quantization):
     def forward(
         self, x: jax.Array, w: Operand, groups: Groups, seeds: Seeds, width: int, for_backward: bool
     ) -> tuple[jax.Array, Operand | None]:
-        """y from packed rows, and x as the weight's gradient will need it."""
+        """Returns y for packed rows x, and x quantised as the weight's gradient will need it."""
         gemm, by_token, by_feature = self._packed(x, Role.INPUT, groups, seeds, for_backward)
         return gemm.by_rows(by_token, w, width, x.dtype), by_feature
 
@@ -83,7 +83,7 @@ class GroupedPasses(Quantization):
     def _packed(
         self, x: jax.Array, role: Role, groups: Groups, seeds: Seeds, by_feature: bool
     ) -> tuple[GroupedGemm, Operand, Operand | None]:
-        """A quantiser aligns rows as it reads them. Unquantised ones are multiplied where they lie."""
+        """Makes operands of packed rows. A quantiser aligns them as it reads, and unquantised ones stay packed."""
         in_place = not self.recipe.matmuls
         grouping = Grouping(groups, None if in_place else groups.sources())
         first, second = self.quantize(x, role, seeds, (True, by_feature), grouping)

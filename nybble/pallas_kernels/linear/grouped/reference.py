@@ -1,4 +1,4 @@
-"""The grouped products in pure JAX: the dense reference, on one tile of aligned rows after another."""
+"""The grouped GEMMs in pure JAX: the dense reference, applied to one tile of aligned rows after another."""
 
 import dataclasses
 from typing import Any

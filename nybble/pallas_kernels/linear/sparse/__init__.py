@@ -1,4 +1,4 @@
-"""The products of a layer whose weight is block-sparse."""
+"""The matmuls of a layer whose weight is block-sparse."""
 
 import dataclasses
 from types import ModuleType
@@ -31,20 +31,20 @@ class SparseGemm:
     in_kernel: bool
 
     def by_weight(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> jax.Array:
-        """a @ w, less any padding of its `rows`."""
+        """Returns the first `rows` rows of a @ w, for a block-sparse w."""
         return with_row_scales(
             lambda a, _, dtype: self._implementation.by_weight(a, b, dtype)[:rows], a, b.operand, dtype
         )
 
     def with_swiglu(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
-        """The same where each block is gates and then values, and its SwiGLU if the epilogue can compute that."""
+        """Returns a @ w, whose blocks are gates and then values, and its SwiGLU if the epilogue can compute that."""
         if not self.in_kernel or a.row_scales is not None:
             return self.by_weight(a, b, rows, dtype), None
         product, activation = kernel.with_swiglu(a, b, dtype)
         return product[:rows], activation[:rows]
 
     def kept_blocks(self, a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
-        """Of a @ b.T, as [slots, block, width], with zeros in the spare ones."""
+        """Returns the blocks of a @ b.T that `pattern` keeps, as [slots, block, width], with zeros in spare slots."""
         return self._implementation.kept_blocks(a, b, pattern, dtype)
 
     @property
@@ -53,5 +53,5 @@ class SparseGemm:
 
 
 def swiglu_by_blocks(x: jax.Array, block: int) -> jax.Array:
-    """Along the last axis, each `block` of gates is followed by its values."""
+    """Applies SwiGLU along a last axis in which each `block` of gates is followed by its values."""
     return join_last_axes(swiglu(split_last_axis(x, 2 * block)))

@@ -1,4 +1,4 @@
-"""Quantising a weight that stores only its kept blocks, in the blocks and spans that the whole matrix would have."""
+"""Quantises a weight that stores only its kept blocks, with the scales that the whole matrix would have."""
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +12,14 @@ from nybble.pallas_kernels.seeds import Seeds
 def quantize_blocks(
     passes: Quantization, blocks: jax.Array, pattern: Pattern, seeds: Seeds, for_backward: bool
 ) -> tuple[Weight | None, Weight]:
-    """For dgrad, and for fprop. No scale but a folding base reaches beyond a block, so others need no rearranging."""
+    """Returns the quantised weight for dgrad and for fprop.
+
+    Only a folded scale covers more than one sparse block, so only folded formats need the blocks rearranged.
+    """
     if passes.recipe.matmuls and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
         backward = _in_strips(passes, blocks, pattern.transposed(), seeds, side=0) if for_backward else None
         return backward, _in_strips(passes, blocks, pattern, seeds, side=1)
-    if passes.recipe.matmuls:  # A spare slot must not reach a tensor scale.
+    if passes.recipe.matmuls:  # Whatever a spare slot holds must not affect a tensor scale.
         blocks = jnp.where(pattern.is_kept[:, None, None], blocks, 0)
     plain, transposed = passes.quantize(blocks.reshape(-1, pattern.block), Role.WEIGHT, seeds, (for_backward, True))
     assert transposed is not None
@@ -27,7 +30,10 @@ def quantize_blocks(
 
 
 def _in_strips(passes: Quantization, blocks: jax.Array, pattern: Pattern, seeds: Seeds, side: int) -> Weight:
-    """The blocks of a column of `pattern` that share a span are put in a strip, one span deep. None is transposed."""
+    """Quantises the weight in strips of one K block, each holding the blocks of a column of `pattern` that lie in it.
+
+    No block is transposed on the way.
+    """
     (pattern, slots), block, per_k_block = pattern.ordered(), pattern.block, folding.K_BLOCK // pattern.block
     strips, places = pattern.runs(folding.K_BLOCK)[0], pattern.rows % per_k_block
     sources = jnp.full((pattern.most_runs(folding.K_BLOCK), per_k_block), pattern.capacity, jnp.int32)

@@ -1,10 +1,10 @@
-"""The block-sparse products on a GPU: the GEMM's main loop, under the schedules of `schedule.py`.
+"""The block-sparse GEMMs on a GPU: the main loop of `gemm/`, under the tile schedules of `schedule.py`.
 
-Tokens are the 128 rows of a tile in fprop and dgrad, and its depth in wgrad. A tile is as wide as a block. Under a
-block of 128 bytes, the steps and the swizzle narrow to fit it, and the rings lengthen.
+Tokens are the 128 rows of a tile in fprop and dgrad, and the contracted axis in wgrad. A tile is as wide as a sparse
+block. If a block's side is under 128 bytes, the steps and the swizzle narrow to fit it, and the rings get more stages.
 
 Tiles of 128 x 128 load more than the L2 cache can deliver, and only their columns can grow. So where blocks are that
-size, Hopper computes the transposed product, with 256 tokens as the columns, and turns each tile back on its way out.
+size, Hopper computes the transposed result, with 256 tokens as the columns, and transposes each tile as it stores it.
 In wgrad, it puts two blocks of one row side by side.
 """
 
@@ -72,7 +72,7 @@ def _can_widen(pattern: Pattern) -> bool:
 
 
 def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: bool) -> Tiles:
-    """With no clusters: blocks gain less from sharing a narrow load than they lose by waiting for each other."""
+    """Chooses tiles without clusters, since waiting for each other costs more than sharing a narrow load saves."""
     itemsize, step = a.data.dtype.itemsize, min(mosaic.swizzle_width(a.data.dtype), longest_step)
     panel = min(columns, TILE_ROWS * itemsize)
     stage_bytes = (TILE_ROWS + panel) * (step * itemsize + 4 * scales_in_every_stage)
@@ -81,5 +81,5 @@ def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: b
 
 
 def _with_whole_steps(x: Operand) -> Operand:
-    """Its rows are whole blocks, and need no padding."""
+    """Pads K to whole steps. The operand's rows are whole blocks already."""
     return dataclasses.replace(x, data=pad_to_multiple(x.data, mosaic.ALIGNMENT, *[1] * x.k_first))

@@ -1,4 +1,4 @@
-"""Which blocks of a matrix are kept, known only on the device, and how products walk over them."""
+"""Which blocks of a matrix are kept, which is known only on the device, and the order in which GEMMs visit them."""
 
 import dataclasses
 from typing import Self
@@ -14,7 +14,7 @@ from nybble.pallas_kernels.operand import Operand
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pattern:
-    """Of w[K, N], whose rows are the depth of x @ w. The arrays are those of a `BlockSparse`."""
+    """The kept blocks of w[K, N]. `rows` and `columns` are as in a `BlockSparse`."""
 
     rows: jax.Array
     columns: jax.Array
@@ -25,7 +25,7 @@ class Pattern:
 
     @classmethod
     def of(cls, mask: jax.Array, block: int, parts: int = 1) -> Self:
-        """With a slot for every block, row by row."""
+        """Returns the pattern of a block mask, with a slot for every block, row by row."""
         rows, columns = (jnp.where(mask, index, NO_BLOCK).ravel() for index in jnp.indices(mask.shape, jnp.int32))
         return cls(rows, columns, (mask.shape[0], mask.shape[1]), block, parts)
 
@@ -42,7 +42,7 @@ class Pattern:
         return self.rows != NO_BLOCK
 
     def transposed(self) -> "Pattern":
-        """Of w.T, in squares."""
+        """Returns the pattern of w.T, in which every square is a block of its own."""
         columns = jnp.where(
             self.is_kept[:, None], self.columns[:, None] * self.parts + jnp.arange(self.parts), NO_BLOCK
         )
@@ -50,12 +50,13 @@ class Pattern:
         return Pattern(columns.ravel(), jnp.repeat(self.rows, self.parts), grid, self.block)
 
     def ordered(self, band: int | None = None) -> tuple["Pattern", jax.Array]:
-        """The same blocks column by column, and then the spare slots. Also gives the slot that each had.
+        """Sorts the slots column by column, with the spare ones last. Also returns the slot that each came from.
 
         With a `band`, that many rows of the matrix are finished before the next.
         """
         keys = [self.columns, self.rows] if band is None else [self._k_blocks(band), self.columns, self.rows]
-        unsigned = [jnp.where(self.is_kept, key, NO_BLOCK).astype(jnp.uint32) for key in keys]  # That sorts last.
+        # As unsigned, NO_BLOCK sorts last.
+        unsigned = [jnp.where(self.is_kept, key, NO_BLOCK).astype(jnp.uint32) for key in keys]
         *_, columns, rows, slots = lax.sort([*unsigned, lax.iota(jnp.int32, self.capacity)], num_keys=len(keys))
         return dataclasses.replace(self, rows=rows.astype(jnp.int32), columns=columns.astype(jnp.int32)), slots
 
@@ -71,7 +72,7 @@ class Pattern:
         return jnp.cumsum(place == 0 if longest else is_first, dtype=jnp.int32) - 1, place
 
     def most_runs(self, k_block: int) -> int:
-        """Of kept blocks, with no `longest`."""
+        """Returns an upper bound on the runs of kept blocks that `runs` finds when it is given no `longest`."""
         return min(self.capacity, self.grid[1] * -(-self.grid[0] // max(k_block // self.block, 1)))
 
     def _k_blocks(self, k_block: int) -> jax.Array:
@@ -81,7 +82,7 @@ class Pattern:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Weight:
-    """The right side of a block-sparse product: an `ordered` pattern, and where each block lies in an operand."""
+    """The right operand of a block-sparse GEMM: an `ordered` pattern, and where each block lies in `operand`."""
 
     pattern: Pattern
     operand: Operand
@@ -90,6 +91,6 @@ class Weight:
 
     @classmethod
     def in_place(cls, pattern: Pattern, operand: Operand) -> Self:
-        """The operand has the whole matrix."""
+        """Describes a weight whose `operand` holds the whole matrix, pruned blocks included."""
         pattern = pattern.ordered()[0]
         return cls(pattern, operand, pattern.columns * pattern.width, pattern.rows * pattern.block)

@@ -1,4 +1,4 @@
-"""The block-sparse products in pure JAX: one kept block after another."""
+"""The block-sparse GEMMs in pure JAX, one kept block after another."""
 
 from collections.abc import Callable
 
@@ -38,6 +38,6 @@ def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> j
 
 
 def _fold(pattern: Pattern, body: Callable[[jax.Array, jax.Array], jax.Array], carry: jax.Array) -> jax.Array:
-    """Over the kept slots."""
+    """Folds `body(slot, carry)` over the slots that hold a kept block."""
     (slots,) = jnp.nonzero(pattern.is_kept, size=pattern.capacity)
     return lax.fori_loop(0, jnp.sum(pattern.is_kept), lambda index, carry: body(slots[index], carry), carry)

@@ -1,4 +1,4 @@
-"""The GEMM's schedules for block-sparse products. They are planned on the device."""
+"""The tile schedulers of block-sparse GEMMs. Their tables are built on the device."""
 
 import dataclasses
 import math
@@ -25,28 +25,28 @@ _MOST_IDLE = 0.04
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SparseK(Dense):
-    """a @ w. A tile is one column of blocks wide, and its depth is that column's kept blocks, end to end.
+    """Schedules a @ w. A tile is one column of blocks wide, and its K runs over that column's kept blocks.
 
-    Columns are ranked by their count of blocks, and `assign_tiles` shares their tiles out.
+    Columns are ranked by their count of blocks, and `assign_tiles` spreads their tiles over the clusters.
     """
 
     block: int = dataclasses.field(metadata={"static": True})
     transposed: bool = dataclasses.field(metadata={"static": True})
     """Whether the kernel computes w.T @ a.T instead: the weight is its A, and the tokens are a tile's columns."""
     assignment: Any
-    """int32[clusters, turns, 2]: the rank of the column, and the row. A cluster finds its next in the L1 cache."""
+    """int32[clusters, waves, 2]: each tile's column rank and row. A cluster finds its next entry in the L1 cache."""
     columns: Any
-    """int32[ranks] each: the column, its first block and their count, and then the same of any spans."""
+    """Arrays of int32[ranks]: the column, its first block and block count, and any first K block and K block count."""
     blocks: Any
-    """int32[blocks] each: its depth in `a`, and its depth and first row in the weight's operand."""
+    """Arrays of int32[blocks]: each block's K in `a`, and its K and first row in the weight's operand."""
     k_blocks: Any
-    """int32[spans + 1]: the first block of each. A span here has only the kept blocks of one of A's."""
+    """int32[K blocks + 1]: the first sparse block of each. A K block here has only the kept part of one of A's."""
 
     is_sparse = True
 
     @classmethod
     def plan(cls, tiles: Tiles, rows: int, b: Weight, k_block: int | None, transposed: bool) -> "SparseK":
-        """There is no `k_block` where nothing is promoted."""
+        """Builds the schedule. `k_block` is the promotion interval, or None if nothing is promoted."""
         pattern, index, k_blocks = b.pattern, lax.iota(jnp.int32, b.pattern.grid[1] + 1), None
         starts = [count_below(jnp.where(pattern.is_kept, pattern.columns, pattern.grid[1]), index)]
         if k_block:
@@ -103,21 +103,21 @@ class SparseK(Dense):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class KeptBlocks(Dense):
-    """The kept blocks of a @ b.T, as tiles one below another.
+    """Schedules the kept blocks of a @ b.T, which are written as tiles one below another.
 
     A tile has as many blocks of one column as fill it or, if it is wider than a block, of one row.
     """
 
     table: Any
-    """int32[1 + blocks in a tile, tiles]: the first row of the operand that they share, and then each one's own."""
+    """int32[1 + blocks in a tile, tiles]: the operand row that a tile's blocks share, and then each block's own."""
     count: Any
-    """int32[1]: the tiles that are in use."""
+    """int32[1]: how many tiles are in use."""
     across: bool = dataclasses.field(metadata={"static": True})
     """Whether the blocks lie side by side, each in a panel."""
 
     @classmethod
     def plan(cls, tiles: Tiles, steps: int, pattern: Pattern) -> tuple["KeptBlocks", jax.Array]:
-        """Also gives each slot's place among the blocks of all tiles. A spare one's is beyond them."""
+        """Returns the schedule, and each slot's place among the blocks of all tiles. A spare slot's is out of range."""
         across = tiles.columns > pattern.width
         per_tile = tiles.panels if across else TILE_ROWS // pattern.block
         band = 2 * _BAND if across else _BAND  # Each band's rows may end in a tile that is half empty.
@@ -126,7 +126,7 @@ class KeptBlocks(Dense):
         run, place = pattern.runs(band, per_tile) if per_tile > 1 else (index, jnp.zeros_like(index))
         most = min(pattern.capacity // per_tile + pattern.most_runs(band), pattern.capacity)
         tile = jnp.where(pattern.is_kept, run, most)
-        # What fills out a tile multiplies the first rows, and its result is never read.
+        # The unused places of a tile multiply the first rows, and their result is never read.
         fields = jnp.stack([jnp.zeros_like(place), 1 + place])
         firsts = jnp.stack([pattern.columns * pattern.width, pattern.rows * pattern.block])
         table = jnp.zeros((1 + per_tile, most), jnp.int32).at[fields, tile].set(firsts, mode="drop")
@@ -148,15 +148,16 @@ class KeptBlocks(Dense):
 
 
 def assign_tiles(grid: tuple[int, int], most_clusters: int, band: int) -> np.ndarray:
-    """[clusters, turns, 2]: the rank and the row of each tile, or -1 for a last turn that is not taken.
+    """Returns [clusters, waves, 2]: the column rank and the row of each tile, or -1 where a cluster has no last tile.
 
-    Tiles go round the clusters from the costliest down, so no two loads differ by more than one tile. The rest is their
-    order. A deep product's operands outgrow the L2 cache, so clusters share a load only if they need it at one time.
+    Tiles go round the clusters from the costliest down, so no two loads differ by more than one tile. What remains is
+    to order them. With a long K the operands outgrow the L2 cache, so clusters share a load only if they need it at
+    once.
 
-    - Turns fall into windows that hold a `band` of columns. Neighbours start at different points of a window, and each
-      column's tiles take the rows in the order of their turns. So a turn has the whole band, and few rows.
-    - A cluster takes a costly and a cheap tile together, in either order, so all are level after every second turn.
-    - Where it can be, the count of clusters is a multiple or a divisor of the rows, so that all turns are alike.
+    - Waves fall into windows that hold a `band` of columns. Neighbours start at different points of a window, and each
+      column's tiles take the rows in the order of their waves. So a wave has the whole band, and few rows.
+    - A cluster takes a costly and a cheap tile together, in either order, so all are level after every second wave.
+    - Where it can be, the count of clusters is a multiple or a divisor of the rows, so that all waves are alike.
     """
     rows, counts = grid[0], range(most_clusters, math.ceil(most_clusters * (1 - _MOST_IDLE)) - 1, -1)
     clusters, index = max(counts, key=lambda count: math.gcd(count, rows)), np.arange(rows * grid[1])

@@ -173,7 +173,7 @@ def _words(value: object) -> Iterator[str]:
 
 
 def _shows(text: str, part: str) -> bool:
-    """Templates may trim and rearrange white space, and write a text as a string of JSON."""
+    """Whether `text` contains `part`, allowing for a template that changes white space or quotes it as JSON."""
     if (part := part.strip()) in text or json.dumps(part, ensure_ascii=False)[1:-1] in text:
         return True
     return "".join(part.split()) in "".join(text.split())

@@ -52,7 +52,10 @@ def completion_examples(records: Sequence[Completion], tokenizer: Tokenizer) -> 
 
 
 def chat_examples(chat: Conversation, tokenizer: Tokenizer) -> Iterator[Example]:
-    """Raises `TemplateFault` for a chat that cannot be trained as it is written, maybe after some of its examples."""
+    """Yields a chat's examples.
+
+    It raises `TemplateFault`, maybe after some, if the chat cannot be trained as written.
+    """
     turns = _answerable_turns(chat, tokenizer)
     if len(turns) > 2 * _WINDOW_ANSWERS:
         yield from _long_chat_examples(chat, turns, tokenizer)
@@ -61,7 +64,7 @@ def chat_examples(chat: Conversation, tokenizer: Tokenizer) -> Iterator[Example]
 
 
 def _answerable_turns(chat: Conversation, tokenizer: Tokenizer) -> list[int]:
-    """A greeting before the user's first message is only context, unless the template can make a prompt for it."""
+    """Returns the turns to learn. A greeting before the user's first message counts only if it can have a prompt."""
     first_user = next((n for n, message in enumerate(chat.messages) if message["role"] == "user"), len(chat.messages))
     turns, template = list(chat.turns), tokenizer.template(tools="tools" in chat.variables)
     while len(turns) > 1 and turns[0] < first_user:
@@ -74,7 +77,10 @@ def _answerable_turns(chat: Conversation, tokenizer: Tokenizer) -> list[int]:
 
 
 def _answers(chat: Conversation, turns: Sequence[int], tokenizer: Tokenizer, checked: int = -1) -> Iterator[_Answer]:
-    """The messages up to the index `checked` are known to survive rendering."""
+    """Yields the tokens of each answer in `turns`.
+
+    The messages up to index `checked` are known to survive rendering.
+    """
     template = tokenizer.template(tools="tools" in chat.variables)
     for previous, turn in itertools.pairwise([checked, *turns]):
         try:

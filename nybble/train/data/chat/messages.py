@@ -111,7 +111,7 @@ def _read_message(given: Message) -> Message:
 
 @functools.lru_cache(maxsize=256)
 def _read_role(role: str) -> str:
-    """A role of the user's own is left to the template. A misspelt `assistant` would quietly go unlearnt."""
+    """Returns a role's usual name. A custom role is kept, but a near miss is refused, or it would go unlearnt."""
     plain = unicodedata.normalize("NFKC", role).strip().lower()
     if plain not in _ROLES and (near := difflib.get_close_matches(plain, _ROLES, n=1, cutoff=0.85)):
         raise BadValue(f"unknown role {role!r}; it may be a slip for {near[0]!r}")
@@ -144,7 +144,7 @@ def _read_call(given: object) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise BadValue("each tool call must be an object with a function's 'name' and 'arguments'")
     arguments = from_json(function.get("arguments") or function.get("parameters") or {}, "arguments")
-    arguments = from_json(arguments, "arguments")  # Some exports encode them twice.
+    arguments = from_json(arguments, "arguments")  # Some exports encode the arguments as JSON twice.
     if not isinstance(arguments, dict):
         raise BadValue(f"a tool call's 'arguments' must be an object, but is {describe(arguments)}")
     identifier = {} if call.get("id") is None else {"id": call["id"]}

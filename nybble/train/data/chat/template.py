@@ -78,7 +78,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None, *, to_answer: bool = False
     ) -> str:
-        """`variables` holds `tools` and the like. With `to_answer`, the text ends with the generation prompt."""
+        """Renders a chat. `variables` holds `tools` and the like, and `to_answer` adds the generation prompt."""
         if self._dialect != _Dialect():
             messages = [self._dialect.spell(message) for message in messages]
         return self.render_verbatim(messages, variables, to_answer=to_answer)

@@ -45,7 +45,7 @@ class _Zstandard:
         try:
             output = self._frame.decompress(data)
         except self._error as error:
-            raise OSError(error) from error  # As gzip and bz2 do.
+            raise OSError(error) from error  # gzip and bz2 raise OSError too.
         self.eof, self.unused_data = self._frame.eof, self._frame.unused_data
         return output
 

@@ -47,7 +47,7 @@ def read_files(
 
 
 def stamp(path: File) -> list[Any]:
-    """Changes when the file does, without the cost of reading a whole corpus at every start.
+    """Returns a value that changes when the file does, without the cost of reading a whole corpus at every start.
 
     The change time catches edits that restore the modification time, and the checksum of the head catches a small
     file rewritten within one tick of the clock.

@@ -44,7 +44,7 @@ def find_files(source: Source, split: str = "train", takes: Callable[[File], boo
 
 
 def identity(file: File) -> str:
-    """The same for every name of one file."""
+    """Returns a name that is the same for every path to one file."""
     return str(file.resolve() if isinstance(file, Path) else file)
 
 
@@ -65,7 +65,7 @@ def _remote_files(url: str, choose: _Choose[Remote]) -> list[Remote]:
 
 
 def _visible(files: list[Remote], pattern: str) -> list[Remote]:
-    """As on a disk: hidden files are passed over unless the pattern names them, and names sort folder by folder."""
+    """Lists objects as a disk would: folder by folder, and without hidden ones unless the pattern names them."""
     shown = [file for file in files if str(file).count("/.") <= pattern.count("/.")]
     return sorted(shown, key=lambda file: file.path.split("/"))
 
@@ -115,7 +115,7 @@ def _corpus_files[T: (Path, Remote)](folder: T, everything: list[T], split: str)
     if (saved := saved_datasets.saved_files(folder, names, split)) is not None:
         return saved
     files = [path for path in everything if format_of(path) in ("text", "json", "parquet") or megatron.index_of(path)]
-    # Beside any of those, a table is more often a list of their sources or their lengths than more of the corpus.
+    # Beside files of those formats, a CSV or Arrow table more often describes the corpus than belongs to it.
     if not (files := files or [path for path in everything if format_of(path)]):
         raise UserError(
             f"{folder}: holds no file ending in .txt, .jsonl, .json, .parquet, .arrow, .csv or .tsv; "

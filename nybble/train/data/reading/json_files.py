@@ -41,7 +41,7 @@ class LongString:
 
 
 def read_objects(stream: TextIO, path: File, start: str = "") -> Iterator[Found]:
-    """`start` is what has been read of the first line already."""
+    """Yields the objects of a file in any of these layouts. `start` is what has been read of the first line already."""
     for number in itertools.count(1):
         line = start if start.endswith("\n") else start + stream.readline(_READ_CHARACTERS - len(start))
         if not line:

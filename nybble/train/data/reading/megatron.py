@@ -34,7 +34,7 @@ def token_file(index: Path) -> TokenFile:
 
 
 def read_chunks(index: Path, vocab_size: int) -> Iterator[Chunk]:
-    """Checks the data set as it goes."""
+    """Yields the data set's tokens in chunks, and checks them as it goes."""
     path, dtype = token_file(index)
     ends = _document_ends(index)
     if (size := Path(path).stat().st_size) != (described := ends[-1] * np.dtype(dtype).itemsize):

@@ -80,7 +80,7 @@ def holds_records(first_line: str, text_field: str) -> bool:
 
 
 def read_text(stream: TextIO, path: File, start: str = "") -> Iterator[Piece]:
-    """The whole file is one document, less the line ends that close it, on which editors disagree.
+    """Yields a text file as one document, without its final line ends, on which editors disagree.
 
     `start` is what has been read of `stream` already.
     """

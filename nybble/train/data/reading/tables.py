@@ -24,7 +24,7 @@ _ARROW_STREAM_END = b"\xff" * 4 + bytes(4)
 
 
 def read_csv(stream: TextIO, path: File, text_field: str, usual_separator: str) -> Iterator[Found]:
-    """The first row names the columns. `stream` must leave line endings as they are."""
+    """Yields the rows after the first, which names the columns. `stream` must leave line endings as they are."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     lines = _lines(stream, path)
     first, names = next(
@@ -75,7 +75,7 @@ def _read_header(line: str, text_field: str, place: str, usual_separator: str) -
 
 
 def _names(cells: list[str], text_field: str) -> list[str]:
-    """Spreadsheets often have their headers in capitals."""
+    """Normalises the case of a header's cells, since spreadsheets often have them in capitals."""
     return [text_field if (name := cell.strip().lower()) == text_field.lower() else name for cell in cells]
 
 
