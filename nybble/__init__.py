@@ -13,7 +13,7 @@ from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import matmul
 
 if TYPE_CHECKING:
-    from nybble import layers
+    from nybble import families, layers
     from nybble.layers.conversion import convert
     from nybble.train.hugging_face.loading import from_pretrained
     from nybble.train.loop.callbacks import Callback
@@ -30,6 +30,7 @@ __all__ = [
     "attention_fn",
     "block_sparse_matmul",
     "convert",
+    "families",
     "from_pretrained",
     "grouped_matmul",
     "layers",
@@ -48,8 +49,8 @@ _ON_FIRST_USE = {
 
 def __getattr__(name: str) -> Any:
     """What needs Flax loads on first use, so that the operations alone do not pay for it."""
-    if name == "layers":
-        return importlib.import_module("nybble.layers")
+    if name in ("families", "layers"):
+        return importlib.import_module(f"nybble.{name}")
     if name in _ON_FIRST_USE:
         return getattr(importlib.import_module(_ON_FIRST_USE[name]), name)
     raise AttributeError(f"module 'nybble' has no attribute {name!r}")

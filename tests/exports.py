@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from nybble.layers.variables import arrays_of
 from nybble.train.commands.export import write_model
 from nybble.train.config import load_config
 from nybble.train.data.tokenizer import open_tokenizer
@@ -29,17 +30,16 @@ def random_model(config, deviation=0.3):
     def draw(like):
         return random.normal(*(0, deviation) if like.ndim > 1 else (1, 0.3), like.shape).astype(np.float32)
 
-    graph, state = nnx.split(abstract_model(config, 256))
-    return nnx.merge(graph, jax.tree.map(draw, state))
+    graph, streams, state = nnx.split(abstract_model(config, 256), nnx.RngState, ...)
+    return nnx.merge(graph, streams, jax.tree.map(draw, state))
 
 
 def write(folder, config, model=None, *, dtype="float32", scheme=None):
     """Exports `model`, or a random one, as if a run with this config had trained it."""
-    _, *weights = nnx.split(model or random_model(config), nnx.Param, ...)
     tokenizer = open_tokenizer(config.data)
     trained = SimpleNamespace(
         config=config,
-        weights=[nnx.to_pure_dict(each) for each in weights],
+        weights=arrays_of(model or random_model(config)),
         tokenizer=tokenizer,
         stop_tokens=tokenizer.stop_tokens,
         source_files=source_files(config.model.init_from) if config.model.init_from else {},

@@ -9,7 +9,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from nybble.layers import Transformer
-from nybble.train.hugging_face import links
+from nybble.layers.layer import Path as ArrayPath
 from nybble.train.hugging_face.compressed import Compression, Scheme
 from nybble.train.hugging_face.destination import drafting
 from nybble.train.hugging_face.files import (
@@ -24,8 +24,10 @@ from nybble.train.hugging_face.files import (
 )
 from nybble.train.hugging_face.generation_config import with_tokens
 from nybble.train.hugging_face.model_config import config_of, vllm_differences
-from nybble.train.hugging_face.settings import Json, with_defaults
+from nybble.train.hugging_face.settings import family_of, with_defaults
 from nybble.train.models.building import abstract_model
+from nybble.train.models.links import check_links
+from nybble.train.models.settings import Json
 from nybble.train.run.trained import Trained, open_run
 from nybble.train.storage.remote import Remote
 
@@ -43,7 +45,8 @@ def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | Non
     """Writes the configs, the tokenizer and the weights. Returns what the user should know about them."""
     config, (parameters, buffers) = trained.config, trained.weights
     source = {name: json.loads(content) for name, content in trained.source_files.items()}
-    vocab_size, facts = len(parameters["embedding"]), source.get(FACTS, {})
+    arrays = flatten_dict(parameters) | flatten_dict(buffers)
+    vocab_size, facts = len(arrays["embedding",]), source.get(FACTS, {})
     theirs = config_of(config, vocab_size, source.get(CONFIG))
     # compressed-tensors unpacks NVFP4 to bfloat16, so a model that computed in another type would fail.
     load_as = "bfloat16" if scheme == "nvfp4" else dtype
@@ -52,9 +55,10 @@ def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | Non
         theirs |= {"num_nextn_predict_layers": 0} | {name: 0 for name in theirs if name == "num_mtp_layers"}
     notes = [f"vLLM {difference}." for difference in vllm_differences(theirs)]
 
-    model, compression = abstract_model(config, vocab_size), None
+    family, model, compression = family_of(theirs), abstract_model(config, vocab_size), None
+    check_links(family.links(model, theirs), model, f"the Hugging Face form of {family.architecture}")
     if scheme is not None:
-        compression = Compression.of(model, scheme, config.precision.overrides)
+        compression = Compression.of(family, model, scheme, config.precision.overrides)
         theirs["quantization_config"] = compression.config(model, theirs)
         if compression.unpacked:
             notes.append(
@@ -80,7 +84,6 @@ def write_model(trained: Trained, folder: Path, dtype: str, scheme: Scheme | Non
     _raise_tokenizer_limit(folder, with_defaults(theirs)["max_position_embeddings"], source.get(CONFIG))
     write_json(folder / CONFIG, theirs)
     write_json(folder / GENERATION, generation)
-    arrays = flatten_dict(parameters) | flatten_dict(buffers)
     write_tensors(folder, _tensors(model, arrays, theirs, dtype, compression))
     return notes
 
@@ -95,24 +98,25 @@ def _raise_tokenizer_limit(folder: Path, length: int, source: Json | None) -> No
 
 def _tensors(
     model: Transformer,
-    arrays: Mapping[links.Path, np.ndarray],
+    arrays: Mapping[ArrayPath, np.ndarray],
     config: Json,
     dtype: str,
     compression: Compression | None,
 ) -> Iterator[tuple[str, np.ndarray]]:
-    """`arrays` are the model's by their paths, and `config` is its `config.json`."""
+    """Each tensor with its name. `arrays` are the model's by their paths, and `config` is its `config.json`."""
 
-    def read(path: links.Path) -> np.ndarray:
+    def read(path: ArrayPath) -> np.ndarray:
         array, layer = np.asarray(arrays[path]), path[:-1]
         # Under 2:4 the stored kernel is dense. Pruned blocks are zero already.
         return array * arrays[*layer, "mask"] if arrays.get((*layer, "is_sparse")) else array
 
-    for path, link in links.links(model, config).items():
+    family = family_of(config)
+    for path, link in family.links(model, config).items():
         if compression and path in compression.formats:
             yield from compression.tensors(path, link, read)
             continue
-        array = read(path).astype(np.float32 if links.is_router_bias(path) else jnp.dtype(dtype))
+        array = read(path).astype(np.float32 if link.keeps_float32 else jnp.dtype(dtype))
         for expert, matrix in enumerate(array if link.is_stacked else [array]):
             yield from link.split(matrix, expert)
-    for name, shape in links.placeholders(model, config).items():
+    for name, shape in family.placeholders(model, config).items():
         yield name, np.zeros(shape, np.float32)

@@ -11,17 +11,17 @@ from nybble.train.config.schema import Config
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    def field_title_should_be_set(self, schema: Any) -> bool:
+    def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
 
 def json_schema() -> dict[str, Any]:
-    """Of one file, which may leave any key to its base or to the command line, and so requires none."""
+    """The schema of one file, which may leave any key to its base or to the command line, and so requires none."""
     generated = Config.model_json_schema(schema_generator=_WithoutTitles)
     definitions = generated["$defs"]
 
     def members(section: dict[str, Any], prefix: str) -> dict[str, Any]:
-        """Sections stand in place, and their keys may also be spelled with dots."""
+        """The schemas of a section's keys and subsections, the latter inlined rather than referred to."""
         found = {}
         for name, entry in section["properties"].items():
             if prefix + name in SECTIONS:

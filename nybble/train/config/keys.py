@@ -25,6 +25,8 @@ def _register(section: type[Section], prefix: str = "") -> None:
 
 _register(Config)
 
+OPTIONS = "model.options"
+"""The mapping that holds a family's own keys."""
 FREE_MODEL_KEYS = (
     "model.init_from",
     "model.loss_chunk",

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 import pydantic
 from pydantic_core import ErrorDetails
 
-from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, nest
+from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, OPTIONS, nest
 from nybble.train.config.schema import Config
 from nybble.train.config.sources import MAPPING, PRESETS, Setting, locate, read_file, read_mapping, read_override
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
-from nybble.train.hugging_face.files import read_config
-from nybble.train.hugging_face.settings import settings_of
 from nybble.train.storage.remote import Remote
 
 PLACEHOLDER = "???"
@@ -67,7 +65,7 @@ def load_config_and_origin(source: ConfigSource, overrides: Sequence[str] = ()) 
 
 
 def config_from_settings(values: Mapping[str, Any], origin: str, overrides: Sequence[str] = ()) -> Config:
-    """From values by dotted key, as a checkpoint keeps them. Errors name `origin` as the place of those."""
+    """A config from values by dotted key, as a checkpoint keeps them. Errors say that they came from `origin`."""
     return _validate([*(Setting(*entry, origin) for entry in values.items()), *_read_overrides(overrides)], origin)
 
 
@@ -80,10 +78,31 @@ def _validate(written: list[Setting], path: str) -> Config:
     if wanted := [setting for setting in settings.values() if setting.value == PLACEHOLDER]:
         raise UserError("\n".join(f"{setting.origin}: {_describe_missing(setting.key)}" for setting in wanted))
     try:
-        return Config.model_validate(nest({key: setting.value for key, setting in settings.items()}))
+        config = Config.model_validate(nest({key: setting.value for key, setting in settings.items()}))
     except pydantic.ValidationError as error:
         faults = dict.fromkeys(_describe(fault, settings, path) for fault in error.errors())
         raise UserError("\n".join(faults)) from None
+    # Each option may have been written in a place of its own, which an error then names.
+    entries = {f"{OPTIONS}.{each.entry}": each for each in written if each.key == OPTIONS and each.entry}
+    return _with_options(config, entries | settings, path)
+
+
+def _with_options(config: Config, settings: dict[str, Setting], path: str) -> Config:
+    """Has the family check `model.options`, and fills in its defaults, so that a checkpoint records those too."""
+    from nybble.train.models.registry import families_of  # The families import this package.
+
+    model = config.model
+    try:
+        section = families_of(model.architecture)[0].Options
+    except UserError as error:
+        raise UserError(f"{settings['model.architecture'].origin}: {error}") from error
+    try:
+        options = section.model_validate(model.options).model_dump(mode="json")
+    except pydantic.ValidationError as error:
+        faults = [_describe(each | {"loc": (OPTIONS, *each["loc"])}, settings, path) for each in error.errors()]
+        known = f"The options of {model.architecture} are: {', '.join(section.model_fields) or 'none'}."
+        raise UserError("\n".join([*dict.fromkeys(faults), known])) from None
+    return config.model_copy(update={"model": model.model_copy(update={"options": options})})
 
 
 def _with_pretrained(written: list[Setting]) -> list[Setting]:
@@ -91,6 +110,9 @@ def _with_pretrained(written: list[Setting]) -> list[Setting]:
     named = next((each for each in reversed(written) if each.key == "model.init_from"), None)
     if named is None or not isinstance(named.value, str) or named.value == PLACEHOLDER:
         return written
+    from nybble.train.hugging_face.files import read_config  # These import this package.
+    from nybble.train.hugging_face.settings import settings_of
+
     values = ARCHITECTURE_DEFAULTS | settings_of(read_config(named.value)) | {"data.tokenizer": named.value}
     sources = [each.origin.partition(", line ")[0] for each in written]
     first = sources.index(named.origin.partition(", line ")[0], 1)  # The very first is the default run.dir.
@@ -117,7 +139,7 @@ def _describe_missing(key: str) -> str:
 
 def _describe(fault: ErrorDetails, settings: dict[str, Setting], path: str) -> str:
     location = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "missing" and location in KEYS:
+    if fault["type"] == "missing" and (location in KEYS or location.startswith(OPTIONS)):
         return f"{path}: {_describe_missing(location)}"
 
     if fault["type"] == "literal_error":

@@ -17,17 +17,17 @@ class MeshConfig(Section):
     tensor: PositiveInt = 1
     """Devices that divide each layer's heads and hidden features, and the vocabulary."""
     context: PositiveInt = 1
-    """Devices that divide each row's tokens."""
+    """Devices that divide each sequence's tokens."""
     pipeline: PositiveInt = 1
     """Stages that divide the layers. `data.microbatches` go through them in turn."""
     expert: PositiveInt = 1
-    """Devices that divide a mixture's experts. They are taken from `tensor`, `context`, `fsdp` and `data`."""
+    """Devices that divide an MoE layer's experts. They are taken from `tensor`, `context`, `fsdp` and `data`."""
     expert_tensor: PositiveInt = 1
-    """Devices that divide each expert's hidden features, taken likewise."""
+    """Devices that divide each expert's hidden features. They are taken from the same axes as `expert`."""
     context_method: Literal["ring", "ulysses"] = "ring"
-    """Pass keys and values round a ring, or trade the split of a row for a split of the heads."""
+    """`ring` passes keys and values between devices, and `ulysses` gives each whole sequences of some of the heads."""
     schedule: Literal["gpipe", "1f1b", "interleaved"] = "1f1b"
-    """The order of a pipeline's work."""
+    """The pipeline schedule: the order of the microbatches' forward and backward passes."""
     interleave: PositiveInt | None = None
     """Under `interleaved`, the chunks of layers on each stage; null takes 2."""
     chunk_layers: tuple[NonNegativeInt, ...] | None = None

@@ -1,7 +1,7 @@
 """The `model` section of a config."""
 
 import dataclasses
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -10,26 +10,26 @@ from nybble.train.section import Section
 
 
 class MoEConfig(Section):
-    """Mixtures of experts in place of the blocks' MLPs."""
+    """Mixture-of-experts (MoE) layers in place of the blocks' MLPs."""
 
     experts: NonNegativeInt = 0
-    """Routed experts in each mixture; 0 keeps the model dense."""
+    """Routed experts in each MoE layer; 0 keeps the model dense."""
     top_k: PositiveInt = 2
-    """The experts that each token takes."""
+    """How many experts each token is routed to."""
     ffn: PositiveInt | None = None
     """Hidden size of one expert; null takes `model.ffn`."""
     shared_experts: NonNegativeInt = 0
-    """Experts of the same size that every token takes as well."""
+    """Further experts of the same size, through which every token passes."""
     dense_layers: NonNegativeInt = 0
     """This many of the first blocks keep a dense MLP."""
     every: PositiveInt = 1
-    """Of the blocks after those, the last of every so many is a mixture."""
+    """After the first `dense_layers`, the last of every so many blocks has an MoE layer."""
     score: Literal["softmax", "sigmoid"] = "softmax"
     """What turns the router's logits into scores."""
     normalize: bool = True
-    """Divide a token's chosen scores by their sum, to give its weights."""
+    """Divide a token's chosen scores by their sum, to give its routing weights."""
     scale: PositiveFloat = 1.0
-    """Multiplies the weights."""
+    """Multiplies the routing weights."""
     groups: PositiveInt = 1
     """Equal groups that the experts are split into, for `top_groups`."""
     top_groups: PositiveInt | None = None
@@ -37,12 +37,12 @@ class MoEConfig(Section):
     group_best: PositiveInt | None = None
     """A group is ranked by the sum of so many of its best scores; null takes `top_k / top_groups`, rounded up."""
     capacity_factor: PositiveFloat | None = None
-    """An expert takes at most this many times its even share of a row, and in training drops the later tokens; null
-    drops none."""
+    """An expert takes at most this many times its even share of a sequence, and in training drops the later tokens;
+    null drops none."""
     token_rounding: bool = False
     """In training, each expert drops or adds tokens to reach the nearest multiple of 128 on each device."""
     balance_loss: NonNegativeFloat = 0.01
-    """Coefficient of each mixture's per-sequence balance loss."""
+    """Coefficient of each MoE layer's per-sequence balance loss."""
     z_loss: NonNegativeFloat = 0.0
     """Coefficient of the squared log-sum-exp of each router's logits."""
     bias: bool = False
@@ -62,16 +62,16 @@ class MoEConfig(Section):
 
 
 class LatentConfig(Section):
-    """DeepSeek's multi-head latent attention, in place of grouped heads."""
+    """DeepSeek's multi-head latent attention, in place of grouped-query attention."""
 
     kv_rank: NonNegativeInt = 0
-    """Size of the vector that a token's keys and values are expanded from; 0 keeps grouped heads."""
+    """Size of the vector that a token's keys and values are expanded from; 0 turns latent attention off."""
     q_rank: PositiveInt | None = 1536
-    """The same for queries; null projects them directly."""
+    """Size of the vector that a token's queries are expanded from; null projects them directly."""
     rope_dim: PositiveInt = 64
-    """The rotary numbers that a query or key has besides its `model.head_dim`, which is 128 unless given."""
+    """Size of the rotary part of a query or key. The other part is `model.head_dim`, which is 128 unless given."""
     value_dim: PositiveInt = 128
-    """Size of a value."""
+    """Size of one head's value."""
     scale: PositiveFloat | None = None
     """Multiplies attention's logits; null takes one over the root of a query's size."""
     epsilon: PositiveFloat | None = None
@@ -79,18 +79,18 @@ class LatentConfig(Section):
 
 
 class RopeScalingConfig(Section):
-    """Slower rotary positions, for rows longer than a model first had."""
+    """RoPE scaling, for sequences longer than those that a model was first trained on."""
 
     kind: Literal["none", "linear", "llama3", "yarn"] = "none"
-    """`linear` slows every pair of a head, and the others only those that turn seldom."""
+    """`linear` lowers every rotary frequency, and `llama3` and `yarn` only the low ones."""
     factor: PositiveFloat = 1.0
-    """How many times slower."""
+    """What those frequencies are divided by."""
     original_length: PositiveInt = 8192
-    """The length within which turns are counted."""
+    """The context length before scaling, within which each frequency's full rotations, or turns, are counted."""
     slow_turns: PositiveFloat = 1.0
-    """A pair that turns less often than this is slowed in full."""
+    """A frequency with fewer turns than this is divided by the whole `factor`."""
     fast_turns: PositiveFloat = 4.0
-    """One that turns more often is left alone. YaRN's usual value is 32."""
+    """A frequency with more turns than this is left alone. YaRN's usual value is 32."""
     magnitude: PositiveFloat = 1.0
     """Multiplies the rotary parts of queries and keys."""
 
@@ -99,13 +99,17 @@ GROUPED_HEADS_KEYS = ("kv_heads", "qk_norm", "qkv_bias", "window", "soft_cap", "
 
 
 class ModelConfig(Section):
-    """A Llama-style decoder."""
+    """The model, which by default is a Llama-style decoder."""
 
     init_from: str | None = None
     """A [Hugging Face model](hugging_face.md), by its name or folder, whose weights the run starts from. It also sets
     the model's keys and `data.tokenizer`, over those of any `base`."""
-    architecture: Literal["llama", "ngpt"] = "llama"
-    """[`ngpt`](precision.md#ngpt) keeps the residual stream and the weights on the unit sphere, with no RMSNorm."""
+    architecture: str = "llama"
+    """The family that builds the model: `llama`, which also covers Mistral, Qwen, Mixtral and DeepSeek through the keys
+    below; [`ngpt`](precision.md#ngpt), which keeps the residual stream and the weights on the unit sphere; or
+    [one that a package adds](extending.md#a-family)."""
+    options: dict[str, Any] = {}
+    """The keys that such a package's family defines for itself. They are overridden one by one, and `{}` clears all."""
     vocab_size: PositiveInt | None = None
     """Rows of the embedding; null takes the tokenizer's size."""
     width: PositiveInt = 512
@@ -129,11 +133,11 @@ class ModelConfig(Section):
     qkv_bias: bool = False
     """Add a learned bias to queries, keys and values."""
     window: PositiveInt | None = None
-    """A query sees only this many keys, its own included; null sees the whole row or document."""
+    """A query sees only this many keys, its own included; null sees the whole sequence or document."""
     soft_cap: PositiveFloat | None = None
     """Attention's logits become `soft_cap * tanh(logits / soft_cap)`."""
     sinks: bool = False
-    """Give each head's softmax a learned logit that has no value."""
+    """Give each head's softmax an attention sink: a learned logit with no value vector."""
     rope_base: PositiveFloat = 10_000.0
     """Base of the rotary position embedding's wavelengths."""
     norm_epsilon: PositiveFloat = 1e-6

@@ -60,7 +60,7 @@ class PrecisionConfig(Section):
     """Other recipes for some layers, by a glob of paths such as `blocks/3/mlp/down`. `blocks/0` covers all below it,
     `blocks/-1` is the last block, and later entries win."""
     attention: AttentionPrecision = "bf16"
-    """The precision of attention's own products; `bf16` means no quantisation."""
+    """The precision of attention's own matmuls; `bf16` means no quantisation."""
     schedule: list[Phase] = Field(default_factory=list)
     """Changes during the run. Each has a `start` step and a new `recipe`, `overrides` or `attention`:
     `[{start: -100, recipe: bf16}]` takes the last 100 steps in BF16."""
@@ -92,7 +92,7 @@ class PrecisionConfig(Section):
         return self.recipes[name].build(name) if name in self.recipes else RECIPES[name]
 
     def phases(self, steps: int) -> dict[int, "PrecisionConfig"]:
-        """The settings of a run of so many steps, by the first step of each. Of two changes, the later in time wins."""
+        """The settings of a run of so many steps, by the first step of each. A later phase overrides an earlier."""
         changes: dict[str, Any] = {"schedule": []}
         phases = {1: self.model_copy(update=changes)}
         for phase in sorted(self.schedule, key=lambda phase: phase.first_step(steps)):

@@ -1,7 +1,8 @@
 """A recipe as a config spells it."""
 
 import dataclasses
-from typing import Annotated, Any
+from collections.abc import Collection
+from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator
 
@@ -11,7 +12,7 @@ from nybble.train.config.suggestions import expected_one_of
 from nybble.train.section import Section
 
 
-def _name_in(table: dict[str, Any]) -> AfterValidator:
+def _name_in(table: Collection[str]) -> AfterValidator:
     def check(name: str) -> str:
         if name not in table:
             raise ValueError(expected_one_of(name, table))
@@ -25,7 +26,7 @@ class _Operand(Section):
     stochastic: bool = False
 
 
-def _as_operand(value: Any) -> Any:
+def _as_operand(value: object) -> object:
     return {"format": value} if isinstance(value, str) else value
 
 
@@ -33,7 +34,7 @@ _OperandOrFormat = Annotated[_Operand, BeforeValidator(_as_operand, json_schema_
 
 
 class _Product(Section):
-    """What is null stays as in the base."""
+    """One of a linear layer's three matmuls. A key that is null keeps the base recipe's value."""
 
     rotation: int | None = None
     fresh_signs: bool | None = None

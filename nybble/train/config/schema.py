@@ -43,7 +43,7 @@ class RunConfig(Section):
     hang_timeout: PositiveFloat | None = 600
     """A step or a validation batch that takes more seconds than this ends the job; null waits for ever."""
     compile_timeout: PositiveFloat | None = 3600
-    """The same for one that may compile, and for saving or restoring a checkpoint."""
+    """The limit in place of `hang_timeout` for a step that may compile, and for saving or restoring a checkpoint."""
     compile_cache: Folder | None = None
     """Where compiled programs are kept between runs; null takes `$JAX_COMPILATION_CACHE_DIR`, or else `nybble/compiled`
     under `$XDG_CACHE_HOME` or `~/.cache`."""
@@ -113,9 +113,9 @@ class LogConfig(Section):
     every: PositiveInt = 10
     """Steps between rows of `metrics.jsonl`; validated steps and the last step always get one."""
     tensorboard: bool = True
-    """Write the same rows as TensorBoard events."""
+    """Write the rows of `metrics.jsonl` as TensorBoard events."""
     wandb_project: str | None = None
-    """Also send them to this [Weights & Biases](training.md#dashboards) project."""
+    """Also send the metrics to this [Weights & Biases](training.md#dashboards) project."""
     profile_steps: Annotated[tuple[PositiveInt, PositiveInt], AfterValidator(_in_order)] | None = None
     """The first and last step of a [profiler trace](training.md#profiling), such as `[10, 12]`."""
     numerics_every: PositiveInt | None = None

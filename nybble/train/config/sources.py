@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import CollectionNode, MappingNode, Node
 
-from nybble.train.config.keys import KEYS, SECTIONS, describe_unknown
+from nybble.train.config.keys import KEYS, OPTIONS, SECTIONS, describe_unknown
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
 
@@ -127,7 +127,7 @@ def _parse(content: bytes | str, origin: str) -> Any:
 
 
 def _check_size(root: Node | None, origin: str) -> None:
-    """With its aliases spelled out, which can make a few lines into billions of values."""
+    """Refuses a document that is too large with its aliases expanded: a few lines can make billions of values."""
     waiting, count = [(root, 1)], 1
     while waiting:
         node, depth = waiting.pop()
@@ -145,13 +145,13 @@ def _key_lines(node: Node | None, prefix: str = "") -> Iterator[tuple[str, int]]
         for name, child in node.value:
             key = f"{prefix}{name.value}"
             yield key, name.start_mark.line + 1
-            if key in SECTIONS:
+            if key in SECTIONS or key == OPTIONS:
                 yield from _key_lines(child, f"{key}.")
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Descend through sections only, so that a key's own list or mapping stays whole."""
-    if (not key or key in SECTIONS) and isinstance(value, dict | None):
+    """Descend through sections only, so that a key's own list or mapping stays whole. Options count as a section."""
+    if (not key or key in SECTIONS or (key == OPTIONS and value)) and isinstance(value, dict | None):
         for name, child in (value or {}).items():
             yield from _leaves(f"{key}.{name}" if key else str(name) or "''", child)
     else:
@@ -170,5 +170,5 @@ def _setting(key: str, value: Any, origin: str) -> Setting:
     raise UserError(f"{origin}: {describe_unknown(key)}")
 
 
-def _takes_numbers(annotation: Any) -> bool:
+def _takes_numbers(annotation: object) -> bool:
     return annotation in (bool, int, float) or any(map(_takes_numbers, get_args(annotation)))

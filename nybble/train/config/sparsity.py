@@ -14,15 +14,15 @@ class SparsityConfig(Section):
     target: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of each matrix's blocks that is removed by `end`; 0 removes none."""
     block: int = 128
-    """The side of those blocks: 32, 64 or 128."""
+    """The side of the square blocks that are removed: 32, 64 or 128."""
     regrow: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The share of a new mask's blocks that is chosen by gradient, and not by weight."""
     two_four: bool = False
-    """Train with 2:4 sparsity instead. This has its numerics only, and is slower than dense."""
+    """Train with 2:4 sparsity in place of block sparsity. It is emulated, and so slower than dense."""
     masked_decay: NonNegativeFloat = 6e-5
     """Under `two_four`, this times each masked weight is added to its clipped gradient."""
     start: NonNegativeInt = 0
-    """This many steps are dense."""
+    """The first so many steps are dense."""
     end: PositiveInt | None = None
     """After this step a mask of blocks is fixed, and 2:4 gives way to dense. null takes a half of the learning rate's
     schedule for blocks, and five sixths for 2:4."""
@@ -31,7 +31,7 @@ class SparsityConfig(Section):
 
     @property
     def pattern(self) -> int | str | None:
-        """As `MLP` takes it."""
+        """The `sparsity` argument of `layers.MLP`."""
         return "2:4" if self.two_four else self.block if self.target else None
 
     @model_validator(mode="after")

@@ -1,1 +1,1 @@
-"""Models in the layout of Hugging Face's transformers, read and written."""
+"""Reading and writing models in the layout of Hugging Face's transformers: the part that all families share."""

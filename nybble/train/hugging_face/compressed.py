@@ -13,10 +13,13 @@ from nybble.framework.formats import E2M1, E4M3, FORMATS, Format
 from nybble.framework.qtensor import pack, quantize
 from nybble.framework.recipes import Recipe, match_overrides
 from nybble.layers import Transformer
+from nybble.layers.conversion import recipes_of
+from nybble.layers.layer import Path, name_of
 from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
-from nybble.train.hugging_face.links import Link, Path, links, placeholders
-from nybble.train.hugging_face.settings import Json
+from nybble.train.models.family import Family
+from nybble.train.models.links import Link
+from nybble.train.models.settings import Json
 
 type Scheme = Literal["nvfp4", "fp8"]
 
@@ -42,6 +45,7 @@ _MOST_ERROR = 0.15
 class Compression:
     """Which of a model's kernels are packed, and how."""
 
+    family: Family
     scheme: Scheme
     experts_scheme: Scheme
     formats: dict[Path, Format]
@@ -52,15 +56,16 @@ class Compression:
     """The model has adapted to these kernels' rounded values, so those are what to keep, and not the master weights."""
 
     @classmethod
-    def of(cls, model: Transformer, scheme: Scheme, overrides: Mapping[str, str]) -> "Compression":
+    def of(cls, family: Family, model: Transformer, scheme: Scheme, overrides: Mapping[str, str]) -> "Compression":
         """Packs the blocks' projections, less those that training kept wider. `overrides` is `precision.overrides`."""
-        named = linear_layers(model)
-        overridden = {_kernel_path(name) for name in match_overrides(list(named), dict.fromkeys(overrides, "bf16"))}
+        named, protected = linear_layers(model), dict.fromkeys(overrides, "bf16")
+        overridden = {_kernel_path(name) for name in match_overrides(list(recipes_of(model)), protected)}
         layers = {_kernel_path(name): layer for name, layer in named.items() if name != "head"}
         experts = [path for path, layer in layers.items() if layer.is_stacked]
-        groups = {path: _fused_with(path, path in experts, layers) for path in layers}
+        fused = {path: ("up", "down") if path in experts else family.fused_in_vllm for path in layers}
+        groups = {path: _fused_with(path, fused[path], layers) for path in layers}
 
-        # Best are the layers that trained in as few bits as the scheme has, and next those that no override protects.
+        # Pack the layers that trained in as few bits as the scheme has, or else any that no override protects.
         bits = {path: _weight_bits(layer.recipe) for path, layer in layers.items()}
         narrow = _SCHEMES[scheme]["weights"]["num_bits"]
         ranks = {path: (0, 0) if bits[path] <= narrow else (1 + (path in overridden), bits[path]) for path in layers}
@@ -80,7 +85,7 @@ class Compression:
                 raise UserError(f"{_layer_name(path)} has {inputs} inputs, and packed NVFP4 needs a multiple of 16")
             formats[path] = _nvfp4_format(layers[path].recipe) or _NVFP4
         trained_in_nvfp4 = {path for path, layer in layers.items() if _nvfp4_format(layer.recipe)}
-        return cls(scheme, experts_scheme, formats, groups, trained_in_nvfp4)
+        return cls(family, scheme, experts_scheme, formats, groups, trained_in_nvfp4)
 
     @property
     def unpacked(self) -> list[str]:
@@ -89,13 +94,12 @@ class Compression:
 
     def config(self, model: Transformer, theirs: Json) -> Json:
         """The `quantization_config` for `theirs`, the model's config.json."""
-        matrices = {path: link for path, link in links(model, theirs).items() if path[-1] in ("kernel", "router")}
+        links = self.family.links(model, theirs)
+        matrices = {path: link for path, link in links.items() if path[-1] in ("kernel", "router")}
         kept = [name for path, link in matrices.items() if path not in self.formats for name in link.names]
-        kept += [name for name in placeholders(model, theirs) if name.endswith(".weight")]
-        if theirs["model_type"] == "qwen3_moe" and not theirs.get("mlp_only_layers"):
-            # Here vLLM does not look up a dense MLP's fused layer by the names of its parts.
-            kept += [name.replace("gate_proj", "gate_up_proj") for name in kept if ".mlp.gate_proj" in name]
-        modules = dict.fromkeys(["lm_head", *(name.removesuffix(".weight") for name in kept)])
+        kept += [name for name in self.family.placeholders(model, theirs) if name.endswith(".weight")]
+        kept = [self.family.head_tensor, *self.family.unquantized_names(kept, theirs)]
+        modules = dict.fromkeys(name.removesuffix(".weight") for name in kept)
         groups = {"group_0": {"targets": ["Linear"], **_SCHEMES[self.scheme]}}
         if self.experts_scheme != self.scheme:
             groups["group_1"] = {"targets": [r"re:.*\.experts\.\d+\."], **_SCHEMES[self.experts_scheme]}
@@ -171,12 +175,14 @@ def _kernel_path(layer: str) -> Path:
 
 
 def _layer_name(path: Path) -> str:
-    return "/".join(map(str, path[:-1]))
+    return name_of(path[:-1])
 
 
-def _fused_with(path: Path, is_experts: bool, kernels: Mapping[Path, object]) -> list[Path]:
-    """We hold q, k and v in one kernel already, as we do gate and up. These are the groups that span kernels."""
-    siblings = ("up", "down") if is_experts else ("q_down", "kv_down")
+def _fused_with(path: Path, siblings: tuple[str, ...], kernels: Mapping[Path, object]) -> list[Path]:
+    """The kernels that vLLM fuses with this one, itself included, given that it fuses the layers named `siblings`.
+
+    Queries, keys and values need no such group, since we hold them in one kernel, as we do gates and values.
+    """
     group = [(*path[:-2], name, "kernel") for name in siblings]
     return [member for member in group if member in kernels] if path in group else [path]
 

@@ -4,7 +4,6 @@ import functools
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401 (it gives NumPy bfloat16)
 import numpy as np
@@ -13,7 +12,8 @@ import safetensors.numpy
 
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.generation_config import token_ids
-from nybble.train.hugging_face.settings import Json, prediction_layers
+from nybble.train.hugging_face.settings import prediction_layers
+from nybble.train.models.settings import Json
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 FACTS = "facts.json"
@@ -76,7 +76,7 @@ class Tensors:
             except safetensors.SafetensorError as error:
                 raise UserError(f"{self.model}: cannot read {name} from {self.shards[name]}: {error}") from error
 
-    def _open(self, shard: str) -> Any:
+    def _open(self, shard: str) -> safetensors.safe_open:
         path = self._fetch(shard) or _missing(self.model, f"{shard}, and weights are read from safetensors only")
         try:
             return safetensors.safe_open(path, "numpy")
@@ -141,7 +141,7 @@ def _missing(model: str, what: str) -> Path:
     raise UserError(f"{model} has no {what}")
 
 
-def _is_plain_name(shard: Any) -> bool:
+def _is_plain_name(shard: object) -> bool:
     return isinstance(shard, str) and shard.endswith(".safetensors") and not {"/", "\\", "\0"} & set(shard)
 
 

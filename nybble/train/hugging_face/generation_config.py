@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nybble.train.hugging_face.settings import Json
+from nybble.train.models.settings import Json
 
 _SAMPLING = (
     "do_sample",

@@ -1,8 +1,9 @@
-"""A pretrained model's weights, into a Transformer's arrays wherever those lie."""
+"""Loads a pretrained model's weights into a Transformer's arrays, on whichever devices hold those."""
 
 import functools
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,16 +14,17 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
 from nybble.layers import Transformer
+from nybble.layers.layer import Path
 from nybble.layers.rope import Rope
+from nybble.layers.variables import Arrays
 from nybble.train.config.keys import nest
 from nybble.train.config.model import ModelConfig
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import Tensors, read_config
-from nybble.train.hugging_face.links import Link, is_router_bias, links, placeholders
-from nybble.train.hugging_face.settings import Json, prediction_layers, settings_of, with_defaults
+from nybble.train.hugging_face.settings import family_of, prediction_layers, settings_of
 from nybble.train.models.building import build_transformer
-
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+from nybble.train.models.links import Link, Links, check_links
+from nybble.train.models.settings import Json
 
 
 def from_pretrained(
@@ -34,24 +36,30 @@ def from_pretrained(
     """
     source = os.fspath(name_or_folder)
     settings = _model_config(read_config(source))
-    model = nnx.eval_shape(lambda: build_transformer(settings, dtype=dtype, rngs=nnx.Rngs(0), **options))
-    graph, state = nnx.split(model)
-    return nnx.merge(graph, load_weights(source, model, nnx.to_pure_dict(state)))
+
+    def build() -> Transformer:
+        return build_transformer(settings, dtype=dtype, rngs=nnx.Rngs(0), **options)
+
+    graph, state = nnx.split(model := nnx.eval_shape(build))
+    arrays = flatten_dict(load_weights(source, model, nnx.to_pure_dict(state)))
+    if absent := [path for path, array in arrays.items() if isinstance(array, jax.ShapeDtypeStruct)]:
+        # State that the files do not hold starts as in a new model. Compiling leaves out all the other arrays.
+        arrays |= zip(absent, jax.jit(lambda: _select(build(), absent))(), strict=True)
+    return nnx.merge(graph, unflatten_dict(arrays))
 
 
-def load_weights(source: str, model: Transformer, state: dict[str, Any]) -> dict[str, Any]:
-    """`state`, with the pretrained arrays in place of those that it has. They may be types, and keep any sharding.
+def load_weights(source: str, model: Transformer, state: Arrays) -> Arrays:
+    """`state`, with the pretrained arrays in place of its own. Those may be abstract, and their sharding is kept.
 
     The host holds one array at a time, and of experts only those of its own devices.
     """
     config, tensors, flat = read_config(source), Tensors(source), flatten_dict(state)
-    table = links(model, config)
-    if unknown := [path for path in flatten_dict(nnx.to_pure_dict(nnx.state(model, nnx.Param))) if path not in table]:
-        raise UserError(f"{source} has nothing for the parameter {'/'.join(map(str, unknown[0]))}")
-    if config["model_type"] != "deepseek_v3":  # A router that is given a bias only now starts from zeros.
-        table = {path: link for path, link in table.items() if not is_router_bias(path)}
-    if with_defaults(config)["tie_word_embeddings"] and _EMBEDDING not in tensors.shards and _HEAD in tensors.shards:
-        table["embedding",] = Link((_HEAD,), is_kernel=False)
+    family = family_of(config)
+    table, head = family.links(model, config), family.head_tensor
+    check_links(table, model, source)
+    is_embedding_stored = table["embedding",].names[0] in tensors.shards
+    if family.with_defaults(config).get("tie_word_embeddings") and not is_embedding_stored and head in tensors.shards:
+        table["embedding",] = Link((head,), is_kernel=False)
     expected: dict[str, tuple[int, ...]] = {}
     for path, link in table.items():
         shape = flat[path].shape
@@ -60,7 +68,7 @@ def load_weights(source: str, model: Transformer, state: dict[str, Any]) -> dict
             expected |= dict(zip(names, link.shapes(shape[link.is_stacked :]), strict=True))
     if missing := sorted(expected.keys() - tensors.shards.keys()):
         raise UserError(f"{source} lacks {len(missing)} of this model's tensors, such as {missing[0]}")
-    _check_unused(tensors, tensors.shards.keys() - expected.keys(), model, config)
+    _check_unused(tensors, tensors.shards.keys() - expected.keys(), table, model, config)
 
     def read(name: str) -> np.ndarray:
         if (tensor := tensors.read(name)).shape != expected[name]:
@@ -70,18 +78,25 @@ def load_weights(source: str, model: Transformer, state: dict[str, Any]) -> dict
     return unflatten_dict(flat | {path: _place(link, read, flat[path]) for path, link in table.items()})
 
 
-def _check_unused(tensors: Tensors, unused: set[str], model: Transformer, config: Json) -> None:
+def _select(model: nnx.Module, paths: list[Path]) -> list[jax.Array]:
+    arrays = flatten_dict(nnx.to_pure_dict(nnx.state(model)))
+    return [arrays[path] for path in paths]
+
+
+def _check_unused(tensors: Tensors, unused: set[str], table: Links, model: Transformer, config: Json) -> None:
     """Refuses each tensor that the model has no place for, unless leaving it out changes no logit."""
+    family = family_of(config)
+    head, embedding = family.head_tensor, table["embedding",].names[0]
     if frequencies := {name for name in unused if name.endswith(".inv_freq")}:
         _check_frequencies(tensors, frequencies, config)
-    if _HEAD in unused and not np.array_equal(tensors.read(_HEAD), tensors.read(_EMBEDDING)):
+    if head in unused and not np.array_equal(tensors.read(head), tensors.read(embedding)):
         raise UserError(
-            f"{tensors.model}: the embeddings are to be tied, but {_HEAD} differs from {_EMBEDDING}; "
+            f"{tensors.model}: the embeddings are to be tied, but {head} differs from {embedding}; "
             "set model.tie_embeddings=false to load both, as transformers would"
         )
-    zeros = {name for name in unused & placeholders(model, config).keys() if not tensors.read(name).any()}
+    zeros = {name for name in unused & family.placeholders(model, config).keys() if not tensors.read(name).any()}
     predicting = {name for name in unused if name.startswith(prediction_layers(config))}
-    if others := sorted(unused - frequencies - zeros - predicting - {_HEAD}):
+    if others := sorted(unused - frequencies - zeros - predicting - {head}):
         raise UserError(f"this model has no place for {len(others)} tensors of {tensors.model}, such as {others[0]}")
     if predicting:
         warnings.warn("num_nextn_predict_layers: those layers are left out. They change no logit.", stacklevel=4)
@@ -108,14 +123,17 @@ def _model_config(config: Json) -> ModelConfig:
     return ModelConfig.model_validate(nest(settings_of(config))["model"])
 
 
-def _place(link: Link, read: Any, like: Any) -> jax.Array:
+def _place(link: Link, read: Callable[[str], np.ndarray], like: jax.Array | jax.ShapeDtypeStruct) -> jax.Array:
+    """The array that `link` describes, with the shape, the type and the sharding of `like`."""
+
     @functools.cache
     def joined(experts: range | None) -> np.ndarray:
         if experts is None:
             return link.join(read, like.shape)
         return np.stack([link.join(read, like.shape[1:], expert) for expert in experts])
 
-    def piece(index: Any) -> np.ndarray:
+    def piece(index: tuple[slice, ...] | None) -> np.ndarray:
+        assert index is not None
         experts, within = (
             (range(like.shape[0])[index[0]], (slice(None), *index[1:])) if link.is_stacked else (None, index)
         )

@@ -1,1 +1,1 @@
-"""The model families that a config can name."""
+"""The families of models, one file each, and building the model that a config describes."""

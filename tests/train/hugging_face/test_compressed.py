@@ -14,11 +14,18 @@ from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.compressed import Compression
 from nybble.train.hugging_face.model_config import config_of
+from nybble.train.hugging_face.settings import family_of
 from nybble.train.models.building import abstract_model
 
 WIDE = [*SMALL, "model.width=32", "model.ffn=48", "model.layers=2", "model.heads=4"]
 MIXTRAL = "model.moe={experts: 4, top_k: 2, ffn: 16}"
 DOWN, EXPERTS = "blocks/0/mlp/down", ["blocks/0/mlp/down", "blocks/0/mlp/up"]
+
+
+def compress(config, scheme):
+    return Compression.of(
+        family_of(config_of(config, 256)), abstract_model(config, 256), scheme, config.precision.overrides
+    )
 
 
 def protect(layer, recipe):
@@ -46,18 +53,18 @@ def protect(layer, recipe):
 )
 def test_a_protected_layer_stays_wider_with_all_that_vllm_fuses_it_with(scheme, settings, unpacked):
     config = configure(*WIDE, *settings)
-    assert sorted(Compression.of(abstract_model(config, 256), scheme, config.precision.overrides).unpacked) == unpacked
+    assert sorted(compress(config, scheme).unpacked) == unpacked
 
 
 def test_vllm_finds_a_wide_mlp_between_qwens_moe_layers_by_its_fused_name():
     config = configure(*WIDE, MIXTRAL, "model.qk_norm=true", "model.moe.every=2", protect("blocks/0", "bf16"))
-    compression = Compression.of(model := abstract_model(config, 256), "nvfp4", config.precision.overrides)
+    compression, model = compress(config, "nvfp4"), abstract_model(config, 256)
     assert "model.layers.0.mlp.gate_up_proj" in compression.config(model, config_of(config, 256))["ignore"]
 
 
 def test_packing_refuses_what_it_cannot_hold(tmp_path):
     with pytest.raises(UserError, match="blocks/0/mlp/down has 8 inputs"):
-        Compression.of(abstract_model(configure(*SMALL), 256), "nvfp4", {})
+        compress(configure(*SMALL), "nvfp4")
     config = configure(*SMALL, MIXTRAL)
     with pytest.raises(UserError, match="too small for NVFP4"):
         write(tmp_path / "out", config, random_model(config, 5e-4), scheme="nvfp4")

@@ -8,7 +8,9 @@ from exports import DEEPSEEK, SMALL, configure
 
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.model_config import config_of, vllm_differences
-from nybble.train.hugging_face.settings import DEEPSEEK_ROUTING, FAMILIES, settings_of
+from nybble.train.hugging_face.settings import settings_of
+from nybble.train.models.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
+from nybble.train.models.registry import MODEL_TYPES
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}
 V3 = {"model_type": "deepseek_v3", "num_key_value_heads": 128, "max_position_embeddings": 163840} | DEEPSEEK_ROUTING
@@ -19,7 +21,7 @@ def exported(tmp_path):
     """The keys that differ after a fine-tune of a model with this config. One that has gone is `...`."""
 
     def changes(source, *settings):
-        source = {"architectures": [FAMILIES[source["model_type"]].architecture]} | source
+        source = {"architectures": [MODEL_TYPES[source["model_type"]].class_name]} | source
         (tmp_path / "config.json").write_text(json.dumps(source))
         config = configure(f"model.init_from={tmp_path}", *settings)
         theirs = config_of(config, config.model.vocab_size, source)
@@ -57,7 +59,7 @@ def test_what_training_changed_is_written_in_the_sources_spelling(exported):
     scaled = {"model_type": "qwen3", "rope_scaling": YARN, "max_position_embeddings": 163840}
     changes = exported(scaled, "model.rope_scaling={kind: none, factor: 1, magnitude: 1}")
     assert changes == {"rope_scaling": None, "rope_theta": 1e4, "max_position_embeddings": 4096}
-    # This YaRN takes its original length from the key that a longer row raises.
+    # This YaRN takes its original length from the key that a longer sequence raises.
     changes = exported(old | {"rope_scaling": {"type": "yarn", "factor": 4}}, "data.seq_len=1024")
     assert changes["rope_scaling"]["original_max_position_embeddings"] == 512
 

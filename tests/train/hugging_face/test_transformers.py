@@ -21,7 +21,9 @@ from nybble.train.commands.export import export
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
-from nybble.train.hugging_face.settings import DEEPSEEK_ROUTING, FAMILIES, with_defaults
+from nybble.train.hugging_face.settings import with_defaults
+from nybble.train.models.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
+from nybble.train.models.registry import MODEL_TYPES
 from nybble.train.run import trained
 
 pytestmark = pytest.mark.slow
@@ -51,7 +53,7 @@ def test_each_family_both_ways(peer, tmp_path, monkeypatch):
     expected_logits = {}
     for family in MODELS:
         source, defaults = tmp_path / family, with_defaults(read(tmp_path, f"{family}-defaults.json"))
-        assert FAMILIES[family].defaults.items() <= (defaults | defaults["rope_parameters"]).items(), family
+        assert MODEL_TYPES[family].defaults.items() <= (defaults | defaults["rope_parameters"]).items(), family
 
         model, expected = (
             nybble.from_pretrained(tmp_path / name, dtype=jnp.float32) for name in (family, f"{family}-gradients")
@@ -64,7 +66,7 @@ def test_each_family_both_ways(peer, tmp_path, monkeypatch):
         out = write(tmp_path / f"{family}-ours", configure(f"model.init_from={source}", "data.seq_len=32"), model)
         assert read(out) == read(source) | (DEEPSEEK_ROUTING if family == "deepseek_v3" else {}), family
         assert read(out, files.GENERATION) == read(source, files.GENERATION), family
-    assert MODELS.keys() == FAMILIES.keys()
+    assert MODELS.keys() == MODEL_TYPES.keys()
 
     for name, settings in FROM_SCRATCH.items():
         model = random_model(config := configure(*SMALL, *settings))

@@ -1,0 +1,82 @@
+"""Which of transformers' tensors make up one of our arrays. The same link serves import and export."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
+from typing import Self
+
+import numpy as np
+from flax import nnx
+
+from nybble.layers.layer import Path, name_of
+from nybble.train.errors import UserError
+
+type Links = dict[Path, Link]
+"""Links by the path of their array, such as `("up", "kernel")`, from the module that they describe."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """Our array is these tensors one below another, with the rows put in `order`, and for a kernel then transposed."""
+
+    names: tuple[str, ...]
+    """The tensors' names. For experts, each has `{}` in place of the expert's number."""
+    rows: tuple[int, ...] | None = None
+    """How many rows each tensor has, if they are not all alike."""
+    order: np.ndarray | None = None
+    """For each of our rows, its index among the tensors' rows."""
+    is_kernel: bool = True
+    """Whether a matrix is [inputs, outputs] here and [outputs, inputs] in transformers. It does not affect a vector."""
+    keeps_float32: bool = False
+    """Whether it is exported in float32, whatever type the other weights take."""
+
+    @classmethod
+    def weights(cls, prefix: str, *modules: str) -> Self:
+        """A link to the tensor `PREFIX.MODULE.weight` of each of the modules."""
+        return cls(tuple(f"{prefix}.{module}.weight" for module in modules))
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether our array's first axis counts experts."""
+        return "{}" in self.names[0]
+
+    def shapes(self, ours: tuple[int, ...]) -> list[tuple[int, ...]]:
+        """The tensors' shapes, given that of our array, or of one expert's part of it."""
+        total, *rest = (int(np.prod(ours[1:])), ours[0]) if self.is_kernel and len(ours) > 1 else ours
+        return [(rows, *rest) for rows in self.rows or [total // len(self.names)] * len(self.names)]
+
+    def join(self, read: Callable[[str], np.ndarray], shape: tuple[int, ...], expert: int = 0) -> np.ndarray:
+        """Our array, or one expert's part of it. `read` gives a tensor by its name."""
+        whole = np.concatenate([read(name.format(expert)) for name in self.names])
+        whole = whole if self.order is None else whole[self.order]
+        return (whole.T if self.is_kernel else whole).reshape(shape)
+
+    def split(self, ours: np.ndarray, expert: int = 0) -> Iterator[tuple[str, np.ndarray]]:
+        """The inverse of `join`: each tensor with its name."""
+        whole = ours.reshape(len(ours), -1).T if self.is_kernel and ours.ndim > 1 else ours
+        whole = whole if self.order is None else whole[np.argsort(self.order)]
+        ends = np.cumsum([shape[0] for shape in self.shapes(ours.shape)])
+        return zip((name.format(expert) for name in self.names), np.split(whole, ends[:-1]), strict=True)
+
+
+def check_links(links: Links, model: nnx.Module, owner: str) -> None:
+    """Raises unless each parameter has a link and each link a variable. Errors call the links' source `owner`."""
+    variables = dict(nnx.to_flat_state(nnx.state(model)))
+    if unlinked := [path for path, each in variables.items() if isinstance(each, nnx.Param) and path not in links]:
+        raise UserError(f"{owner} has nothing for the parameter {name_of(unlinked[0])}")
+    if stray := [path for path in links if path not in variables]:
+        raise UserError(f"{owner} has a tensor for {name_of(stray[0])}, which this model does not have")
+
+
+def within(links: Links, *path: Hashable) -> Links:
+    """The links of a module, as seen from the module that holds it at `path`."""
+    return {(*path, *rest): link for rest, link in links.items()}
+
+
+def swiglu_links(prefix: str, gate: str = "gate_proj", up: str = "up_proj", down: str = "down_proj") -> Links:
+    """The links of a `layers.MLP`, or of a `layers.MoE`'s experts. Both hold the gates and the values in one kernel."""
+    return {("up", "kernel"): Link.weights(prefix, gate, up), ("down", "kernel"): Link.weights(prefix, down)}
+
+
+def moe_links(prefix: str, *projections: str) -> Links:
+    """The links of a `layers.MoE`'s router and routed experts. `projections` are as in `swiglu_links`."""
+    return swiglu_links(f"{prefix}.experts.{{}}", *projections) | {("router",): Link.weights(prefix, "gate")}
