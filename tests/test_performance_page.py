@@ -1,4 +1,4 @@
-"""The manual's figures match the results files, and its commands can be run one after another in one folder."""
+"""The manual stays true: its figures are the measured ones, its commands work in one folder, and its paths exist."""
 
 import re
 import runpy
@@ -87,3 +87,11 @@ def test_the_commands_in_the_manual_work_in_one_folder():
 )
 def test_commands_that_would_be_refused_are_found(first, second, refused):
     assert collisions(f"Run `{first}`, and then:\n\n```sh\n{second}\n```\n") == refused
+
+
+def test_the_paths_on_the_architecture_page_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    folders = [ROOT / name for name in ("nybble", "tests", "benchmarks", "configs")]
+    existing = [path.as_posix() for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".yaml")]
+    assert len(paths) > 50
+    assert [path for path in paths if not any(f"/{path}" in file[len(str(ROOT)) :] for file in existing)] == []
