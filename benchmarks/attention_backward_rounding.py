@@ -1,4 +1,4 @@
-"""What each product of attention's backward pass would cost in accuracy if it ran in FP8, on a pretrained Llama.
+"""What each matmul of attention's backward pass would cost in accuracy if it ran in FP8, on a pretrained Llama.
 
 It takes the real q, k, v and output gradient of every layer, for the first 1,024 tokens of a text. Each row rounds
 what `mxfp8` attention rounds and the operands of one more product, under a scale for each 128 elements that are summed.

@@ -31,8 +31,8 @@ def measure_grouped() -> Iterator[Result]:
 def _measure(case: str, recipe: str, sizes: np.ndarray, k: int, n: int) -> Result:
     name, rows = f"Grouped GEMM, both passes, {case}", int(sizes.sum())
     arguments = normal(0, rows, n), (normal(1, rows, k), normal(2, len(sizes), k, n)), jnp.asarray(sizes)
-    products = (functools.partial(grouped_matmul, recipe=recipe, backend=each) for each in ("auto", "reference"))
-    ours, reference = (both_passes(product, *arguments) for product in products)
+    matmuls = (functools.partial(grouped_matmul, recipe=recipe, backend=each) for each in ("auto", "reference"))
+    ours, reference = (both_passes(matmul, *arguments) for matmul in matmuls)
     error = require(name, worst_error(ours.run(), reference.run()), 3e-3)
     peers, bits = torch_peers.grouped(sizes, k, n), 16 if recipe == "bf16" else 8
     return compare(name, ours, peers, error, flops=6 * rows * k * n, bits=bits)

@@ -83,11 +83,11 @@ def _linear(recipe: str, backend: str) -> Result:
     name = f"Linear, both passes, {recipe}" + (" exact" if backend == "hopper_exact" else "")
     dy, arrays, key = normal(0, M, N), (normal(1, M, K), normal(2, K, N)), jax.random.key(3)
 
-    def product(backend: str, x: jax.Array, w: jax.Array, key: jax.Array) -> jax.Array:
+    def multiply(backend: str, x: jax.Array, w: jax.Array, key: jax.Array) -> jax.Array:
         return matmul(x, w, recipe, key, backend=backend)
 
     ours, reference = (
-        both_passes(functools.partial(product, each), dy, arrays, key) for each in (backend, "reference")
+        both_passes(functools.partial(multiply, each), dy, arrays, key) for each in (backend, "reference")
     )
     # Quartet's scales come from sums, and a sum that rounds differently changes a whole block.
     error = require(name, worst_error(ours.run(), reference.run()), 1e-2 if RECIPES[recipe].requantize else 3e-3)

@@ -1,4 +1,4 @@
-"""Block-sparse products and attention against dense ones and PyTorch's BSR: checked first, then timed in turns."""
+"""Block-sparse matmuls and attention against dense ones and PyTorch's BSR: checked first, then timed in turns."""
 
 import functools
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ BLOCK = 128
 
 def measure_sparse() -> Iterator[Result]:
     for empty in (0.5, 0.75, 0.9):
-        yield from _products(empty)
+        yield from _matmuls(empty)
     if devices.current().is_hopper:
         yield _attention(0.75)
 
@@ -34,19 +34,19 @@ def _random_mask(shape: tuple[int, ...], empty: float) -> np.ndarray:
     return ranks >= round(empty * ranks.size)
 
 
-def _products(empty: float) -> Iterator[Result]:
+def _matmuls(empty: float) -> Iterator[Result]:
     """The sparsity pattern is a traced argument, so the times include scheduling its tiles in every call."""
     mask, case = _random_mask((K // BLOCK, N // BLOCK), empty), f"{empty:.0%} empty"
     dy, x, sparse = normal(0, M, N), normal(1, M, K), BlockSparse.from_dense(normal(2, K, N), mask)
     w, flops = sparse.to_dense(), 2 * M * int(mask.sum()) * BLOCK**2
 
-    def product(recipe: str, x: jax.Array, blocks: jax.Array, sparse: BlockSparse) -> jax.Array:
+    def multiply(recipe: str, x: jax.Array, blocks: jax.Array, sparse: BlockSparse) -> jax.Array:
         return block_sparse_matmul(x, sparse.with_blocks(blocks), recipe)
 
     dense = {"XLA BF16, dense": both_passes(jnp.dot, dy, (x, w)), **torch_peers.linear(M, K, N)}
     for recipe in ("bf16", "mxfp8"):
         name = f"Block-sparse, both passes, {recipe}, {case}"
-        ours = both_passes(functools.partial(product, recipe), dy, (x, sparse.blocks), sparse)
+        ours = both_passes(functools.partial(multiply, recipe), dy, (x, sparse.blocks), sparse)
         exact: Any = both_passes(functools.partial(matmul, recipe=recipe, backend="reference"), dy, (x, w)).run()
         error = require(
             name, worst_error(ours.run(), (*exact[:2], BlockSparse.from_dense(exact[2], mask).blocks)), 3e-3
@@ -55,7 +55,7 @@ def _products(empty: float) -> Iterator[Result]:
         yield compare(name, ours, dense, error, flops=3 * flops, bits=bits)
 
     name = f"Block-sparse, forward, {case}"
-    ours = compiled(functools.partial(product, "bf16"), x, sparse.blocks, sparse)
+    ours = compiled(functools.partial(multiply, "bf16"), x, sparse.blocks, sparse)
     error = require(name, worst_error(ours.run(), x @ w), 3e-3)
     yield compare(name, ours, torch_peers.block_sparse(M, mask, BLOCK), error, flops=flops)
 
