@@ -58,7 +58,8 @@ class SelfAttention(Layer):
     def __init__(
         self, heads: tuple[int, int], sizes: tuple[int, int], options: Options, backend: str, sinks: bool
     ) -> None:
-        """`heads` are those of the queries and of the keys; `sizes` those of a key and of a value."""
+        """`heads` counts the query heads and the key-value heads. `sizes` are the head sizes of a key and of a
+        value."""
         (self.heads, self.kv_heads), self.sizes = heads, sizes
         self.options, self.attention_backend = options, backend
         self.sinks = nnx.Param(jnp.zeros(self.heads), weight_decay=False) if sinks else nnx.data(None)
@@ -91,7 +92,7 @@ class SelfAttention(Layer):
         return Call(self.options, dtype, *self.sizes, self.sinks is not None)
 
     def attend(self, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-        """The heads' outputs, side by side."""
+        """Attends over [batch, seq, heads, size] arrays, and returns the heads' outputs concatenated."""
         sinks = None if self.sinks is None else self.axes.tensor.local_slice(self.sinks[...], 0)
         if self.cache is not None:
             return jax.lax.collapse(self.cache.attend(self.call(q.dtype), q, k, v, sinks), 2)

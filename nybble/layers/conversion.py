@@ -173,7 +173,7 @@ def _recipe_of(layer: Projection | nnx.Linear | nnx.LinearGeneral) -> Recipe:
 
 
 def _convert_linen(model: Any, plan: _Plan) -> Any:
-    """A subclass of the same name, whose methods run under an interceptor."""
+    """Returns the model as a subclass of the same name, whose methods run under an interceptor."""
     kind, reported = type(model), list[Any]()
 
     def intercepted(name: str) -> Callable[..., Any]:

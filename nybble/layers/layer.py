@@ -158,7 +158,7 @@ def modules_of[T](model: nnx.Module, kind: type[T] | tuple[type[T], ...]) -> dic
 
 
 def layers_of[T](model: nnx.Module, kind: type[T] | tuple[type[T], ...]) -> dict[str, T]:
-    """The same by name, such as `blocks/0/mlp/down`."""
+    """Every module of a kind in `model` by its name, such as `blocks/0/mlp/down`."""
     return {name_of(path): module for path, module in modules_of(model, kind).items()}
 
 
@@ -207,7 +207,7 @@ def lacks_token_mask(module: nnx.Module) -> bool:
 
 
 def auxiliary_loss(found: dict[Path, Statistics]) -> jax.Array | int:
-    """Summed over tokens and layers."""
+    """Returns the sum of the losses that the layers reported."""
     return sum(each.loss for each in found.values() if hasattr(each, "loss"))
 
 

@@ -29,22 +29,22 @@ DEFAULT_INIT = nnx.initializers.lecun_normal()
 
 
 class QuantizedWeight(nnx.Variable):
-    """A kernel's operands, valid until the kernel changes."""
+    """A kernel that has been quantised for several calls to share. It is valid until the kernel changes."""
 
 
 class Probe(nnx.Variable):
-    """The number under which a layer reports its operands' errors."""
+    """The number that identifies a layer when it reports its quantisation errors to the host."""
 
 
 class Projection(HasMode):
-    """A kernel under a recipe: what overrides apply to, what a mesh splits, and what can be quantised ahead."""
+    """The base of linear layers: a kernel with a recipe, which overrides apply to and a mesh splits."""
 
     kind = "linear"
-    """What the run's report calls it."""
+    """The name of this kind of layer in the table that a run prints."""
     block = 1
-    """Each device's product takes whole blocks of this side."""
+    """Each device must multiply whole square blocks of the kernel, with sides of this length."""
     piece = 1
-    """And it stores a multiple of this."""
+    """Each device's stored shard of the kernel must be a multiple of this along the side that FSDP splits."""
     is_stacked = False
     """Whether the kernel has a matrix for each expert."""
     pads_outputs = False
@@ -56,7 +56,7 @@ class Projection(HasMode):
             raise ValueError(f"parts = {parts} must divide the {kernel.shape[-1]} outputs.")
         self.recipe, self.backend, self.split = get_recipe(recipe), backend, UNSPLIT
         self.fused: tuple[int, ...] = (kernel.shape[-1] // parts,) * parts
-        """The kernel stands for this many matrices, which take turns along its outputs, in runs of these widths."""
+        """The widths of the matrices that are fused in the kernel. Its outputs repeat this pattern of widths."""
         self.kernel = nnx.Param(kernel if parts == 1 else kernel.reshape(*kernel.shape[:-1], parts, -1))
         self.quantized: QuantizedWeight | None = nnx.data(None)
         self.probe: Probe | None = nnx.data(None)
@@ -76,11 +76,11 @@ class Projection(HasMode):
         return None if self.quantized is None else self.quantized.get_value()
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
-        """The kernel, with its parts side by side."""
+        """Returns the kernel as a matrix, with its parts concatenated along the outputs."""
         return jax.lax.collapse(self.kernel[...].astype(dtype), 1 + self.is_stacked)
 
     def sides(self, split: Split) -> tuple[Axis, ...]:
-        """What splits each axis of the kernel. A device has its share of every part."""
+        """Returns the mesh axis that splits each dimension of the kernel. A device has a shard of every part."""
         (k, n), of_parts = split.sides, [NO_AXIS] * (self.kernel.ndim - 2 - self.is_stacked)
         return (*[split.experts] * self.is_stacked, k, *of_parts, n)
 
@@ -193,5 +193,5 @@ def quantize_weights(model: nnx.Module, dtype: DTypeLike, key: jax.Array) -> Non
 
 
 def subkey(key: jax.Array | None, index: jax.Array | int) -> jax.Array | None:
-    """The key for one of a module's parts."""
+    """Derives the random key for one of a module's sublayers."""
     return None if key is None else jax.random.fold_in(key, index)

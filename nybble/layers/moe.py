@@ -29,7 +29,7 @@ from nybble.parallel.weights import Split
 
 
 class RouterBias(nnx.Variable):
-    """No parameter: `MoE.update_bias` moves it, after the optimizer."""
+    """A router's bias on the choice of experts. It is not a parameter: `MoE.update_bias` moves it after each update."""
 
 
 class ExpertProjection(Projection):
@@ -145,7 +145,8 @@ class MoE(HasMode):
     def with_statistics(
         self, x: jax.Array, key: jax.Array | None = None, *, mask: ArrayLike | None = None
     ) -> tuple[jax.Array, RouterStatistics]:
-        """The output, and what training needs: the auxiliary loss, and the load for `update_bias`."""
+        """Returns the output and the router's statistics, which hold the auxiliary loss and the load for
+        `update_bias`."""
         x, given = jnp.asarray(x), token_mask(self)
         x, mask = self._masked(x, given if mask is None and given is not None and given.shape == x.shape[:-1] else mask)
         rules = self.rules
@@ -164,7 +165,7 @@ class MoE(HasMode):
         return y, statistics
 
     def update_bias(self, load: jax.Array) -> None:
-        """Favours the experts that had less than the mean of a whole step's `load`, and the others less."""
+        """Raises the bias of each expert whose `load` in the step was below the mean, and lowers the others'."""
         if self.bias is not None:
             self.bias[...] += self.bias_rate * jnp.sign(jnp.sum(load) / len(load) - load)
 

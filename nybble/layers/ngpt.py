@@ -26,7 +26,8 @@ _FIRST_STEP_SIZE = 0.05
 
 
 class Gain(nnx.Module):
-    """A learned vector that starts at `value`, and is stored as if it started at `stored`, which sets its pace."""
+    """A learned vector that starts at `value`. It is stored rescaled to start at `stored`, which sets its effective
+    learning rate."""
 
     def __init__(self, size: int, value: float, stored: float) -> None:
         self.factor, self.scale = value / stored, nnx.Param(jnp.full(size, stored, jnp.float32), weight_decay=False)
@@ -118,7 +119,7 @@ class NormalizedTransformer(Transformer):
 
 
 def _unit(x: jax.Array, across: Axis = NO_AXIS, axis: int = -1) -> jax.Array:
-    """`across` splits that axis. Zeros stay zeros."""
+    """Normalises x to unit length along `axis`, which the mesh axis `across` may split. Zeros stay zeros."""
     wide = x.astype(jnp.float32)
     return (wide * jax.lax.rsqrt(across.sum(jnp.sum(wide * wide, axis, keepdims=True)) + 1e-12)).astype(x.dtype)
 

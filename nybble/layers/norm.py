@@ -40,7 +40,7 @@ class RMSNorm(nnx.Module):
 
 
 def branch_off(x: jax.Array, layer: RMSNorm, backend: str) -> tuple[jax.Array, Branch]:
-    """The residual stream to go on with, and its norm."""
+    """Returns the residual stream, to be used in place of `x`, and its normalised copy for a sublayer."""
     is_fused = type(layer) is RMSNorm and norm.suits(x) and not backend.startswith("reference")
     if not (is_fused and is_on_one_device(x, scale := layer.scale[...])):
         return x, Branch(layer(x))

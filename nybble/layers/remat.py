@@ -26,5 +26,8 @@ def rematerialized(function: Callable[..., Any], remat: str, in_loop: bool) -> C
 
 
 def keeps_only_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For cheap functions with wide intermediates. XLA drops those by itself, but not across a loop over layers."""
+    """Recomputes a cheap function in the backward pass instead of keeping its wide intermediates.
+
+    XLA drops those by itself, but not across a loop over layers.
+    """
     return jax.checkpoint(function, prevent_cse=False)

@@ -14,7 +14,7 @@ from nybble.framework.arguments import look_up
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """The fields after `base` are the keys of `model.rope_scaling`."""
+    """Rotary position embedding. The fields after `base` are the keys of `model.rope_scaling`."""
 
     base: float
     kind: str = "none"

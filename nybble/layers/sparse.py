@@ -26,7 +26,7 @@ _NO_BIAS = "A block-sparse layer with swiglu has no bias."
 
 
 class SparsityState(nnx.Variable):
-    """No parameter: it changes between steps, and never in a forward pass."""
+    """A sparse layer's mask or flag. It is not a parameter: it changes between steps, and never in a forward pass."""
 
 
 class BlockSparseLinear(Linear):
@@ -147,7 +147,8 @@ _masked.defjvp(lambda primals, tangents: (_masked(*primals), tangents[0]))
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _computed_swiglu(block: int, hidden: jax.Array, activation: jax.Array) -> jax.Array:
-    """The activation that the product's epilogue made, with its gradient by `hidden`."""
+    """Returns the SwiGLU activation that the GEMM's epilogue has already computed, and differentiates it by
+    `hidden`."""
     return activation
 
 

@@ -133,7 +133,8 @@ def _cannot_split(name: str, mixer: nnx.Module) -> str | None:
 
 
 def _input(layer: nnx.Module, branch: Branch) -> Any:
-    """Only these two hand a branch on to their first product. A user's own layer in either place gets an array."""
+    """Returns the input for a sublayer: the `Branch` if its first matmul can fuse the norm, and otherwise a plain
+    array."""
     first = layer.qkv if type(layer) is Attention else layer.up if type(layer) is MLP else None
     return branch if type(first) in (Linear, BlockSparseLinear, TwoFourLinear) else branch.value
 
@@ -224,7 +225,7 @@ class Transformer(Layer):
         *,
         mask: jax.Array | None = None,
     ) -> tuple[jax.Array, dict[int, RouterStatistics]]:
-        """The logits, and each mixture's statistics by the number of its block. `mask` is as in `Block`."""
+        """Returns the logits, and each MoE layer's statistics by the index of its block. `mask` is as in `Block`."""
         x, statistics = self.features(token_ids, segment_ids, positions, key, mask=mask)
         return self.logits(x, subkey(key, len(self.blocks))), statistics
 
@@ -246,7 +247,7 @@ class Transformer(Layer):
         return embed(self.embedding[...], as_int32("Token ids", token_ids), self.vocab_size, self.dtype, self.axes)
 
     def logits(self, x: jax.Array, key: jax.Array | None = None) -> jax.Array:
-        """From the last block's output."""
+        """Returns the logits, given the last block's output."""
         if self.head is not None:
             return self.head(self.norm(x), key)
         table = self.embedding[...].astype(self.dtype).T
@@ -277,7 +278,7 @@ class Transformer(Layer):
         return self.norm(x), self.embedding[...].T if self.head is None else self.head.kernel[...]
 
     def constrain(self) -> None:
-        """For after each update. These weights may take any values, so there is nothing to do."""
+        """Runs after each update, for a subclass whose weights are constrained. These are not, so it does nothing."""
 
     def after_update(self, statistics: None) -> None:
         self.constrain()

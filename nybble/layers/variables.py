@@ -44,7 +44,8 @@ _BUILT_IN: list[tuple[tuple[type, ...], str, Role]] = [
 
 
 def roles(model: nnx.Module) -> dict[Path, Role]:
-    """Of every parameter. Metadata wins over what the parameter is in a linear layer or in one of Flax's norms."""
+    """Returns the role of every parameter. Metadata wins over the usual role of a linear layer's or a Flax norm's
+    arrays."""
     built_in = {
         id(getattr(module, name, None)): role
         for _, module in nnx.iter_modules(model)

@@ -39,12 +39,13 @@ type HeadLoss = Callable[[Transformer, Microbatch, jax.Array, jax.Array | None],
 
 @dataclasses.dataclass(frozen=True)
 class Pipelined:
-    """Parameters and buffers are each device's stored shards."""
+    """Runs a Transformer through a pipeline. Its methods take each device's stored shards of the parameters and
+    buffers."""
 
     model: Transformer
-    """Sharded, and with only the types of its arrays."""
+    """The model after `shard`. It is abstract: it has only the shapes and types of its arrays."""
     placements: tuple[Arrays, Arrays]
-    """Of the parameters, and of the buffers."""
+    """The placements of the parameters, and of the buffers."""
     stages: Stages
     head_loss: HeadLoss
 
@@ -102,7 +103,8 @@ class Pipelined:
         return range(max(self.stages.kinds) + 1)
 
     def _distribute(self, parameters: Arrays) -> tuple[Arrays, list[Arrays]]:
-        """This is linear, and its transpose takes the gradients back to where the parameters are stored."""
+        """Sends the parameters to the stages that use them. This is linear, so its transpose returns the gradients to
+        storage."""
         ends = self.take_ends(parameters, self.placements[0])
         return ends, [self._to_stage(kind, self.placements[0], parameters) for kind in self._kinds]
 

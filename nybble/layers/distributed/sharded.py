@@ -15,15 +15,16 @@ from nybble.parallel.placement import Placement
 
 @dataclasses.dataclass(frozen=True)
 class ShardedModel:
-    """Its modules have only the types of their arrays."""
+    """A model with its layout on a mesh. Both modules are abstract: they have only the shapes and types of their
+    arrays."""
 
     plain: nnx.Module
-    """As it was built."""
+    """The model as it was built, for one device."""
     model: nnx.Module
     """What each device runs. A Transformer's layers compute with shards; any other model gets its arrays whole."""
     axes: Axes
     placements: tuple[Arrays, Arrays]
-    """Of the trained parameters, and of the buffers."""
+    """The placements of the trained parameters, and of the buffers."""
 
     @classmethod
     def of(cls, plain: nnx.Module, axes: Axes) -> Self:

@@ -91,7 +91,7 @@ class _Methods:
         return pad_to_multiple(flat, self._axes.pieces * self._axes.tensor.size, *[1] * features)
 
     def _shared(self, key: jax.Array | None) -> jax.Array | None:
-        """The caller's keys differ between devices, and the shards of one weight must be rotated alike."""
+        """Returns one key for all devices. The caller's differ, but the shards of one weight must be rotated alike."""
         if key is None or not self._axes.batch:
             return key
         return jax.random.wrap_key_data(self._axes.batch.sum(jax.random.key_data(key)))

@@ -27,7 +27,8 @@ _INDEX_CACHE_BYTES = 100_000_000
 def read_arrays(
     folder: ts.KvStore, wanted: Mapping[str, jax.ShapeDtypeStruct | None]
 ) -> dict[str, jax.Array | np.ndarray]:
-    """Each array with the sharding given, reading only this process's shards, or for None as a whole NumPy array."""
+    """Reads each array with the sharding given, touching only this process's shards, or for None as a whole NumPy
+    array."""
     if folder.read("manifest.ocdbt").result().state == "value":
         cache = {"total_bytes_limit": _INDEX_CACHE_BYTES}
         folder = ts.KvStore.open({"driver": "ocdbt", "base": folder.spec(), "cache_pool": cache}).result()

@@ -17,7 +17,10 @@ from nybble.train.distributed import processes
 
 
 def checksums(arrays: Sequence[Any]) -> list[str]:
-    """Each changes whenever one element does. Of other damage, one case in 2^32 escapes it. Every process calls it."""
+    """Returns a checksum of each array. Every process must call this.
+
+    A change to any one element changes its checksum. Of other damage, one case in 2^32 goes unnoticed.
+    """
     parts = jax.device_get([_sums_here(array) for array in arrays])
     by_process = processes.gather([sum(each.item() for each in part) for part in parts])
     return [f"{sum(sums) % 2**32:08x}" for sums in zip(*by_process, strict=True)]

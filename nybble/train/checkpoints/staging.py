@@ -14,7 +14,8 @@ _PIECE_BYTES = 1 << 28
 
 
 def reserve(devices: list[jax.Device], bytes_each: int) -> None:
-    """Pinning takes thirty times as long as the copy does, but XLA keeps what it has once pinned."""
+    """Pins host memory for a checkpoint now. Pinning takes thirty times as long as the copy, and XLA keeps what it has
+    pinned."""
     held = []
     try:
         for device in devices:
@@ -37,7 +38,10 @@ def copy_to_host(arrays: list[jax.Array]) -> list[jax.Array]:
 
 
 def detached(state: Any) -> Any:
-    """With copies of the arrays that are in host memory already. Orbax would write from those that the step donates."""
+    """Returns the state with a copy of each array that is in host memory.
+
+    Orbax would otherwise write from those arrays while the next step, to which they are donated, overwrites them.
+    """
     return jax.tree.map(lambda array: _pinned_copy(array) if array.sharding.memory_kind == _PINNED else array, state)
 
 

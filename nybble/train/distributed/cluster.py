@@ -32,7 +32,7 @@ class Membership:
 
 
 def detect() -> Membership | None:
-    """None for a process that is on its own."""
+    """Returns this process's place in its job, or None if it is on its own."""
     if PROCESS_ID in os.environ:
         return _membership("deactivate", PROCESS_ID, PROCESS_COUNT)
     # Before Slurm, whose variables describe mpirun's daemons when it runs within an allocation.
@@ -113,7 +113,8 @@ def _slurm_devices() -> list[int] | None:
 
 
 def _slurm_tasks_on_node() -> int:
-    """From a list such as 8(x3),4: eight tasks on each of three nodes, and four on the last."""
+    """Reads this node's task count from a list such as 8(x3),4, which is eight tasks on three nodes and four on the
+    last."""
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", _variable("SLURM_STEP_TASKS_PER_NODE"))
     return [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))][_number("SLURM_NODEID")]
 

@@ -68,7 +68,7 @@ def _interrupt_once(*_: object) -> NoReturn:
 
 
 def _silence() -> None:
-    """Our output and warnings would repeat process 0's. Those of other libraries may be about this machine."""
+    """Silences nybble's output, which would repeat process 0's. Other libraries may still warn about this machine."""
     logging.getLogger("nybble").setLevel(logging.ERROR)
     output.discard(sys.stdout)
 
@@ -92,7 +92,7 @@ class _Ending:
         self._watcher.join()
 
     def fail(self, error: BaseException) -> None:
-        """Does not return."""
+        """Reports the error to the job, and waits for the watcher thread to end this process."""
         self._unwound.set()
         status, message = outcome(error)
         is_fault = status in (REFUSED, CRASHED)

@@ -17,7 +17,7 @@ import jax
 from nybble.pallas_kernels.mosaic.private_jax import coordination_client
 
 FOREVER_MS = 10 * 365 * 24 * 3600 * 1000
-"""A wait needs no limit, since the coordinator ends it when a process dies."""
+"""The time limit for waits that need none, since the coordinator ends them when a process dies."""
 
 _calls = itertools.count()
 
@@ -33,7 +33,8 @@ def wait_for_all() -> None:
 
 
 def gather(value: Any, name: str | None = None) -> list[Any]:
-    """Every process's JSON value, in order. A call from another thread has no place in line, and needs a `name`."""
+    """Returns every process's JSON value, in order. A call from another thread than the main one needs a unique
+    `name`."""
     if jax.process_count() == 1:
         return [value]
     client, folder = coordination_client(), name or f"nybble/gather/{next(_calls)}"

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 
 STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
-"""Each has the run save and exit."""
+"""The signals that make a run save a checkpoint and exit."""
 PEER_IS_GONE = signal.SIGUSR2
-"""Has a process say where it is, and exit."""
+"""The signal that makes a process print its stack and exit, once another process of the job has ended."""
 
 
 @contextlib.contextmanager

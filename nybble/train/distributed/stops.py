@@ -20,7 +20,7 @@ from nybble.train.distributed import processes
 from nybble.train.distributed.signals import STOPS, handling
 
 _ECHO_SECONDS = 2
-"""One Ctrl-C arrives twice, from the terminal and from the launcher."""
+"""A second SIGINT within this time is the same Ctrl-C, which arrives from the terminal and from the launcher."""
 
 _serials = itertools.count()
 
@@ -28,7 +28,7 @@ _serials = itertools.count()
 class Stops:
     def __init__(self) -> None:
         self.signal_number = 0
-        """After `listening`, the same in every process."""
+        """The signal that stopped the run, or 0. After `listening` has ended, it is the same in every process."""
         self.has_refused = False
         self._begun, self._limit = 0, math.inf
         self._lock = threading.Lock()
@@ -48,7 +48,8 @@ class Stops:
         listener.join()
 
     def allows_a_step(self) -> bool:
-        """If so, the caller must take it: other processes may already be waiting in it."""
+        """Whether another step may begin. If so, the caller must take it, since other processes may be waiting in
+        it."""
         with self._lock:
             self.has_refused = self._begun >= self._limit
             self._begun += not self.has_refused

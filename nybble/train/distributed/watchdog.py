@@ -43,7 +43,8 @@ class Watchdog:
             error.add_note(f"This was in {_activity}.")
 
     def watch(self, activity: str, program: Hashable | None = None) -> None:
-        """Restart the clock. The short limit needs a `program` that has run before, and so does not compile."""
+        """Restarts the clock for an activity. The short time limit applies only if `program` has run before, and so is
+        compiled."""
         global _activity
         self._polls, _activity = 0, activity
         self._key = "hang_timeout" if program is not None and program in self._seen else "compile_timeout"
@@ -71,7 +72,8 @@ def whereabouts() -> str:
 
 
 def _give_up(reason: str, linger: float = 0) -> NoReturn:
-    """The others are stuck too, and `linger` lets them tell where before they lose this process."""
+    """Prints this process's stack and exits. It first waits `linger` seconds, so that the stuck peers can print
+    theirs."""
     try:
         os.write(sys.stderr.fileno(), f"error: {reason}\n{whereabouts()}\n".encode())
         time.sleep(linger)

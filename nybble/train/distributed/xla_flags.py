@@ -24,11 +24,14 @@ OVERLAP: dict[str, bool | int | str] = {
     "xla_gpu_enable_all_gather_combine_by_dim": False,
     "xla_gpu_enable_reduce_scatter_combine_by_dim": False,
 }
-"""In the form that `compiler_options` takes."""
+"""The flags that let collectives overlap compute, in the form that `compiler_options` takes."""
 
 
 def for_step() -> dict[str, bool]:
-    """cuBLAS multiplies as fast as XLA's Triton kernels, in less memory, and is not tuned at a cold start."""
+    """Returns the training step's compiler options.
+
+    cuBLAS multiplies as fast as XLA's Triton kernels, in less memory, and needs no tuning at a cold start.
+    """
     return {} if "xla_gpu_enable_triton_gemm" in current() else {"xla_gpu_enable_triton_gemm": False}
 
 

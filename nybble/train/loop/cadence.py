@@ -26,7 +26,7 @@ class Cadence:
         return first <= step <= last
 
     def stretch_after(self, step: int) -> range:
-        """The steps until the host next needs the devices to have caught up with it."""
+        """Returns the steps that can be dispatched before the host must next wait for the devices."""
         return range(step + 1, next(filter(self._ends_stretch, range(step + 1, self._last)), self._last) + 1)
 
     def _ends_stretch(self, step: int) -> bool:

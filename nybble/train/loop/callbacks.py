@@ -16,7 +16,7 @@ class Callback:
     """Override either method, or both. A plain function of `(step, metrics)` stands for `on_log`."""
 
     def on_log(self, step: int, metrics: Row) -> None:
-        """Is given each row of `metrics.jsonl`, in process 0."""
+        """Receives each row of `metrics.jsonl`, in process 0."""
 
     def on_evaluate(self, step: int, model: nnx.Module) -> Mapping[str, ArrayLike] | None:
         """Runs in every process, each `validation.every` steps and at the last. Its numbers join that step's row.
@@ -48,7 +48,8 @@ class Callbacks:
             log(step, dict(row))
 
     def evaluate(self, step: int, model: nnx.Module, taken: Iterable[str]) -> dict[str, float]:
-        """`taken` are the names that the row already has."""
+        """Runs the callbacks that evaluate, and returns their metrics. `taken` are the names that the row already
+        has."""
         found: dict[str, float] = {}
         for evaluate in self._evaluators:
             for name, value in (evaluate(step, model) or {}).items():

@@ -75,7 +75,10 @@ class Examples:
             yield from iterator
 
     def weighted_valid_batches(self, rows: Iterable[int]) -> Iterator[tuple[Batch, float]]:
-        """Every example once. The last few fill whole batches by repetition, and those weigh so much less."""
+        """Yields every validation example once, with each batch's weight.
+
+        The last few examples are repeated to fill whole batches, whose weights are that much smaller.
+        """
         own, start, size = list(map(int, rows)), 0, self._batch_size
         while left := len(self._valid) - start:
             count = next(each for each in range(min(left, size), 0, -1) if size % each == 0)

@@ -47,7 +47,7 @@ class Loop:
 
     config: Config
     programs: dict[int, Program]
-    """By the first step of each."""
+    """The program of each phase of precision, by the phase's first step."""
     data: Inputs
     validates: bool
     """Whether it has data to validate on."""
@@ -56,7 +56,7 @@ class Loop:
     snapshots: Snapshots
     progress: Progress
     records: Records | None
-    """Only the leader has them."""
+    """The run's folder and metrics log, which only process 0 has."""
     watchdog: Watchdog
     callbacks: Callbacks
 

@@ -41,7 +41,8 @@ class Snapshots:
         return now
 
     def roll_back(self, spiked: Snapshot) -> Snapshot:
-        """Consumes the state, since the devices may not have room for two."""
+        """Returns the run at a checkpoint before the spike. It deletes the spiked state, as the devices may lack room
+        for two."""
         self.checkpoints.finish()
         jax.tree.map(lambda array: array.delete(), spiked.state)
         # A step's loss comes before its update, so the update at fault may be that of the step before.

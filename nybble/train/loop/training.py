@@ -47,7 +47,7 @@ class Experiment:
 
     config: Config
     origin: Origin | None = None
-    """With it, a default `run.dir` is kept to the config that started the run in it."""
+    """Where the config was read from. It keeps a default `run.dir` to the config that started the run in it."""
     user: UserCode = FROM_CONFIG
     data: Dataset | None = None
     valid_data: Dataset | None = None
@@ -66,14 +66,16 @@ class Experiment:
         return dataclasses.replace(self, config=config, user=dataclasses.replace(self.user, example=example)), examples
 
     def programs(self, vocab_size: int, cache: Path | None = None) -> dict[int, Program]:
-        """By the first step of each phase of precision. They all have one mesh, and one kind of state."""
+        """Returns a program for each phase of precision, by its first step. They share one mesh and one kind of
+        state."""
         return {
             first: Program(self.config.model_copy(update={"precision": phase}), vocab_size, cache=cache, user=self.user)
             for first, phase in self.config.precision.phases(self.config.run.steps).items()
         }
 
     def train(self) -> nnx.Module:
-        """Until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls it."""
+        """Trains until `run.steps`, from the newest checkpoint in `run.dir` if there is one. Every process calls
+        this."""
         with exhaustion.explained(self.config):
             return _train(self)
 
@@ -184,7 +186,7 @@ def _describe_code(user: UserCode, program: Program) -> Code:
 
 
 def _peak_tokens_per_s(program: Program, user: UserCode) -> float | None:
-    """The length of a user's own sequences is not known, nor therefore what attention costs."""
+    """Returns the rate at an MFU of 100%, or None if the device's peak or the model's FLOPs are unknown."""
     peak = peak_flops(program.mesh.devices.flat[0])
     if peak is None or program.flops_per_token is None or not isinstance(user.example, datasets.Batch | None):
         return None

@@ -23,7 +23,7 @@ type Values = dict[str, float | list[Any]]
 
 class Dashboard(Protocol):
     def rewind(self, step: int) -> None:
-        """The steps after this one will be written, perhaps for a second time."""
+        """Prepares for the steps after this one to be written, perhaps for a second time."""
 
     def write(self, step: int, values: Values) -> None: ...
 
@@ -32,7 +32,7 @@ class Dashboard(Protocol):
 
 @contextlib.contextmanager
 def opened(config: Config, folder: RunFolder) -> Iterator[list[Dashboard]]:
-    """Those that the config asks for."""
+    """Opens the dashboards that the config asks for."""
     dashboards: list[Dashboard] = []
     failed = True
     try:
@@ -100,7 +100,7 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
 
     def rewind(self, step: int) -> None:
-        """It cannot forget, so a repeated step has two points."""
+        """Does nothing: Weights & Biases cannot delete rows, so a repeated step has two points."""
 
     def write(self, step: int, values: Values) -> None:
         def as_logged(value: float | list[Any]) -> Any:

@@ -11,7 +11,7 @@ class History:
     """What the guard remembers. Each checkpoint holds it, so a resumed run decides as an unbroken one does."""
 
     losses: tuple[float, ...] = ()
-    """Of the latest steps."""
+    """The losses of the latest steps."""
     left_out: int = 0
     """Batches that rollbacks have passed over."""
     rollbacks: int = 0
@@ -27,5 +27,5 @@ class History:
         return statistics.median(self.losses)
 
     def rolled_back(self, to: "History", steps: int) -> "History":
-        """The batches of the steps that are undone are not read again."""
+        """Returns the history after a rollback, in which the batches of the undone steps are left out."""
         return History(to.losses, self.left_out + steps, self.rollbacks + 1)

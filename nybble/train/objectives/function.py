@@ -42,7 +42,7 @@ class FunctionObjective(Objective):
     function: Loss
 
     def counts(self, step: StepInputs) -> jax.Array:
-        """The function is traced once more for this. Whatever the count does not depend on is never computed."""
+        """Traces the function once more, for its counts. Whatever they do not depend on is never computed."""
 
         def of_microbatch(entry: tuple[Microbatch, jax.Array]) -> tuple[jax.Array, jax.Array]:
             microbatch, key = entry
@@ -123,7 +123,7 @@ class FunctionObjective(Objective):
     def _call(
         self, sharded: ShardedModel, model: nnx.Module, batch: Batch, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        """Devices with different examples get different keys."""
+        """Calls the function, and checks its result. Devices with different examples get different keys."""
         own_key = jax.random.fold_in(jax.random.key(0) if key is None else key, sharded.axes.batch.index())
         result = self.function(model, batch, own_key)
         if not (isinstance(result, tuple | list) and list(map(jnp.shape, result)) == [(), ()]):

@@ -17,7 +17,8 @@ from nybble.train.objectives.objective import Objective, StepInputs
 
 
 class NextToken(Objective):
-    """For a Transformer. The logits stay sharded over the vocabulary and the sequence, or are never whole at all."""
+    """The next token's cross-entropy for a Transformer, whose logits stay sharded over the vocabulary and the
+    sequence."""
 
     def counts(self, step: StepInputs) -> jax.Array:
         return step.sharded.axes.batch.sum(jnp.stack([jnp.sum(step.batch.targets >= 0), jnp.sum(step.batch.is_token)]))
@@ -46,7 +47,10 @@ class NextToken(Objective):
 
 
 def next_token_loss(model: nnx.Module, batch: Batch, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The same for any model that maps token ids to logits. It gets the other arguments that it has names for."""
+    """The next token's cross-entropy, for any model that maps token ids to logits.
+
+    The model also gets `segment_ids`, `positions` and `key`, if it has parameters of those names.
+    """
     logits = call_with(model, batch.inputs, segment_ids=batch.segment_ids, positions=batch.positions, key=key)  # type: ignore[arg-type,var-annotated]
     if not isinstance(logits, jax.Array) or logits.shape[:-1] != batch.inputs.shape:
         raise UserError(

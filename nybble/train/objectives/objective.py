@@ -49,4 +49,4 @@ class Objective(abc.ABC):
     def head_loss(
         self, sharded: ShardedModel, model: Transformer, microbatch: Microbatch, x: jax.Array, key: jax.Array | None
     ) -> jax.Array:
-        """The same share in a pipeline's last stage, from the last block's output."""
+        """Returns this device's share of the sum in a pipeline's last stage, given the last block's output."""

@@ -18,7 +18,7 @@ from nybble.train.optimizers.schedule import build_schedule, updates_made
 
 
 class AdamW(Optimizer):
-    """Its state has one structure whatever the settings, so a resumed run may change them."""
+    """AdamW. Its state has one structure whatever the settings, so a resumed run may change them."""
 
     def __init__(self, config: Config, roles: dict[Path, Role]) -> None:
         self._settings, self._schedule, self._roles = config.optimizer, build_schedule(config), roles

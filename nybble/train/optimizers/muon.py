@@ -26,7 +26,8 @@ from nybble.train.optimizers.adamw import AdamW
 from nybble.train.optimizers.optimizer import Gradients, masked
 
 UPDATE_RMS = 0.2
-"""About that of AdamW's updates, so that one rate and one weight decay serve both (Liu et al., arXiv:2502.16982)."""
+"""The root mean square of Muon's updates. It is about AdamW's, so one rate and one weight decay serve both
+(arXiv:2502.16982)."""
 
 
 class Muon(AdamW):
@@ -123,7 +124,7 @@ class Orthogonalizer:
 
 
 def _orthogonalize_fused(widths: tuple[int, ...], kernel: jax.Array) -> jax.Array:
-    """`widths` are as in `Projection.fused`."""
+    """Orthogonalises each of the matrices that are fused in a kernel. `widths` are as in `Projection.fused`."""
     parts = jnp.split(kernel.reshape(len(kernel), -1, sum(widths)), np.cumsum(widths[:-1], dtype=int), 2)
     results = [orthogonalize(part.reshape(len(part), -1)).reshape(part.shape) for part in parts]
     return jnp.concatenate(results, 2).reshape(kernel.shape)

@@ -7,7 +7,7 @@ import jax
 import optax
 
 _IN_FLIGHT = 3
-"""One parameter's moments on their way in, one's in use, and one's on their way out."""
+"""How many parameters' moments are on the device at once: one arriving, one in use and one leaving."""
 
 
 def in_turns(update: Callable[..., Any], after_backward: jax.Array, *arguments: Any) -> tuple[Any, optax.OptState]:

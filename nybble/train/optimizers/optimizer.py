@@ -17,7 +17,7 @@ class Gradients(NamedTuple):
     loss: jax.Array
     norm: jax.Array
     is_finite: jax.Array
-    """Otherwise the update changes nothing."""
+    """Whether the loss and the norm are finite. If not, the update must change nothing."""
 
 
 class Optimizer(abc.ABC):
@@ -26,7 +26,8 @@ class Optimizer(abc.ABC):
 
     @abc.abstractmethod
     def init(self, parameters: Arrays) -> optax.OptState:
-        """An array that has a parameter's shape, at the end of that parameter's path, is sharded like it."""
+        """Returns the first state. Any array in it that has a parameter's path and shape is sharded like that
+        parameter."""
 
     @abc.abstractmethod
     def rate(self, state: optax.OptState) -> jax.Array | None:
@@ -39,7 +40,8 @@ class Optimizer(abc.ABC):
 
 
 def clipped[T](gradients: T, norm: jax.Array, limit: float | None) -> T:
-    """By one scalar factor, which XLA fuses into AdamW's pass; Optax's clipping selects and divides per element."""
+    """Clips gradients to a global norm by one scalar factor, which XLA fuses into AdamW's pass, unlike Optax's
+    clipping."""
     return gradients if limit is None else optax.tree.scale(limit / jnp.maximum(norm, limit), gradients)
 
 

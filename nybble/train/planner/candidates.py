@@ -47,7 +47,10 @@ class Candidates:
         return self._values("model.remat", ["none", "matmuls", "full"])
 
     def _of_experts(self, devices: int) -> Iterator[tuple[int, int]]:
-        """Experts are cut only once each has a device to itself. XLA cannot exchange tokens among parts of nodes."""
+        """Yields sizes for `expert` and `expert_tensor`.
+
+        An expert is split only once each has a device to itself, and XLA cannot exchange tokens among parts of nodes.
+        """
         experts = self.config.model.moe.experts
         for size in self._sizes(math.gcd(experts or 1, devices), "expert", devices):
             for parts in self._sizes(devices, "expert_tensor", self.cluster.per_node if size == experts else 1):

@@ -26,7 +26,7 @@ class Gpu:
     grouped_bf16: float = 585e12
     attention: float = 545e12
     major: int = 9
-    """Its compute capability."""
+    """The major number of its compute capability."""
     cores: int = 132
 
 
@@ -55,12 +55,12 @@ class Link:
         return _HOP_SECONDS * (self.size - 1)
 
     def gather(self, bytes: float) -> float:
-        """Also a reduce-scatter. The devices of a node pool their links to other nodes."""
+        """Seconds for an all-gather or a reduce-scatter. The devices of a node share their links to other nodes."""
         rate = self.inside if self.in_node == self.size else min(self.inside, self.in_node * self.between)
         return bytes * (self.size - 1) / self.size / rate
 
     def exchange(self, bytes: float) -> float:
-        """Each device sends every other an equal part of its `bytes`."""
+        """Seconds for an all-to-all, in which each device sends every other an equal part of its `bytes`."""
         return bytes / self.size * max((self.in_node - 1) / self.inside, (self.size - self.in_node) / self.between)
 
     @property
@@ -68,7 +68,8 @@ class Link:
         return self.size // self.in_node
 
     def ragged_exchange(self, bytes: float) -> float:
-        """XLA does this within a node only, having first gathered the whole buffers of the other nodes."""
+        """Seconds for a ragged all-to-all. XLA runs it within a node only, after gathering the other nodes' whole
+        buffers."""
         return bytes * ((self.nodes - 1) / self.between + (self.in_node - 1) / self.in_node / self.inside)
 
     def ppermute(self, bytes: float) -> float:
@@ -92,7 +93,7 @@ class Cluster:
             raise UserError(str(error)) from error
 
     def link(self, axes: Axes, axis: Axis) -> Link:
-        """The mesh's last axes are the ones inside a node."""
+        """Returns the link among an axis's devices. The mesh's last axes are the ones that lie inside a node."""
         room, in_node = min(self.per_node, self.count), 1
         for part in reversed(axes.all.parts):
             fits = math.gcd(room, part[1])

@@ -29,9 +29,9 @@ class Cost(NamedTuple):
     """The parts of a model add up, field by field. A token is one of those that a device holds between products."""
 
     products: float = 0
-    """Seconds a token, forward. This is what the `matmuls` policy does not repeat."""
+    """Seconds a token for the forward matmuls, which the `matmuls` remat policy does not repeat."""
     forward: float = 0
-    """Seconds a token besides, with communication that nothing hides."""
+    """Seconds a token for the rest of the forward pass, with any communication that nothing hides."""
     backward: float = 0
     fetching: float = 0
     """Seconds a microbatch to gather the weights once."""
@@ -46,15 +46,15 @@ class Cost(NamedTuple):
     kept: float = 0
     """Bytes a token that the backward pass needs."""
     outputs: float = 0
-    """Those that the `matmuls` policy keeps."""
+    """Bytes a token that the `matmuls` remat policy keeps."""
     scratch: float = 0
     """Bytes a token that come and go within the backward pass."""
     stored: float = 0
-    """Parameters."""
+    """The parameters that a device stores."""
     operands: float = 0
-    """Bytes of one orientation of those, as the products take them."""
+    """Bytes of those parameters once quantised, in one orientation."""
     gathered: float = 0
-    """Bytes of the same once gathered."""
+    """Bytes of the quantised weights once FSDP has gathered them."""
     unreduced: float = 0
     """Bytes of their float32 gradients before those are scattered."""
 
@@ -84,7 +84,8 @@ class Costs:
         return sum(map(self._of, operations(block, self.axes)), Cost())
 
     def of_ends(self, without_blocks: Transformer) -> Cost:
-        """Of all that lies outside the blocks. The logits are kept for the loss, and then overwritten."""
+        """Costs the embedding and the head. The logits are kept for the loss, and then overwritten by their
+        gradient."""
         shard(ends := nnx.clone(without_blocks), self.axes)
         cost, logits = sum(map(self._of, operations(ends, self.axes)), Cost()), self.itemsize * ends.vocab_size
         cost = cost._replace(kept=logits, outputs=logits, scratch=logits)
@@ -194,7 +195,7 @@ class Costs:
 
 
 def _operand_bytes(recipe: Recipe) -> int:
-    """0 if nothing is quantised."""
+    """Returns the bytes of a quantised element as the GEMM reads it, or 0 if the recipe quantises nothing."""
     return 0 if not recipe.matmuls else 2 if Storage(recipe.matmuls[0][0], fold=True).is_premultiplied else 1
 
 

@@ -27,7 +27,7 @@ class Cut(NamedTuple):
     """The layers of each kind, as a pipeline holds them. With one stage, each field is the whole model."""
 
     chunks: list[tuple[int, ...]]
-    """The distinct chunks, and then the last."""
+    """How many blocks of each kind there are in each distinct chunk, and then in the last chunk."""
     in_a_slot: tuple[int, ...]
     on_a_stage: tuple[int, ...]
 
@@ -41,11 +41,11 @@ class Cut(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Estimator:
-    """For one mesh."""
+    """Estimates the layouts of one mesh."""
 
     costs: Costs
     blocks: Sequence[Cost]
-    """Of each kind."""
+    """The cost of one block of each kind."""
     counts: Sequence[int]
     ends: Cost
 
@@ -83,7 +83,8 @@ class Estimator:
 
     @functools.cached_property
     def _update(self) -> float:
-        """All that happens once a step: weights are cast, quantised and dealt to stages, and gradients go back."""
+        """Seconds for all that happens once a step: casting, quantising and sending weights to stages, and the
+        update."""
         whole = sum((each.times(count) for each, count in zip(self.blocks, self.counts, strict=True)), self.ends)
         moved = (_OPTIMIZER_BYTES + 4) * self._stored + 3 * whole.operands / self._stages
         seconds = moved / self.costs.cluster.gpu.bandwidth + self._pipeline.exchange(6 * self._stored)

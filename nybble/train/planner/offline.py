@@ -34,7 +34,7 @@ gpu_device_info {{
 
 
 def imaginary_gpus(cluster: Cluster) -> Sequence[jax.Device]:
-    """Mosaic compiles for one architecture in a process."""
+    """Returns GPUs that exist only for the compiler. Mosaic compiles for just one architecture in a process."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise UserError("Compiling for GPUs needs JAX's CUDA plugin, though no GPU: install nybble's cuda extra.")
     description = _DESCRIPTION.format(**vars(cluster.gpu))
@@ -46,12 +46,12 @@ def imaginary_gpus(cluster: Cluster) -> Sequence[jax.Device]:
 @dataclasses.dataclass(frozen=True)
 class Compiled:
     peak_bytes: int
-    """On each device."""
+    """The peak memory on each device."""
     hlo: str
 
     @classmethod
     def of(cls, compiled: Any) -> "Compiled":
-        """XLA's own figure for the peak counts host memory too."""
+        """Sums the arguments, temporaries and outputs, since XLA's own figure for the peak counts host memory too."""
         memory = compiled.memory_analysis()
         new_outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
         return cls(memory.argument_size_in_bytes + memory.temp_size_in_bytes + new_outputs, compiled.as_text())

@@ -22,7 +22,7 @@ from nybble.train.planner.estimate import Cut, Estimate, Estimator
 from nybble.train.step.layout import axes_of, choose_axes, choose_stages, first_fault
 
 USABLE_MEMORY = 0.85
-"""The rest is for the estimate's error, and for what CUDA and NCCL hold outside XLA's pool."""
+"""The share of a GPU's memory that a layout may take. The rest is for the estimate's error, CUDA and NCCL."""
 
 
 class Layout(NamedTuple):
@@ -68,13 +68,13 @@ class Search:
         self._cut = functools.cache(self._make_cut)
 
     def own(self) -> Layout:
-        """The config as it is. If that does not suit the cluster, a UserError says why."""
+        """Returns the config's own layout. If that does not suit the cluster, a UserError says why."""
         sizes, stages = choose_axes(self._config, self.model, self._cluster.count).sizes, self._own_stages
         schedule, remat = stages.schedule, self._config.model.remat
         return Layout(self._estimator(sizes).estimate(schedule, Cut.of(stages), remat), sizes, schedule, remat)
 
     def ranked(self) -> Iterator[Layout]:
-        """Each mesh's best, the fastest first. Those that do not fit come last, the smallest first."""
+        """Yields each mesh's best layout, the fastest first. Those that do not fit come last, the smallest first."""
         of_meshes = (list(self._layouts(sizes)) for sizes in self._candidates.meshes())
         best = (min(layouts, key=self._rank) for layouts in of_meshes if layouts)
         return filter(self._divides_the_model, sorted(best, key=self._rank))

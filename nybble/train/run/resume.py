@@ -15,7 +15,7 @@ from nybble.train.run.saved_run import Code, DataFacts, SavedRun, Source
 from nybble.train.storage.remote import Remote
 
 _FOLDER_KEYS = "run.dir", "run.compile_cache", "data.cache_dir"
-"""These only say where files lie."""
+"""The keys that only say where files lie, and so are no part of the experiment."""
 
 
 def check_owner(owner: str | None, origin: Origin | None, location: Path | Remote) -> None:
@@ -90,7 +90,10 @@ def check_start(saved: SavedRun, config: Config, data: DataFacts, parts: list[st
 
 
 def check_code(saved: SavedRun, config: Config, code: Code) -> list[str]:
-    """The same for a user's own code. Any other setting may change the step too, so this can tell only without one."""
+    """Returns a sentence if the user's code has changed the step, or raises if the run has finished.
+
+    Any other setting may change the step too, so this can tell only when none has changed.
+    """
     if changed_settings(saved, config) or saved.code.setting != code.setting or saved.code.sha256 == code.sha256:
         return []
     changes = [f"the code of the {' or the '.join(code.parts)} has changed"]

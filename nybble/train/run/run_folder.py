@@ -41,7 +41,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.location: Path | Remote = path
-        """Where the user finds it."""
+        """The run's folder as the user named it, which for a bucket is not `path`."""
         self.checkpoints = path / CHECKPOINTS
         self.metrics = path / METRICS
         self.tensorboard = path / "tensorboard"

@@ -32,7 +32,7 @@ class Source:
 
     name: str
     sha256: str
-    """Of some of its weights, by which the model is recognised under another name."""
+    """A digest of some of its weights, by which the model is recognised under another name."""
     files: dict[str, bytes]
     """Its configs, as `source_files` gives them."""
 
@@ -50,7 +50,7 @@ class SavedRun:
     location: Path | Remote
     step: int
     description: dict[str, Any]
-    """As `describe` gave it."""
+    """The run's settings and fingerprints, as `describe` gave them."""
     files: dict[str, bytes]
 
     @classmethod
@@ -59,7 +59,8 @@ class SavedRun:
 
     @classmethod
     def newest(cls, location: Path | Remote) -> Self | None:
-        """From the newest checkpoint whose record and files are sound. It reads no array and changes nothing."""
+        """Reads the newest checkpoint whose record and files are sound, if any. It reads no array and changes
+        nothing."""
         with contextlib.closing(run_storage.read_checkpoints(location)) as checkpoints:
             for step in reversed(processes.gather(checkpoints.steps())[0]):
                 with contextlib.suppress(Damaged):  # Resuming meets the damage again, and reports it.
@@ -81,11 +82,14 @@ class SavedRun:
 
     @property
     def tokenizer_files(self) -> dict[str, bytes] | None:
-        """None for a checkpoint in format 1, which kept none."""
+        """The files of the tokenizer that it trained with, or None for a checkpoint in format 1, which kept none."""
         return None if self.description.get("data_format") == 1 else self._files_in(_TOKENIZER)
 
     def source(self) -> Source | None:
-        """None for a run from random weights, and for a checkpoint in format 1 whose model is no longer there."""
+        """Returns the pretrained model that it started from.
+
+        That is None for a run from random weights, and for a checkpoint in format 1 whose model is no longer there.
+        """
         if (source := self.description["source"]) is None:
             return None
         if source["sha256"] is not None:
@@ -119,7 +123,7 @@ class Code(NamedTuple):
     setting: str = ""
     """The devices and the versions, between which digests are not comparable."""
     sha256: str = ""
-    """Of the lowered training step."""
+    """A digest of the lowered training step."""
 
 
 def describe(config: Config, data: DataFacts, origin: str | None, source: Source | None, code: Code) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Trained:
     """A run's model, as its newest checkpoint has it."""
 
     config: Config
-    """With the precision of the phase that `step` is in."""
+    """The run's config, with the precision of the phase that `step` is in."""
     step: int
     weights: list[dict[Any, Any]]
     """The parameters and the buffers, in host memory."""
@@ -40,7 +40,8 @@ class Trained:
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
-        """Those with which it has learnt to end a text. A template's own count only if it may have trained on chats."""
+        """The tokens with which it has learnt to end a text. A template's count only if it may have trained on
+        chats."""
         on_text_alone = self._saved.description["has_chats"] is False
         return (self.tokenizer.end_token,) if on_text_alone else self.tokenizer.stop_tokens
 
@@ -105,7 +106,7 @@ def _config_for_reading(saved: SavedRun, overrides: Sequence[str]) -> Config:
 
 
 def _tokenizer(saved: SavedRun, config: Config) -> Tokenizer:
-    """The checkpoint's own, unless the command names other files."""
+    """Opens the checkpoint's own tokenizer, unless the command names other files."""
     settings = flatten(config)
     is_named = any(settings[key] != saved.settings[key] for key in _TOKENIZER_KEYS)
     tokenizer = open_tokenizer(config.data, None if is_named else saved.tokenizer_files)

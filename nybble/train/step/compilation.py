@@ -20,7 +20,8 @@ class Compilation:
         return self._compiled(*arguments)
 
     def begin(self) -> None:
-        """Does Python's share of the work, which may overlap another compilation."""
+        """Loads or lowers the function now. That is Python's share of the work, so it can overlap another
+        compilation."""
         _ = self._loaded_or_lowered
 
     def lowered_text(self) -> str:
@@ -42,7 +43,7 @@ class Compilation:
 
 
 def compile_with_kernels(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
-    """XLA compiles a program's kernels one by one, after all else. Other threads get there first."""
+    """Compiles a program while other threads compile its kernels, which XLA would take one by one after all else."""
     pool = ThreadPoolExecutor(max((os.cpu_count() or 1) - 1, 1), thread_name_prefix="kernel")
     try:
         for compile_kernel in kernel_compilers(lowered):

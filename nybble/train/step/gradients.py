@@ -26,10 +26,11 @@ from nybble.train.objectives.objective import Batch, Objective, StepInputs
 
 
 class Outcome(NamedTuple):
-    """Of the forward and backward passes over a batch."""
+    """What the forward and backward passes over a batch give."""
 
     loss: jax.Array
-    """Without the layers' own losses, such as an MoE layer's for balance, which the gradients include."""
+    """The mean loss. It leaves out the layers' own losses, such as MoE's balance loss, though the gradients include
+    them."""
     statistics: Found
     gradients: Arrays
     changed_buffers: dict[Path, jax.Array]
@@ -43,7 +44,7 @@ class ForwardBackward:
     sharded: ShardedModel
     objective: Objective
     stages: Stages | None
-    """None without a pipeline."""
+    """How the blocks are cut into a pipeline's stages, or None without a pipeline."""
 
     def evaluate(self, parameters: Arrays, buffers: Arrays, batch: Batch) -> tuple[jax.Array, jax.Array]:
         """The summed loss and its count, with the model in evaluation."""
@@ -61,7 +62,8 @@ class ForwardBackward:
         return sharded.axes.all.sum(loss), self.objective.counts(step)[0]
 
     def differentiate(self, parameters: Arrays, buffers: Arrays, batch: Batch, key: jax.Array) -> Outcome:
-        """Everything that the objective counts weighs the same, whichever microbatch or device it falls to."""
+        """Runs both passes. Everything that the objective counts weighs the same, whichever microbatch or device has
+        it."""
         axes, count = self.sharded.axes, len(jax.tree.leaves(batch)[0])
         keys = jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(count))
         step = self._inputs(self.sharded, parameters, buffers, batch, keys)
@@ -143,5 +145,5 @@ class ForwardBackward:
 
 
 def _as_divisors(counts: jax.Array) -> jax.Array:
-    """A batch with nothing to count has a loss of zero."""
+    """Replaces a count of zero by one, so that a batch with nothing to count has a loss of zero."""
     return jnp.maximum(counts, 1) if jnp.issubdtype(counts.dtype, jnp.integer) else jnp.where(counts == 0, 1, counts)

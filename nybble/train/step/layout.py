@@ -19,7 +19,8 @@ from nybble.train.errors import UserError
 
 
 def choose_axes(config: Config, model: nnx.Module, devices: int) -> Axes:
-    """`devices` is how many there are. The mesh may use fewer."""
+    """Returns the config's mesh axes for this many devices, of which the mesh may use fewer, or raises with a
+    remedy."""
     mesh = config.mesh
     sizes = {name: getattr(mesh, name) for name in ORDER + FOLDED}
     given = {f"mesh.{name}": size for name in ORDER if (size := sizes[name] or 1) > 1}
@@ -48,7 +49,7 @@ def choose_stages(config: Config, model: Transformer) -> Stages:
 
 
 def notes_on(config: Config, axes: Axes, placements: Arrays) -> list[str]:
-    """What is legal but costly."""
+    """Returns a warning for each part of the layout that is legal but costly."""
     count, microbatches, notes = axes.pipeline.size, config.data.microbatches, []
     if count > 1 and microbatches < count:
         notes.append(f"data.microbatches = {microbatches} leaves the {count} stages idle most of the time.")

@@ -19,7 +19,8 @@ from nybble.train.step.program import Program, TrainState
 
 
 def find_nan(program: Program, state: TrainState, batch: Batch, step: int) -> str:
-    """A sentence about that step, whose batch and rounding noise are given to the weights of `state`."""
+    """Returns a sentence that names the layer at fault. The step's batch and noise are run on the weights of
+    `state`."""
     state = state._replace(step=jnp.full((), step - 1, jnp.int32, device=state.step.sharding))
     layers = _layers(program.model, list(flatten_dict(state.parameters)))
     try:
@@ -41,7 +42,10 @@ def find_nan(program: Program, state: TrainState, batch: Batch, step: int) -> st
 
 
 def _first_forward(program: Program, state: TrainState, batch: Batch, layers: dict[str, list[Path]]) -> str | None:
-    """A layer whose parameters are zero adds nothing to the residual stream, and passes on what is not finite."""
+    """Bisects for the first layer whose output is not finite, by setting the parameters of all later ones to zero.
+
+    Such a layer adds nothing to the residual stream, and passes on what is not finite.
+    """
     names, flat = list(layers), flatten_dict(state.parameters)
 
     @functools.cache

@@ -20,7 +20,7 @@ from nybble.train.distributed import processes
 from nybble.train.step.gradients import ForwardBackward
 
 type Numerics = dict[str, dict[str, dict[str, float]]]
-"""By layer, operand and figure."""
+"""Quantisation errors, by layer, operand and figure."""
 
 
 class Probes:
@@ -40,7 +40,7 @@ class Probes:
         return unflatten_dict(flatten_dict(buffers) | jax.tree.map(jnp.asarray, self._numbers))
 
     def summarize(self, reports: Reports) -> Numerics:
-        """Every process calls this, with what its own devices reported."""
+        """Combines what every process's devices reported. Each process calls this with its own reports."""
         keys = [(number, operand) for number in self.paths for operand in OPERANDS]
         # A process sends one row for each operand, which is empty if the layer is on other stages.
         everywhere = processes.gather([_pool(reports.get(key, [])) for key in keys])
@@ -51,7 +51,7 @@ class Probes:
 
 
 def _pool(tables: list[np.ndarray]) -> Any:
-    """Rows of tallies as one, in a unit of 1, for which float64 has the range."""
+    """Adds up rows of error statistics, after rescaling each to a unit of 1, for which float64 has the range."""
     each = ErrorStatistics(*np.concatenate([np.zeros((1, len(ErrorStatistics._fields))), *tables]).T)
     sums = [np.sum(squares * each.unit**2) for squares in (each.signal, each.noise, each.folding)]
     counts = map(np.sum, (each.nonzero, each.underflowed, each.saturated))

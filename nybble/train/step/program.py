@@ -75,7 +75,7 @@ class Program:
         # An argument rather than a constant, so that runs with other seeds find their programs already compiled.
         self._seed = np.uint32(config.run.seed)
         self.model = model = abstract(lambda: self._build(self._seed))
-        """Unsharded, and with only the types of its arrays."""
+        """The model, unsharded and abstract: it has only the shapes and types of its arrays."""
         axes = choose_axes(config, model, len(devices))
         try:
             self._sharded = sharded = ShardedModel.of(model, axes)
@@ -116,12 +116,13 @@ class Program:
 
     @property
     def steps_ahead(self) -> int:
-        """How many the host may dispatch beyond the one whose results it waits for."""
+        """How many steps the host may dispatch beyond the one whose results it is waiting for."""
         # CPU devices share the host's cores, so running ahead gains nothing, and JAX 0.11.2 can deadlock on it.
         return 0 if self.mesh.devices.flat[0].platform == "cpu" else 2
 
     def initial_state(self, to_train: bool = False) -> TrainState:
-        """If it is `to_train`, the step is loaded or lowered while XLA compiles this."""
+        """Returns the state at step 0. With `to_train`, the training step is loaded or lowered while XLA compiles
+        this."""
         lowered = jax.jit(self._new_state, out_shardings=_shardings(self.abstract_state)).lower(self._seed)
         with ThreadPoolExecutor(1) as pool:
             compiled = pool.submit(lowered.compile)
@@ -134,7 +135,7 @@ class Program:
         return self.with_pretrained_weights(state)
 
     def with_pretrained_weights(self, state: TrainState) -> TrainState:
-        """Those of `model.init_from`. Its own parameters are not read."""
+        """Returns the state with the weights of `model.init_from`. The parameters of `state` are not read."""
         source, flat = self.config.model.init_from, flatten_dict(self.abstract_state.parameters)
         assert source is not None and isinstance(self.model, Transformer)
         buffers = flatten_dict(state.buffers)
@@ -175,13 +176,15 @@ class Program:
         return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, x.sharding.spec)), arrays)
 
     def digest(self) -> str:
-        """Of what the training step computes. It differs between meshes, devices and versions of JAX too."""
+        """Returns a digest of what the training step computes. It also differs between meshes, devices and versions of
+        JAX."""
         # A kernel's own text holds the lines that called it, which move with every edit.
         text = re.sub(r'\b(kernel_hash|module) = "(?:[^"\\]|\\.)*"', "", self._train.lowered_text())
         return hashlib.sha256(text.encode()).hexdigest()
 
     def numerics(self, state: TrainState, batch: Batch) -> Numerics:
-        """Of the operands that `train_step` would multiply. This is a program of its own, so that one pays nothing."""
+        """Measures the operands that `train_step` would multiply. It is a separate program, so training pays nothing
+        for it."""
         if not self._probes.paths:
             return {}
         with jax.set_mesh(self.mesh), probes.listen() as reports:
@@ -189,14 +192,14 @@ class Program:
         return self._probes.summarize(reports)
 
     def trace(self) -> jax.stages.Traced:
-        """The training step, with no state or data at hand. The devices need not exist."""
+        """Traces the training step with no state or data at hand. The devices need not exist."""
         mesh = self.mesh.abstract_mesh  # Imaginary GPUs have no host memory to offload to, and this has.
         state, batch = self._placed_state(mesh), self._abstract_batch(mesh)
         with jax.sharding.use_abstract_mesh(mesh):
             return self._jit_update(state).trace(state, batch, self._seed)
 
     def compile(self, options: dict[str, Any] | None = None) -> jax.stages.Compiled:
-        """The same under these options of XLA's."""
+        """Compiles what `trace` gives, under these options of XLA's."""
         devices = tuple(self.mesh.devices.flat)
         platform = "cpu" if devices[0].platform == "cpu" else "cuda"
         with remembering_ptxas_version():
@@ -289,7 +292,8 @@ class Program:
         return TrainState(step, parameters, optimizer, buffers), metrics
 
     def _after_update(self, parameters: Arrays, buffers: Arrays, statistics: Found) -> list[Arrays]:
-        """Both, after what the model's layers do between steps. They have whole arrays here, as on one device."""
+        """Returns the parameters and the buffers after each layer's `after_update`, which sees whole arrays as on one
+        device."""
         model = nnx.merge(nnx.graphdef(self.model), parameters, buffers, random_state(self.model, None))
         for path, layer in modules_of(model, Layer).items():
             layer.after_update(statistics.get(path))

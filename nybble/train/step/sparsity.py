@@ -28,18 +28,19 @@ class Restricted(NamedTuple):
     gradients: Arrays
     buffers: Arrays
     keep_masks: Arrays
-    """As in the optimizer's `Gradients`."""
+    """For each parameter, None or a mask outside which it and its moments are to be zero after the update."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Sparsifier:
-    """For a dense model. Its methods come in the order of a step."""
+    """The hooks that sparse training has in a step, in their order. This base class, for a dense model, does
+    nothing."""
 
     settings: SparsityConfig
     end: int
     mesh: AbstractMesh
     kernels: dict[Path, Placement]
-    """By the path of each sparse layer."""
+    """The placement of each sparse layer's kernel, by the layer's path."""
 
     def before_passes(self, step: jax.Array, parameters: Arrays, buffers: Arrays) -> Arrays:
         return buffers
@@ -176,7 +177,7 @@ class TwoFourMasker(Sparsifier):
 
 
 def build_sparsifier(config: Config, model: nnx.Module, placements: Arrays, mesh: AbstractMesh) -> Sparsifier:
-    """`placements` are those of the parameters."""
+    """Chooses the hooks for the config's sparsity. `placements` are those of the parameters."""
     settings, flat = config.sparsity, flatten_dict(placements)
     # Without the `sparsity` section, any sparse layers of a user's model keep the masks that they have.
     paths = (

@@ -29,7 +29,7 @@ NOT_IN_THE_STEP = (
     *("data.train", "data.valid", "data.tokenizer", "data.cache_dir"),
     *("data.start_token", "data.encoding", "data.chat_template_kwargs", "data.max_lost_answers"),
 )
-"""Keys and sections of the config. Any other is taken to matter."""
+"""The keys and sections of the config that cannot change the compiled step. Any other is taken to matter."""
 
 _log = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from nybble.train.objectives import Loss
 
 @dataclasses.dataclass(frozen=True)
 class UserCode:
-    """None stands for what the config says."""
+    """What a user has given to `nybble.Trainer`. None stands for what the config says."""
 
     model: Callable[[nnx.Rngs], nnx.Module] | None = None
     loss: Loss | None = None
@@ -22,7 +22,7 @@ class UserCode:
 
     @property
     def parts(self) -> list[str]:
-        """Those that were given, by the names of the Trainer's arguments."""
+        """The parts that were given, by the names of the Trainer's arguments."""
         given = {"model": self.model, "loss": self.loss, "optimizer": self.optimizer, "data": self.example}
         return [name for name, part in given.items() if part is not None]
 

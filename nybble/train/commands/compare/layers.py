@@ -25,7 +25,7 @@ class Layer:
 
     @property
     def snr_db(self) -> float:
-        """Of the mean relative noise of its operands."""
+        """The signal-to-noise ratio that corresponds to the mean relative noise of its operands."""
         noises = [10 ** (-each["snr_db"] / 10) for each in self.operands.values() if "snr_db" in each]
         return -10 * math.log10(statistics.fmean(noises)) if noises else math.inf
 

@@ -61,7 +61,7 @@ def _figure(value: float, style: str) -> str:
 
 
 def _chart(curves: Iterable[dict[int, float]], unit: str) -> markupsafe.Markup:
-    """It holds numbers only. The names are in the page's table, where they are escaped."""
+    """Draws the curves as SVG. It has no legend: the runs' names are in the page's table, where they are escaped."""
     figure, text = Figure(figsize=(4.4, 3.1), layout="constrained"), io.StringIO()
     axes: Any = figure.subplots()
     for index, curve in enumerate(curves):

@@ -22,7 +22,7 @@ _HARMLESS = ("precision.", "log.", "checkpoint.", "run.dir", "run.compile_cache"
 class Run:
     name: str
     config: dict[str, Any]
-    """As it was saved, by whichever version."""
+    """The run's config.yaml, as whichever version of nybble saved it."""
     start: dict[str, Any]
     """The record of its last start."""
     rows: list[dict[str, Any]]
@@ -42,11 +42,11 @@ class Run:
         return statistics.median(self.curve("tokens_per_s").values() or [math.nan])
 
     def curve(self, name: str) -> dict[int, float]:
-        """By step, with NaN for what was not finite."""
+        """Returns a metric by step, with NaN where it was not finite."""
         return {row["step"]: math.nan if row[name] is None else row[name] for row in self.rows if name in row}
 
     def gaps(self, baseline: "Run", name: str) -> dict[int, float]:
-        """In percent, at the steps that both have."""
+        """Returns a metric's difference from the baseline's in percent, at the steps that both runs logged."""
         theirs = baseline.curve(name)
         return {step: 100 * (value / theirs[step] - 1) for step, value in self.curve(name).items() if theirs.get(step)}
 
@@ -57,7 +57,7 @@ class Run:
 
 
 def read_runs(folders: list[Path | Remote]) -> list[Run]:
-    """Each is named by its folder, or by its whole path if that is not enough."""
+    """Reads the runs. Each is named by its folder, or by its whole path if two folders have one name."""
     folders = list(dict.fromkeys(folders))
     names = [folder.resolve().name if isinstance(folder, Path) else folder.name for folder in folders]
     if len(set(names)) < len(names):
