@@ -103,7 +103,7 @@ class SelfAttention(Layer):
 class Attention(SelfAttention):
     """Self-attention with grouped heads and rotary positions.
 
-    `qkv` gives everything in one product: for each key-value head, its query heads, its key and its value.
+    `qkv` gives everything in one matmul: for each key-value head, its query heads, its key and its value.
 
     `recipe` and `backend` apply to the two projections. `attention_backend` and the keywords that `nybble.attention`
     also has apply to attention itself; with `sinks`, each head learns one.

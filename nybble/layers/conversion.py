@@ -56,7 +56,7 @@ def convert[M](
     raise TypeError(f"convert takes an instance of a Flax NNX or Linen module, not {model!r}.")
 
 
-class _Product(HasMode):
+class _QuantizedDot(HasMode):
     """In place of a layer's `dot_general`. It has no state, so no loop or transformation can repeat its noise: that is
     seeded by the tensors themselves."""
 
@@ -64,7 +64,9 @@ class _Product(HasMode):
         self.recipe, self.backend, self.deterministic = recipe, backend, deterministic
         self.probe: Probe | None = nnx.data(None)
 
-    def __call__(self, x: jax.Array, w: jax.Array, dimension_numbers: Any, **options: Any) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, w: jax.Array, dimension_numbers: jax.lax.DotDimensionNumbers, **options: Any
+    ) -> jax.Array:
         of_x, of_w = map(tuple, dimension_numbers[0])
         x, w = jnp.moveaxis(x, of_x, range(-len(of_x), 0)), jnp.moveaxis(w, of_w, range(len(of_w)))
         matrix = w.reshape(math.prod(w.shape[: len(of_w)]), -1)
@@ -84,16 +86,16 @@ class _Plan:
     evaluation: bool
     verbose: bool
 
-    def settle(self, obstacles: dict[str, str | None]) -> dict[str, Recipe]:
+    def settle(self, unsupported: dict[str, str | None]) -> dict[str, Recipe]:
         """Checks the patterns against every layer's path, reports, and gives each converted layer's recipe."""
-        if not obstacles:
+        if not unsupported:
             raise ValueError("The model has no linear layer to convert.")
-        matched = match_overrides(list(obstacles), self.patterns)
-        chosen = {path: recipe for path, recipe in matched.items() if not obstacles[path]}
+        matched = match_overrides(list(unsupported), self.patterns)
+        chosen = {path: recipe for path, recipe in matched.items() if not unsupported[path]}
         outcomes = {
-            path: chosen[path].name if path in chosen else "skipped: no pattern matches it" for path in obstacles
+            path: chosen[path].name if path in chosen else "skipped: no pattern matches it" for path in unsupported
         }
-        outcomes |= {path: f"skipped: {obstacle}" for path, obstacle in obstacles.items() if obstacle}
+        outcomes |= {path: f"skipped: {reason}" for path, reason in unsupported.items() if reason}
         report = "".join(f"\n  {path or '(the model itself)'}: {outcome}" for path, outcome in outcomes.items())
         if not chosen:
             raise ValueError(f"No layer could be converted.{report}")
@@ -101,33 +103,33 @@ class _Plan:
             print(f"Converted {sum(bool(each.matmuls) for each in chosen.values())} of {len(outcomes)} layers.{report}")
         return chosen
 
-    def product(self, recipe: Recipe | None, evaluation: bool = False) -> _Product | None:
-        return _Product(recipe, self.backend, self.evaluation or evaluation) if recipe and recipe.matmuls else None
+    def dot(self, recipe: Recipe | None, evaluation: bool = False) -> _QuantizedDot | None:
+        return _QuantizedDot(recipe, self.backend, self.evaluation or evaluation) if recipe and recipe.matmuls else None
 
 
-def _obstacle(layer: Any) -> str | None:
+def _unsupported_reason(layer: nnx.Module | nn.Module) -> str | None:
     if isinstance(layer, Projection):
         return None
     if not isinstance(layer, _NNX_LINEAR + _LINEN_LINEAR):
         return f"{type(layer).__name__} is no linear layer"
     if getattr(layer, "batch_axis", None) or getattr(layer, "batch_dims", None):
         return "it has batch axes"
-    is_stock = layer.dot_general in (None, jax.lax.dot_general) or isinstance(layer.dot_general, _Product)
+    is_stock = layer.dot_general in (None, jax.lax.dot_general) or isinstance(layer.dot_general, _QuantizedDot)
     return None if is_stock and getattr(layer, "dot_general_cls", None) is None else "it has a dot_general of its own"
 
 
-def _convert_nnx(model: Any, plan: _Plan) -> Any:
+def _convert_nnx[M: nnx.Module](model: M, plan: _Plan) -> M:
     model = nnx.clone(model, variables=False)
     layers: dict[str, Any] = layers_of(model, (Projection, *_NNX_LINEAR, *_NNX_OTHERS))  # type: ignore[arg-type]
     # Flax keeps no record of `eval()` but these flags.
     modes = [layer.deterministic for _, layer in nnx.iter_modules(model) if isinstance(layer, HasMode | nnx.Dropout)]
     evaluation = plan.evaluation or (bool(modes) and all(modes))
-    for path, recipe in plan.settle({path: _obstacle(layer) for path, layer in layers.items()}).items():
+    for path, recipe in plan.settle({path: _unsupported_reason(layer) for path, layer in layers.items()}).items():
         if isinstance(layer := layers[path], Projection):
             layer.recipe, layer.backend = recipe, plan.backend
         else:
-            product = plan.product(recipe, evaluation)
-            layer.dot_general = nnx.static(jax.lax.dot_general) if product is None else nnx.data(product)
+            dot = plan.dot(recipe, evaluation)
+            layer.dot_general = nnx.static(jax.lax.dot_general) if dot is None else nnx.data(dot)
     if plan.evaluation:
         for layer in layers_of(model, HasMode).values():
             layer.deterministic = True
@@ -152,33 +154,33 @@ def stock_matmuls(model: nnx.Module) -> Iterator[StockMatmul]:
 def recipes_of(model: nnx.Module) -> dict[str, Recipe]:
     """The present recipe of every layer of an NNX model that `convert` can change, by its path."""
     layers: dict[str, Any] = layers_of(model, (Projection, *_NNX_LINEAR))
-    return {path: _recipe_of(layer) for path, layer in layers.items() if not _obstacle(layer)}
+    return {path: _recipe_of(layer) for path, layer in layers.items() if not _unsupported_reason(layer)}
 
 
-def probed_layers(model: nnx.Module) -> dict[str, Projection | _Product]:
+def probed_layers(model: nnx.Module) -> dict[str, Projection | _QuantizedDot]:
     """What holds the recipe and the probe of each of nybble's linear layers, and of each converted one."""
-    holders: dict[str, Projection | _Product] = layers_of(model, (Projection, _Product))
+    holders: dict[str, Projection | _QuantizedDot] = layers_of(model, (Projection, _QuantizedDot))
     return {path.removesuffix("/dot_general"): holder for path, holder in holders.items()}
 
 
 def unconvertible(model: nnx.Module) -> dict[str, str]:
     """Why `convert` skips each of an NNX model's other layers that multiply by a weight."""
     layers: dict[str, Any] = layers_of(model, (*_NNX_LINEAR, *_NNX_OTHERS))
-    return {path: reason for path, layer in layers.items() if (reason := _obstacle(layer))}
+    return {path: reason for path, layer in layers.items() if (reason := _unsupported_reason(layer))}
 
 
 def _recipe_of(layer: Projection | nnx.Linear | nnx.LinearGeneral) -> Recipe:
     holder = layer if isinstance(layer, Projection) else layer.dot_general
-    return holder.recipe if isinstance(holder, Projection | _Product) else get_recipe("bf16")
+    return holder.recipe if isinstance(holder, Projection | _QuantizedDot) else get_recipe("bf16")
 
 
-def _convert_linen(model: Any, plan: _Plan) -> Any:
+def _convert_linen[M: nn.Module](model: M, plan: _Plan) -> M:
     """Returns the model as a subclass of the same name, whose methods run under an interceptor."""
-    kind, reported = type(model), list[Any]()
+    kind, reported = type(model), list[dict[str, Recipe]]()
 
-    def intercepted(name: str) -> Callable[..., Any]:
+    def intercepted(name: str) -> Callable[..., object]:
         @functools.wraps(getattr(kind, name), updated=())
-        def method(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        def method(self: M, *arguments: object, **keywords: object) -> object:
             seen: dict[str, str | None] = {}
             with nn.intercept_methods(functools.partial(_intercept, plan, len(self.path), seen)):
                 result = getattr(kind, name)(self, *arguments, **keywords)
@@ -195,19 +197,25 @@ def _convert_linen(model: Any, plan: _Plan) -> Any:
     return converted(**{field.name: getattr(model, field.name) for field in dataclasses.fields(model) if field.init})
 
 
-def _intercept(
-    plan: _Plan, depth: int, seen: dict[str, Any], call: Any, arguments: Any, keywords: Any, context: Any
-) -> Any:
+def _intercept[R](
+    plan: _Plan,
+    depth: int,
+    seen: dict[str, str | None],
+    call: Callable[..., R],
+    arguments: tuple[object, ...],
+    keywords: dict[str, object],
+    context: nn.module.InterceptorContext,
+) -> R:
     layer = context.module
     if context.method_name != "__call__" or not isinstance(layer, _LINEN_LINEAR + _LINEN_OTHERS):
         return call(*arguments, **keywords)
     path = "/".join(layer.path[depth:])
-    seen[path] = _obstacle(layer)
+    seen[path] = _unsupported_reason(layer)
     recipes = [recipe for pattern, recipe in plan.patterns.items() if covers(pattern.strip("/"), path)]
-    if seen[path] or not (product := plan.product(recipes[-1] if recipes else None)):
+    if seen[path] or not (dot := plan.dot(recipes[-1] if recipes else None)):
         return call(*arguments, **keywords)
     before = layer.dot_general
-    object.__setattr__(layer, "dot_general", product)  # Linen's modules are frozen.
+    object.__setattr__(layer, "dot_general", dot)  # Linen's modules are frozen.
     try:
         return call(*arguments, **keywords)
     finally:

@@ -1,7 +1,6 @@
 """Continuing a prompt with a Transformer, on one device."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +21,7 @@ def generate(
     graph, (caches, rest) = nnx.graphdef(model), nnx.state(model, nnx.Cache, ...)
 
     @jax.jit(donate_argnums=0)
-    def advance(caches: Any, rest: Any, tokens: jax.Array, first: jax.Array) -> tuple[Any, jax.Array]:
+    def advance(caches: nnx.State, rest: nnx.State, tokens: jax.Array, first: jax.Array) -> tuple[nnx.State, jax.Array]:
         model = nnx.merge(graph, caches, rest, copy=True)
         x = model.embed(tokens[None])
         for block in model.blocks:

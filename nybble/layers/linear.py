@@ -43,7 +43,7 @@ class Projection(HasMode):
     """The name of this kind of layer in the table that a run prints."""
     block = 1
     """Each device must multiply whole square blocks of the kernel, with sides of this length."""
-    piece = 1
+    shard_multiple = 1
     """Each device's stored shard of the kernel must be a multiple of this along the side that FSDP splits."""
     is_stacked = False
     """Whether the kernel has a matrix for each expert."""
@@ -72,7 +72,7 @@ class Projection(HasMode):
         return None if self.probe is None else self.probe[...]
 
     @property
-    def ahead(self) -> QuantizedShards | None:
+    def prequantized(self) -> QuantizedShards | None:
         return None if self.quantized is None else self.quantized.get_value()
 
     def matrix(self, dtype: DTypeLike) -> jax.Array:
@@ -96,7 +96,7 @@ class Projection(HasMode):
         if not self.pads_outputs or dgrad > 1:
             yield Division(f"the outputs of {name}", n, split.outputs, max(dgrad, self.block))
         side, size = [("inputs", k), ("outputs", n)][split.storage_side]
-        yield Division(f"the {side} of {name}", size, split.storage, max(self.recipe.weight_tile, self.piece))
+        yield Division(f"the {side} of {name}", size, split.storage, max(self.recipe.weight_tile, self.shard_multiple))
 
     @abc.abstractmethod
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend: ...
@@ -156,7 +156,7 @@ class Linear(Projection):
         source = source if source is not None and source.dtype == x.dtype else None
         master = self.matrix(self.kernel.dtype) if self.structure is DENSE else None
         options = MatmulOptions(self.active_recipe, self.backend, self.split, structure, self.probe_number)
-        return split_matmul(x, self.matrix(x.dtype), options, key, MatmulSources(source, master, self.ahead))
+        return split_matmul(x, self.matrix(x.dtype), options, key, MatmulSources(source, master, self.prequantized))
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return DENSE.choose_backend(self.active_recipe, dtype, device, self.backend)

@@ -18,7 +18,7 @@ from nybble.parallel.structure import Gated
 
 
 class MLP(Layer):
-    """SwiGLU: down(silu(gate) * value). `up` gives the gate and then the value, in one product.
+    """SwiGLU: down(silu(gate) * value). `up` gives the gate and then the value, in one matmul.
 
     Given 32, 64 or 128 as its `sparsity`, both are a `BlockSparseLinear` with such blocks, and `up` applies the
     activation itself. Given "2:4", they have the numerics of that.

@@ -60,7 +60,9 @@ class ExpertProjection(Projection):
                 "projections. A subclass may override `matrix`."
             )
         recipe = self.active_recipe
-        return Kernels(self.matrix(dtype), recipe, self.backend, self.swiglu, self.split, self.ahead, self.probe_number)
+        return Kernels(
+            self.matrix(dtype), recipe, self.backend, self.swiglu, self.split, self.prequantized, self.probe_number
+        )
 
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend:
         return choose_backend(self.active_recipe, dtype, device, self.backend)

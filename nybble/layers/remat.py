@@ -1,7 +1,6 @@
 """What the backward pass recomputes rather than keeps."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 
@@ -20,12 +19,12 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
 }
 
 
-def rematerialized(function: Callable[..., Any], remat: str, in_loop: bool) -> Callable[..., Any]:
+def rematerialized[**P, R](function: Callable[P, R], remat: str, in_loop: bool) -> Callable[P, R]:
     policy = REMAT_POLICIES[remat]
     return function if policy is None else jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)
 
 
-def keeps_only_inputs(function: Callable[..., Any]) -> Callable[..., Any]:
+def keeps_only_inputs[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Recomputes a cheap function in the backward pass instead of keeping its wide intermediates.
 
     XLA drops those by itself, but not across a loop over layers.

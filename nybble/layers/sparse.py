@@ -30,7 +30,7 @@ class SparsityState(nnx.Variable):
 
 
 class BlockSparseLinear(Linear):
-    """A `Linear` whose three products compute only the blocks that `mask` keeps. Changing that compiles nothing.
+    """A `Linear` whose three matmuls compute only the blocks that `mask` keeps. Changing that compiles nothing.
 
     While `dense_gradient` is true, the kernel's gradient covers the removed blocks too, as `prune_and_grow` needs.
 
@@ -103,9 +103,9 @@ class BlockSparseLinear(Linear):
         before, whole = self.mask[...], (NO_AXIS,) * gradient.ndim
         norms = (block_norms(each, self.block, whole) for each in (self.kernel[...], gradient))
         self.mask[...] = pruning.prune_and_grow(before, *norms, sparsity, regrow)  # type: ignore[call-arg]
-        survivors = spread(before & self.mask[...], self.block, whole)
-        self.kernel[...] = jnp.where(survivors, self.kernel[...], 0)
-        return survivors
+        keep_mask = spread(before & self.mask[...], self.block, whole)
+        self.kernel[...] = jnp.where(keep_mask, self.kernel[...], 0)
+        return keep_mask
 
 
 class TwoFourLinear(Linear):
@@ -115,7 +115,7 @@ class TwoFourLinear(Linear):
     """
 
     kind = "2:4 (numerics only)"
-    block = piece = two_four.GROUP
+    block = shard_multiple = two_four.GROUP
 
     def __init__(self, in_features: int, out_features: int, *, parts: int = 1, **linear: Any) -> None:
         if in_features % self.block or out_features % (parts * self.block):

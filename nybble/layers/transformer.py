@@ -33,7 +33,7 @@ from nybble.parallel.weights import Split
 class Block(Layer):
     """Pre-norm attention and MLP, each added to the residual stream. Further keywords go to `Attention`.
 
-    Given `moe`, keywords for `MoE`, the MLP is a mixture of experts. They may give it another `ffn`. Given `latent`,
+    Given `moe`, keywords for `MoE`, the MLP is an MoE layer. They may give it another `ffn`. Given `latent`,
     keywords for `LatentAttention`, attention is that. `sparsity` goes to a dense `MLP`.
 
     Either sublayer may be replaced by any module. `attention` is called with `(x, segment_ids, positions, key)`.
@@ -144,7 +144,7 @@ class Transformer(Layer):
 
     `recipe` applies to the blocks; the embedding and the head are not quantised. `overrides` maps path patterns to
     other recipes. `scan` and `remat` trade speed for compile time and memory, and leave the parameter tree as it is.
-    Given `moe`, every `moe_every`-th block after the first `dense_layers` is a mixture of experts. Given
+    Given `moe`, every `moe_every`-th block after the first `dense_layers` has an MoE layer. Given
     `loss_chunk`, `summed_loss` holds the logits of only so many tokens at a time.
 
     The blocks may be replaced by any modules that take `(x, segment_ids, positions, key)`, and may all differ. `scan`
@@ -185,12 +185,14 @@ class Transformer(Layer):
         init = nnx.initializers.normal(init_std)
         shared: dict[str, Any] = {"backend": backend, "kernel_init": init, "rngs": rngs}
         self.embedding = nnx.Param(init(rngs.params(), (vocab_size, width), jnp.float32))
-        mixtures = range(dense_layers + moe_every - 1, layers, moe_every)
-        if moe is not None and not mixtures:
-            raise ValueError(f"After {dense_layers} dense layers, one in {moe_every} leaves no mixture among {layers}.")
+        moe_layers = range(dense_layers + moe_every - 1, layers, moe_every)
+        if moe is not None and not moe_layers:
+            raise ValueError(
+                f"After {dense_layers} dense layers, one in {moe_every} leaves no MoE layer among {layers}."
+            )
         block |= {"norm_epsilon": norm_epsilon, "recipe": recipe, **shared}
         self.blocks = nnx.List(
-            self.block_type(width, heads, ffn, moe=moe if index in mixtures else None, **block)
+            self.block_type(width, heads, ffn, moe=moe if index in moe_layers else None, **block)
             for index in range(layers)
         )
         self.norm = RMSNorm(width, epsilon=norm_epsilon)

@@ -5,7 +5,6 @@ The presented model has every array whole, and XLA drops the gathers of those th
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +15,10 @@ from nybble.framework.padding import pad_to_multiple
 from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.distributed.sharding import divisions
-from nybble.layers.layer import Layer, modules_of
+from nybble.layers.layer import Layer, Statistics, modules_of
 from nybble.layers.transformer import Transformer, is_token
 
-type RunBlocks = Callable[[Microbatch, jax.Array | None], tuple[jax.Array, dict[int, Any]]]
+type RunBlocks = Callable[[Microbatch, jax.Array | None], tuple[jax.Array, dict[int, Statistics]]]
 """As `Transformer.features`, on this device's part of the context."""
 
 
@@ -34,9 +33,9 @@ def whole_model(sharded: ShardedModel, model: nnx.Module, run_blocks: RunBlocks 
         is_shard = placement and not placement.is_gathered and isinstance(part, jax.Array)
         variable.set_value(placement.whole(part) if is_shard else part)  # type: ignore[union-attr]
     layers = modules_of(model, Layer)
-    for path, layer in modules_of(whole, Layer).items():
-        if hasattr(layers[path], "reported"):
-            layer.reported = nnx.data(layers[path].reported)  # type: ignore[attr-defined]
+    for layer_path, layer in modules_of(whole, Layer).items():
+        if hasattr(layers[layer_path], "reported"):
+            layer.reported = nnx.data(layers[layer_path].reported)  # type: ignore[attr-defined]
     methods = _Methods(model, run_blocks)
     vars(whole).update(features=methods.features, logits=methods.logits, summed_loss=methods.summed_loss)
     return whole
@@ -54,7 +53,7 @@ class _Methods:
         key: jax.Array | None = None,
         *,
         mask: jax.Array | None = None,
-    ) -> tuple[jax.Array, dict[int, Any]]:
+    ) -> tuple[jax.Array, dict[int, Statistics]]:
         axes, shape = self._axes, jnp.shape(token_ids)
         if uneven := [each for each in divisions(self._model, axes, shape[1]) if not each.is_even]:
             raise ValueError(str(uneven[0]))
@@ -81,7 +80,7 @@ class _Methods:
             targets = axes.context_part(self._as_sequence(jnp.asarray(targets) + 1, 0) - 1)
         return axes.sequence.sum(self._model.summed_loss(x, targets, self._shared(key)))
 
-    def _own_blocks(self, microbatch: Microbatch, key: jax.Array | None) -> tuple[jax.Array, dict[int, Any]]:
+    def _own_blocks(self, microbatch: Microbatch, key: jax.Array | None) -> tuple[jax.Array, dict[int, Statistics]]:
         inputs, _, segment_ids, positions, mask = microbatch
         return self._model.features(inputs, segment_ids, positions, key, mask=mask)
 

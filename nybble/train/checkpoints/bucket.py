@@ -12,7 +12,6 @@ import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import tensorstore as ts
 
@@ -44,7 +43,7 @@ class BucketStore(Store):
         # This also shows at the start, and not at the first save, whether every process can reach the bucket.
         self._lease = Lease.current(self._folder.parent)
 
-    def start_saving(self, step: int, state: Any, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
+    def start_saving(self, step: int, state: object, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
         others = {f"files/{name}": content for name, content in files.items()}
         others[RECORD_FILE] = json.dumps(record.sealed()).encode()
         return functools.partial(self._upload, step, HostShards(by_name(state)), others, f"nybble/save/{next(_saves)}")

@@ -6,17 +6,18 @@ The hosts add up the devices' sums, so that no array costs a collective.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 
 from nybble.train.distributed import processes
 
 
-def checksums(arrays: Sequence[Any]) -> list[str]:
+def checksums(arrays: Sequence[jax.Array | np.ndarray]) -> list[str]:
     """Returns a checksum of each array. Every process must call this.
 
     A change to any one element changes its checksum. Of other damage, one case in 2^32 goes unnoticed.
@@ -26,7 +27,7 @@ def checksums(arrays: Sequence[Any]) -> list[str]:
     return [f"{sum(sums) % 2**32:08x}" for sums in zip(*by_process, strict=True)]
 
 
-def _sums_here(array: Any) -> list[jax.Array]:
+def _sums_here(array: jax.Array | np.ndarray) -> list[jax.Array]:
     if not isinstance(sharding := getattr(array, "sharding", None), NamedSharding):
         return [_sum_of_hashes(array, array.shape, ())] if processes.is_leader() else []
     with jax.set_mesh(cast(Mesh, sharding.mesh)):
@@ -43,7 +44,9 @@ def _sum_of_each_shard(array: jax.Array, spec: jax.P) -> jax.Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _sum_of_hashes(shard: jax.Array, shape: tuple[int, ...], split_over: tuple[Any, ...]) -> jax.Array:
+def _sum_of_hashes(
+    shard: jax.Array, shape: tuple[int, ...], split_over: tuple[str | tuple[str, ...] | None, ...]
+) -> jax.Array:
     """Stored checkpoints depend on this very formula. A sum modulo 2^32 is the same in any order."""
     bits = shard if shard.dtype == bool else lax.bitcast_convert_type(shard, f"uint{8 * shard.itemsize}")
     place = jnp.uint32(1)

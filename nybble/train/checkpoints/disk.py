@@ -5,7 +5,6 @@ import functools
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 import orbax.checkpoint as ocp
 import tensorstore as ts
@@ -40,7 +39,7 @@ class DiskStore(Store):
     def claim(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
 
-    def start_saving(self, step: int, state: Any, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
+    def start_saving(self, step: int, state: object, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
         items = ocp.args.Composite(
             state=ocp.args.PyTreeSave(staging.detached(state)),
             record=ocp.args.JsonSave(record.sealed()),

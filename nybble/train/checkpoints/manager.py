@@ -77,7 +77,7 @@ class Checkpoints:
         """Whether a run finished at this checkpoint. One process may call this alone."""
         return step >= (self._settings(step) or {}).get("run.steps", math.inf)
 
-    def prepare(self, state: Any) -> None:
+    def prepare(self, state: object) -> None:
         """Do now what a first save would wait for, since that one may be a preempted job's, with seconds to live."""
         arrays = jax.tree.leaves(state)
         mesh = arrays[0].sharding.mesh
@@ -85,7 +85,7 @@ class Checkpoints:
             staging.reserve(mesh.local_devices, sum(array.nbytes for array in arrays) // mesh.size)
             checksums(arrays)  # This compiles them.
 
-    def save(self, step: int, state: Any, description: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
+    def save(self, step: int, state: object, description: dict[str, Any], files: Mapping[str, bytes] = {}) -> None:
         """Copy the state off the devices, after which it may be donated, and write it in the background."""
         self._wait()
         record = Record.of(by_name(state), description, files)
@@ -98,7 +98,7 @@ class Checkpoints:
 
         The checkpoints after that one are moved out of the run's way. If all are damaged, they stay.
         """
-        steps = processes.gather(self.steps() if processes.is_leader() else None)[0]
+        steps = processes.gather(self.steps() if processes.is_leader() else [])[0]
         candidates = [step for step in reversed(steps) if step <= up_to]
         for step in candidates:
             try:
@@ -125,7 +125,7 @@ class Checkpoints:
                 raise ValueError(f"its {wrong[0]} fails its checksum")
         return files
 
-    def restore(self, step: int, abstract_state: Any) -> Any:
+    def restore[T](self, step: int, abstract_state: T) -> T:
         """The state, sharded as `abstract_state` says, whatever mesh saved it.
 
         The MoE routers' biases start at zero if the checkpoint has none, so that a run can turn them on.

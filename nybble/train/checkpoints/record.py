@@ -61,7 +61,7 @@ class Record:
         return vars(self) | {"sha256": _digest(vars(self))}
 
 
-def by_name(state: Any) -> dict[str, Any]:
+def by_name(state: object) -> dict[str, Any]:
     """The leaves of a tree, by their paths."""
     leaves = jax.tree.leaves_with_path(state)
     return {jax.tree_util.keystr(path, simple=True, separator="/"): array for path, array in leaves}

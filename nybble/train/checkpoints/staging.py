@@ -1,7 +1,6 @@
 """The pinned host memory through which a checkpoint leaves the GPUs."""
 
 import math
-from typing import Any
 
 import jax
 import numpy as np
@@ -10,7 +9,7 @@ from nybble.train.distributed.xla_flags import HOST_LIMIT
 from nybble.train.errors import UserError, is_out_of_memory
 
 _PINNED = "pinned_host"
-_PIECE_BYTES = 1 << 28
+_CHUNK_BYTES = 1 << 28
 
 
 def reserve(devices: list[jax.Device], bytes_each: int) -> None:
@@ -19,9 +18,9 @@ def reserve(devices: list[jax.Device], bytes_each: int) -> None:
     held = []
     try:
         for device in devices:
-            piece = jax.device_put(np.zeros(min(bytes_each, _PIECE_BYTES), np.uint8), device)
-            on_host = piece.sharding.with_memory_kind(_PINNED)
-            held += [jax.device_put(piece, on_host) for _ in range(math.ceil(bytes_each / piece.size))]
+            chunk = jax.device_put(np.zeros(min(bytes_each, _CHUNK_BYTES), np.uint8), device)
+            on_host = chunk.sharding.with_memory_kind(_PINNED)
+            held += [jax.device_put(chunk, on_host) for _ in range(math.ceil(bytes_each / chunk.size))]
         jax.block_until_ready(held)
     except jax.errors.JaxRuntimeError as error:
         if not is_out_of_memory(error):
@@ -37,7 +36,7 @@ def copy_to_host(arrays: list[jax.Array]) -> list[jax.Array]:
     return jax.block_until_ready([_pinned_copy(array) for array in arrays])
 
 
-def detached(state: Any) -> Any:
+def detached[T](state: T) -> T:
     """Returns the state with a copy of each array that is in host memory.
 
     Orbax would otherwise write from those arrays while the next step, to which they are donated, overwrites them.

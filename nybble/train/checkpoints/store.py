@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Protocol
 
 import tensorstore as ts
 
@@ -27,7 +27,7 @@ class Store(Protocol):
     def claim(self) -> None:
         """Get ready to write. Every process calls this once, after process 0 has locked the run's folder."""
 
-    def start_saving(self, step: int, state: Any, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
+    def start_saving(self, step: int, state: object, record: Record, files: Mapping[str, bytes]) -> Callable[[], None]:
         """Copy the state off the devices, and return a function that completes the save, for another thread to call.
 
         When that function returns in process 0, the checkpoint is whole and would outlast the machine.

@@ -10,7 +10,6 @@ import json
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -32,7 +31,7 @@ def wait_for_all() -> None:
         coordination_client().wait_at_barrier(f"nybble/barrier/{next(_calls)}", FOREVER_MS)
 
 
-def gather(value: Any, name: str | None = None) -> list[Any]:
+def gather[T](value: T, name: str | None = None) -> list[T]:
     """Returns every process's JSON value, in order. A call from another thread than the main one needs a unique
     `name`."""
     if jax.process_count() == 1:
@@ -60,5 +59,5 @@ def all_share(folder: Path) -> bool:
         return True
     with contextlib.ExitStack() as stack:
         probe = stack.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".probe")) if is_leader() else None
-        name = gather(probe and Path(probe.name).name)[0]
+        name = gather(Path(probe.name).name if probe else "")[0]
         return all(gather((folder / name).exists()))

@@ -1,7 +1,7 @@
 """The speed of training alone."""
 
 import time
-from typing import Any, Self
+from typing import Self
 
 import jax.monitoring
 
@@ -41,6 +41,6 @@ class Throughput:
         self._durations, self._cold = [], False
         return self._tokens_per_step * len(durations) / sum(durations)
 
-    def _note_compilation(self, event: str, duration_secs: float, **_: Any) -> None:
+    def _note_compilation(self, event: str, duration_secs: float, **_: object) -> None:
         if event.endswith("/backend_compile_duration"):
             self._compiled_at = time.perf_counter()

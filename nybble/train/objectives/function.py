@@ -18,7 +18,7 @@ from nybble.layers import Transformer
 from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.distributed.whole_model import whole_model
-from nybble.layers.layer import collect
+from nybble.layers.layer import Statistics, collect
 from nybble.layers.stack import Found
 from nybble.train import data
 from nybble.train.errors import UserError
@@ -60,7 +60,7 @@ class FunctionObjective(Objective):
     def microbatches(self, step: StepInputs) -> Microbatch:
         """A pipeline's first stage needs the model's arguments, so the function is run as far as its call."""
 
-        def record(microbatch: Microbatch, key: jax.Array | None) -> tuple[jax.Array, dict[int, Any]]:
+        def record(microbatch: Microbatch, key: jax.Array | None) -> tuple[jax.Array, dict[int, Statistics]]:
             raise _Called(microbatch)
 
         def arguments(entry: tuple[Batch, jax.Array]) -> Microbatch:
@@ -98,7 +98,7 @@ class FunctionObjective(Objective):
     def _after_blocks(
         self, sharded: ShardedModel, model: nnx.Module, microbatch: Microbatch, x: jax.Array, key: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
-        def replay(*_: object) -> tuple[jax.Array, dict[int, Any]]:
+        def replay(*_: object) -> tuple[jax.Array, dict[int, Statistics]]:
             if not outputs:
                 raise UserError(f"{_IN_A_PIPELINE}; concatenate the inputs of its calls")
             return outputs.pop(), {}

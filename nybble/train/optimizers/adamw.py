@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,9 @@ class AdamW(Optimizer):
         return jnp.asarray(self._schedule(updates_made(state)))
 
     def update(self, gradients: Gradients, parameters: Arrays, state: optax.OptState) -> tuple[Arrays, optax.OptState]:
-        def apply(values: Any, keep_masks: Any, decays: Any, parameters: Any, state: Any) -> tuple[Any, Any]:
+        def apply(
+            values: Arrays, keep_masks: Arrays, decays: Arrays, parameters: Arrays, state: optax.OptState
+        ) -> tuple[Arrays, optax.OptState]:
             updates, (moments, *rest) = self._adamw(decays).update(values, state, parameters)  # type: ignore[misc,str-unpack]
             moments = moments._replace(mu=masked(moments.mu, keep_masks), nu=masked(moments.nu, keep_masks))  # type: ignore[union-attr]
             after = masked(optax.apply_updates(parameters, updates), keep_masks), (moments, *rest)
@@ -40,10 +41,14 @@ class AdamW(Optimizer):
         return self._run(apply, gradients, parameters, state)
 
     def _run(
-        self, function: Callable[..., Any], gradients: Gradients, parameters: Arrays, state: optax.OptState
+        self,
+        function: Callable[..., tuple[Arrays, optax.OptState]],
+        gradients: Gradients,
+        parameters: Arrays,
+        state: optax.OptState,
     ) -> tuple[Arrays, optax.OptState]:
         """`function` gets whole trees or, when the moments are offloaded, one parameter's arrays at a time."""
-        run = functools.partial(offload.in_turns, function, gradients.norm) if self._offloads else function
+        run = functools.partial(offload.one_by_one, function, gradients.norm) if self._offloads else function
         return run(gradients.values, gradients.keep_masks, self._decays(parameters), parameters, state)
 
     def _decays(self, parameters: Arrays) -> Arrays:

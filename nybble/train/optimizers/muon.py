@@ -52,7 +52,9 @@ class Muon(AdamW):
     def _update_hidden(
         self, gradients: Gradients, parameters: Arrays, state: optax.OptState, rate: jax.Array
     ) -> tuple[Arrays, optax.OptState]:
-        def accumulate(values: Any, keep_masks: Any, _: object, __: object, state: optax.OptState) -> tuple[Any, Any]:
+        def accumulate(
+            values: optax.Updates, keep_masks: Arrays, _: object, __: object, state: optax.OptState
+        ) -> tuple[Arrays, optax.OptState]:
             directions, after = self._momentum.update(values, state)
             after = optax.TraceState(masked(after.trace, keep_masks))  # type: ignore[attr-defined]
             return masked(directions, keep_masks), optax.tree.where(gradients.is_finite, after, state)
@@ -106,20 +108,20 @@ class Orthogonalizer:
     def __call__(self, directions: dict[Path, jax.Array]) -> dict[Path, jax.Array]:
         specs = [[kind.placement.spec] * len(paths) for kind, paths in self.kinds.items()]
         grouped = [[directions[path] for path in paths] for paths in self.kinds.values()]
-        results = per_device(self._on_pieces, self.mesh, (specs,), specs)(grouped)
+        results = per_device(self._on_shards, self.mesh, (specs,), specs)(grouped)
         return {
             path: x for pair in zip(self.kinds.values(), results, strict=True) for path, x in zip(*pair, strict=True)
         }
 
-    def _on_pieces(self, grouped: list[list[jax.Array]]) -> list[list[jax.Array]]:
+    def _on_shards(self, grouped: list[list[jax.Array]]) -> list[list[jax.Array]]:
         joined = [
-            (jnp.concatenate if kind.is_stacked else jnp.stack)([piece.astype(self.dtype) for piece in pieces])
-            for kind, pieces in zip(self.kinds, grouped, strict=True)
+            (jnp.concatenate if kind.is_stacked else jnp.stack)([shard.astype(self.dtype) for shard in shards])
+            for kind, shards in zip(self.kinds, grouped, strict=True)
         ]
         results = map_whole([kind.stack for kind in self.kinds], joined)
         return [
-            list(result.reshape(-1, *pieces[0].shape).astype(pieces[0].dtype))
-            for result, pieces in zip(results, grouped, strict=True)
+            list(result.reshape(-1, *shards[0].shape).astype(shards[0].dtype))
+            for result, shards in zip(results, grouped, strict=True)
         ]
 
 

@@ -10,7 +10,7 @@ _IN_FLIGHT = 3
 """How many parameters' moments are on the device at once: one arriving, one in use and one leaving."""
 
 
-def in_turns(update: Callable[..., Any], after_backward: jax.Array, *arguments: Any) -> tuple[Any, optax.OptState]:
+def one_by_one(update: Callable[..., Any], after_backward: jax.Array, *arguments: Any) -> tuple[Any, optax.OptState]:
     """`update(*arguments)`, given one parameter at a time, and none until `after_backward` has been computed.
 
     The arguments are trees like the parameters, and the optimizer's state. It gives such a tree and the state.

@@ -36,8 +36,8 @@ class Candidates:
 
     def schedules(self, sizes: dict[str, int]) -> Iterator[Schedule]:
         mesh, stages = self.config.mesh, sizes["pipeline"]
-        rows = self.config.data.batch_size // (sizes["data"] * sizes["fsdp"])
-        counts = [each for each in self._values("data.microbatches", _divisors(rows)) if rows % each == 0]
+        sequences = self.config.data.batch_size // (sizes["data"] * sizes["fsdp"])
+        counts = [each for each in self._values("data.microbatches", _divisors(sequences)) if sequences % each == 0]
         for name in self._values("mesh.schedule", ["1f1b", "interleaved"] if stages > 1 else ["1f1b"]):
             chunks = mesh.model_copy(update={"pipeline": stages, "schedule": name}).chunks_per_stage
             if stages * chunks <= self.config.model.layers:

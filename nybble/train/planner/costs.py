@@ -22,13 +22,13 @@ from nybble.train.config import Config
 from nybble.train.planner.cluster import Cluster, Link
 
 _ELEMENTWISE_PASSES = 1, 2
-"""How often norms, activations and sums read or write a product's inputs and outputs, forward and backward."""
+"""How often norms, activations and sums read or write a matmul's inputs and outputs, forward and backward."""
 
 
 class Cost(NamedTuple):
-    """The parts of a model add up, field by field. A token is one of those that a device holds between products."""
+    """The parts of a model add up, field by field. A token is one of those that a device holds between matmuls."""
 
-    products: float = 0
+    matmuls: float = 0
     """Seconds a token for the forward matmuls, which the `matmuls` remat policy does not repeat."""
     forward: float = 0
     """Seconds a token for the rest of the forward pass, with any communication that nothing hides."""
@@ -111,11 +111,11 @@ class Costs:
         recipe, split = matmul.recipe, matmul.split
         link = self.link(self.axes.expert + self.axes.expert_tensor)
         sent = top_k * self.axes.expert_tensor.size * (k if is_up else n)
-        cost = self._product(k, n, recipe, top_k, is_grouped=True)
+        cost = self._gemm(k, n, recipe, top_k, is_grouped=True)
         # Of the two matmuls, one takes tokens from the wire and the other puts them on it.
         wire, room = _wire_bytes(recipe) or self.itemsize, self.itemsize * (HEADROOM if link.size > 1 else 1)
         return self._weights(matmul.experts // split.experts.size * k * n, recipe, split) + Cost(
-            forward=cost.products + cost.forward + link.ragged_exchange(sent * (wire if is_up else self.itemsize)),
+            forward=cost.matmuls + cost.forward + link.ragged_exchange(sent * (wire if is_up else self.itemsize)),
             backward=cost.backward + link.ragged_exchange(sent * (wire + self.itemsize * is_up)),
             latency=link.latency,
             kept=room * top_k * n * is_up,
@@ -124,20 +124,20 @@ class Costs:
         )
 
     def _dense(self, k: int, n: int, recipe: Recipe, split: Split) -> Cost:
-        """Under a tensor axis, operands are gathered on one side of the product and sums scattered on the other."""
+        """Under a tensor axis, operands are gathered on one side of the matmul and sums scattered on the other."""
         link, wire = self.link(split.inputs + split.outputs), _wire_bytes(recipe) or self.itemsize
         side = k if split.outputs else n
         gathering, scattering = (link.gather(link.size * side * size) for size in (wire, self.itemsize))
-        trading = link.exchange(side * self.itemsize) * bool(recipe.matmuls)
+        all_to_all = link.exchange(side * self.itemsize) * bool(recipe.matmuls)
         # Unquantised, dy is gathered once for both gradients.
         backward = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.matmuls))
         return (
-            self._product(k, n, recipe, 1, is_grouped=False)
+            self._gemm(k, n, recipe, 1, is_grouped=False)
             + self._weights(k * n, recipe, split)
             + Cost(
-                products=scattering * bool(split.inputs),
+                matmuls=scattering * bool(split.inputs),
                 forward=gathering * bool(split.outputs),
-                backward=backward + trading,
+                backward=backward + all_to_all,
                 latency=link.latency,
                 kept=k * ((_operand_bytes(recipe) or self.itemsize) + self.itemsize * bool(clipping_format(recipe, 0))),
                 outputs=n * self.itemsize,
@@ -145,7 +145,7 @@ class Costs:
             )
         )
 
-    def _product(self, k: int, n: int, recipe: Recipe, rows: int, is_grouped: bool) -> Cost:
+    def _gemm(self, k: int, n: int, recipe: Recipe, copies: int, is_grouped: bool) -> Cost:
         gpu, operand = self.cluster.gpu, _operand_bytes(recipe)
         if operand != 1:
             rate = gpu.grouped_bf16 if is_grouped else gpu.bf16
@@ -153,8 +153,8 @@ class Costs:
             rate = gpu.blockwise_fp8
         else:
             rate = gpu.grouped_fp8 if is_grouped else gpu.fp8
-        seconds, one_pass = 2 * rows * k * n / rate, rows * self.itemsize / gpu.bandwidth
-        quantizing = rows * (self.itemsize + 2 * operand) / gpu.bandwidth if operand else 0
+        seconds, one_pass = 2 * copies * k * n / rate, copies * self.itemsize / gpu.bandwidth
+        quantizing = copies * (self.itemsize + 2 * operand) / gpu.bandwidth if operand else 0
         forward, backward = (count * (k + n) * one_pass for count in _ELEMENTWISE_PASSES)
         of_x, _, of_dy = (quantizing + count * one_pass for count in _extra_passes(recipe))
         return Cost(seconds, forward + k * of_x, 2 * seconds + backward + n * of_dy)

@@ -72,8 +72,8 @@ class Estimator:
         return tick * (schedule.microbatches * schedule.interleave + schedule.stages - 1) + self._update
 
     def _both_passes(self, cost: Cost, remat: str, tokens: float, schedule: Schedule) -> float:
-        again = {"none": 0, "full": cost.products + cost.forward}.get(remat, cost.forward)
-        compute = tokens * (cost.products + cost.forward + cost.backward + again)
+        again = {"none": 0, "full": cost.matmuls + cost.forward}.get(remat, cost.forward)
+        compute = tokens * (cost.matmuls + cost.forward + cost.backward + again)
         if schedule.microbatches > 1:  # Each adds its gradient to a float32 sum.
             compute += 10 * cost.stored / self.costs.cluster.gpu.bandwidth
         traffic = (2 + (remat == "full")) * cost.fetching + cost.reducing

@@ -3,7 +3,6 @@
 import json
 import math
 from pathlib import Path
-from typing import Any
 
 from nybble.train.config import Config
 from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
@@ -139,7 +138,7 @@ def _refuse_finished(saved: SavedRun, differences: list[str]) -> None:
     )
 
 
-def _differences(name: str, before: Any, after: Any) -> list[str]:
+def _differences(name: str, before: object, after: object) -> list[str]:
     if isinstance(before, dict) and isinstance(after, dict):
         parts = [(f"{name} {key}", before.get(key), after.get(key)) for key in before | after]
     elif isinstance(before, list) and isinstance(after, list) and len(before) == len(after):
@@ -149,5 +148,5 @@ def _differences(name: str, before: Any, after: Any) -> list[str]:
     return [difference for part in parts for difference in _differences(*part)]
 
 
-def _change(name: str, before: Any, after: Any) -> str:
+def _change(name: str, before: object, after: object) -> str:
     return f"{name} was {json.dumps(before, ensure_ascii=False)} and is now {json.dumps(after, ensure_ascii=False)}"

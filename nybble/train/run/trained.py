@@ -5,8 +5,8 @@ import dataclasses
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from nybble.layers.variables import Arrays
 from nybble.train.config import Config, load_config
 from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, KEYS, flatten
 from nybble.train.data.tokenizer import Tokenizer, open_tokenizer
@@ -33,7 +33,7 @@ class Trained:
     config: Config
     """The run's config, with the precision of the phase that `step` is in."""
     step: int
-    weights: list[dict[Any, Any]]
+    weights: list[Arrays]
     """The parameters and the buffers, in host memory."""
     tokenizer: Tokenizer
     _saved: SavedRun
@@ -57,7 +57,7 @@ class Trained:
         return source.files if source else {}
 
 
-def open_model(source: str, overrides: Sequence[str]) -> tuple[Config, Tokenizer, list[dict[Any, Any]] | None]:
+def open_model(source: str, overrides: Sequence[str]) -> tuple[Config, Tokenizer, list[Arrays] | None]:
     """The config, tokenizer and weights of a run. A Hugging Face model's weights are None: they are yet to be read."""
     if is_url(source) or (Path(source) / RECORD).exists() or _has_checkpoints(Path(source)):
         run = open_run(parse_location(source), overrides)

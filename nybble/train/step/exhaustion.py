@@ -54,16 +54,16 @@ def rehearse(program: Program, config: Config, batch: Batch, first_step: int) ->
 def _remedies(config: Config) -> Iterator[str]:
     data, mesh = config.data, config.mesh
     batch_shards = mesh.batch_shards(jax.device_count())
-    rows = data.batch_size // batch_shards
-    if more := next((count for count in range(data.microbatches + 1, rows + 1) if rows % count == 0), None):
-        yield f"data.microbatches={more}, up to {rows}: fewer rows at a time"
+    sequences = data.batch_size // batch_shards
+    if more := next((count for count in range(data.microbatches + 1, sequences + 1) if sequences % count == 0), None):
+        yield f"data.microbatches={more}, up to {sequences}: fewer sequences at a time"
     if config.model.remat != "full":
         policy = "matmuls" if config.model.remat == "none" else "full"
         yield f"model.remat={policy}: recomputes activations in the backward pass"
-    if config.model.loss_chunk is None and rows // data.microbatches * data.seq_len > _LOSS_CHUNK:
+    if config.model.loss_chunk is None and sequences // data.microbatches * data.seq_len > _LOSS_CHUNK:
         yield f"model.loss_chunk={_LOSS_CHUNK}: holds the logits of only so many tokens at a time"
     if batch_shards > mesh.fsdp:
         yield f"mesh.fsdp={batch_shards} with mesh.data=1: divides the weights and the optimizer's state"
     if not mesh.offload_optimizer:
         yield "mesh.offload_optimizer=true: keeps the optimizer's state in host memory"
-    yield "more devices, on mesh.fsdp, mesh.tensor or mesh.pipeline for the weights, or mesh.context for long rows"
+    yield "more devices, on mesh.fsdp, mesh.tensor or mesh.pipeline for the weights, or mesh.context for long sequences"

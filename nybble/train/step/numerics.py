@@ -1,7 +1,6 @@
 """What quantisation does to each operand of each layer, measured in both passes over a batch."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -43,14 +42,16 @@ class Probes:
         """Combines what every process's devices reported. Each process calls this with its own reports."""
         keys = [(number, operand) for number in self.paths for operand in OPERANDS]
         # A process sends one row for each operand, which is empty if the layer is on other stages.
-        everywhere = processes.gather([_pool(reports.get(key, [])) for key in keys])
+        everywhere = processes.gather([_sum_statistics(reports.get(key, [])) for key in keys])
         numerics: Numerics = {path: {} for path in self.paths.values()}
         for (number, operand), *rows in zip(keys, *everywhere, strict=True):
-            numerics[self.paths[number]][operand] = _figures(ErrorStatistics(*np.array(_pool([np.array(rows)]))))
+            numerics[self.paths[number]][operand] = _figures(
+                ErrorStatistics(*np.array(_sum_statistics([np.array(rows)])))
+            )
         return numerics
 
 
-def _pool(tables: list[np.ndarray]) -> Any:
+def _sum_statistics(tables: list[np.ndarray]) -> list[float]:
     """Adds up rows of error statistics, after rescaling each to a unit of 1, for which float64 has the range."""
     each = ErrorStatistics(*np.concatenate([np.zeros((1, len(ErrorStatistics._fields))), *tables]).T)
     sums = [np.sum(squares * each.unit**2) for squares in (each.signal, each.noise, each.folding)]
@@ -58,13 +59,13 @@ def _pool(tables: list[np.ndarray]) -> Any:
     return [float(value) for value in (np.max(each.amax), 1, *sums, *counts)]
 
 
-def _figures(tally: Any) -> dict[str, float]:
+def _figures(errors: ErrorStatistics) -> dict[str, float]:
     with np.errstate(divide="ignore", invalid="ignore"):
         figures = {
-            "snr_db": 10 * np.log10(tally.signal / tally.noise),
-            "underflow": tally.underflowed / tally.nonzero,
-            "saturation": tally.saturated / tally.nonzero,
-            "amax": tally.amax,
-            "folding_error": np.sqrt(tally.folding / tally.signal),
+            "snr_db": 10 * np.log10(errors.signal / errors.noise),
+            "underflow": errors.underflowed / errors.nonzero,
+            "saturation": errors.saturated / errors.nonzero,
+            "amax": errors.amax,
+            "folding_error": np.sqrt(errors.folding / errors.signal),
         }
     return {name: float(f"{value:.4g}") for name, value in figures.items()}

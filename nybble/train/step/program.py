@@ -109,7 +109,7 @@ class Program:
 
     @functools.cached_property
     def local_rows(self) -> np.ndarray:
-        """The rows of each batch that this process's devices take. A step is given these alone, in this order."""
+        """The indices of the sequences of each batch that this process's devices take. A step gets only these."""
         rows = np.arange(self.config.data.batch_size).reshape(self.config.data.microbatches, -1)
         held = self._batch_sharding.addressable_devices_indices_map(rows.shape).values()
         return np.unique([rows[index] for index in held])
@@ -233,7 +233,7 @@ class Program:
             sharding = NamedSharding(mesh, jax.P() if spec is None else spec, memory_kind=memory)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
-        def place_in_optimizer(keys: tuple[Any, ...], leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        def place_in_optimizer(keys: jax.tree_util.KeyPath, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
             path = tuple(getattr(key, "key", None) for key in keys)
             of_paths = (placements.get(path[start:]) for start in range(len(path)))
             if (own := next(filter(None, of_paths), None)) is None or own.shape != leaf.shape:

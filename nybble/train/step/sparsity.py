@@ -168,8 +168,8 @@ class TwoFourMasker(Sparsifier):
 
     def _best(self, parameters: Arrays) -> list[jax.Array]:
         def best(kernel: jax.Array, placement: Placement) -> jax.Array:
-            def own(piece: jax.Array) -> jax.Array:
-                return placement.keep(two_four.transposable_mask(placement.take(piece)))
+            def own(shard: jax.Array) -> jax.Array:
+                return placement.keep(two_four.transposable_mask(placement.take(shard)))
 
             return per_device(own, self.mesh, placement.spec, placement.spec)(kernel)
 

@@ -98,7 +98,7 @@ def test_the_router_stays_in_float32():
     ("override", "message"),
     [
         ("model.moe.top_k=5", "section model.moe: top_k = 5 must be from 1 to experts = 4"),
-        ("model.moe.dense_layers=2", "leaves no mixture among 2"),
+        ("model.moe.dense_layers=2", "leaves no MoE layer among 2"),
         ("model.moe.topk=1", "did you mean model.moe.top_k"),
     ],
 )
