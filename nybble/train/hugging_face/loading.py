@@ -36,10 +36,11 @@ def from_pretrained(
     """
     source = os.fspath(name_or_folder)
     settings = _model_config(read_config(source))
+    return load_model(source, lambda: build_transformer(settings, dtype=dtype, rngs=nnx.Rngs(0), **options))
 
-    def build() -> Transformer:
-        return build_transformer(settings, dtype=dtype, rngs=nnx.Rngs(0), **options)
 
+def load_model(source: str, build: Callable[[], Transformer]) -> Transformer:
+    """The model that `build` makes, with the weights of `source`. Its own initial weights are never computed."""
     graph, state = nnx.split(model := nnx.eval_shape(build))
     arrays = flatten_dict(load_weights(source, model, nnx.to_pure_dict(state)))
     if absent := [path for path, array in arrays.items() if isinstance(array, jax.ShapeDtypeStruct)]:
