@@ -42,6 +42,8 @@ DERIVATIVE_FORMAT = Format(E4M3, DERIVATIVE_BLOCK, Scaling.E8M0_UP)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SwigluDerivatives:
+    """SwiGLU's derivatives in 8 bits. The fields are arrays outside a kernel, and Pallas references within."""
+
     codes: Any
     """[tokens, 2 * features]: the derivatives by the gates and then by the values, each padded to whole blocks."""
     scales: Any

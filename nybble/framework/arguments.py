@@ -1,12 +1,12 @@
 """Checks of the arguments that users give: names to look up, and integers that JAX would narrow without warning."""
 
 import difflib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 
 def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:
@@ -21,7 +21,7 @@ def look_up[T](kind: str, name: str, table: Mapping[str, T]) -> T:
 _INT32 = np.iinfo(np.int32)
 
 
-def known_values(x: Any) -> np.ndarray | None:
+def known_values(x: ArrayLike | Sequence[ArrayLike]) -> np.ndarray | None:
     """Returns `x` on the host, or None if it is traced or partly held by other processes."""
     for leaf in jax.tree.leaves(x):
         if isinstance(leaf, jax.core.Tracer) or (isinstance(leaf, jax.Array) and not leaf.is_fully_addressable):
@@ -29,7 +29,7 @@ def known_values(x: Any) -> np.ndarray | None:
     return np.asarray(x)
 
 
-def as_int32(name: str, x: Any) -> jax.Array:
+def as_int32(name: str, x: ArrayLike | Sequence[ArrayLike]) -> jax.Array:
     """Converts integers without letting one wrap around.
 
     A known value beyond int32 raises. A traced one cannot, so it becomes the nearest int32, which is no valid size or

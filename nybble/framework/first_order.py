@@ -5,7 +5,7 @@ differentiate the two passes themselves, where the derivative of rounding is zer
 """
 
 import functools
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 
@@ -21,7 +21,7 @@ def _identity(operation: str, x: jax.Array) -> jax.Array:
 
 
 @_identity.defjvp
-def _refuse(operation: str, primals: Any, tangents: Any) -> NoReturn:
+def _refuse(operation: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> NoReturn:
     raise TypeError(
         f"{operation} has only first derivatives, in reverse mode. For higher ones, use 'bf16' with "
         "backend='reference'. To treat an inner gradient as a constant, apply jax.lax.stop_gradient to its inputs."

@@ -1,7 +1,7 @@
 """Which keys a query may attend to."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ PADDING = -1
 class Segments(NamedTuple):
     """Segment ids, int32[batch, seq]. The two differ when queries and keys are different parts of a sequence."""
 
-    queries: Any
-    keys: Any
+    queries: jax.Array
+    keys: jax.Array
 
     @classmethod
     def of(cls, segment_ids: jax.Array | None) -> "Segments | None":

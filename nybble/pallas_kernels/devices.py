@@ -1,7 +1,6 @@
 """What we need to know about the device that code is being traced for."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -55,10 +54,10 @@ _PEAKS = {
 }
 
 
-def peak(device: Any) -> Peak | None:
+def peak(device: jax.Device) -> Peak | None:
     return next((limits for name, limits in _PEAKS.items() if name in device.device_kind), None)
 
 
-def peak_flops(device: Any) -> float | None:
+def peak_flops(device: jax.Device) -> float | None:
     limits = peak(device)
     return None if limits is None else limits.flops

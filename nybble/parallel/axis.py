@@ -6,7 +6,6 @@ An axis of one device has no names, and its collectives return their argument. S
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -68,12 +67,12 @@ class Axis:
         """Turns an array that is split along dimension `join` into one that is split along dimension `split`."""
         return self.send(lambda x: lax.all_to_all(x, self.names, split % x.ndim, join % x.ndim, tiled=True), x)
 
-    def ppermute(self, tree: Any, by: int = 1) -> Any:
+    def ppermute[T](self, tree: T, by: int = 1) -> T:
         """Returns the value of the device `by` places before this one, around the ring."""
         pairs = [(index, (index + by) % self.size) for index in range(self.size)]
         return jax.tree.map(lambda x: self.send(lambda x: lax.ppermute(x, self.names, pairs), x), tree)
 
-    def ppermute_by_gathering(self, tree: Any, by: int = 1) -> Any:
+    def ppermute_by_gathering[T](self, tree: T, by: int = 1) -> T:
         """Does `ppermute` on a CPU, where the real one waits for every device of the mesh, not just this ring's."""
         return jax.tree.map(lambda x: self.gather(x[None], 0)[(self.index() - by) % self.size], tree)
 

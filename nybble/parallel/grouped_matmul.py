@@ -1,7 +1,6 @@
 """`nybble.grouped_matmul` and its gradients. The rows are one device's; sharded weights are gathered."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax.typing import ArrayLike
 
 from nybble.framework.arguments import as_int32, known_values
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear import self_check
@@ -50,7 +50,7 @@ def grouped_matmul(
     return _matmul(passes, w.shape[1], x, w, sizes, seeds).astype(dtype)
 
 
-def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: Any) -> jax.Array:
+def _checked_sizes(x: jax.Array, w: jax.Array, group_sizes: ArrayLike) -> jax.Array:
     sizes = as_int32("group_sizes", group_sizes)
     if x.ndim != 2 or w.ndim != 3 or x.shape[1] != w.shape[1] or sizes.shape != w.shape[:1]:
         shapes = f"{x.shape}, {w.shape} and {sizes.shape}"
@@ -76,8 +76,8 @@ def _forward(
     sizes: jax.Array,
     seeds: Seeds,
     for_backward: bool = True,
-) -> tuple[jax.Array, Any]:
-    def local(x: jax.Array, w: jax.Array, groups: Groups, seeds: Seeds) -> Any:
+) -> tuple[jax.Array, PyTree]:
+    def local(x: jax.Array, w: jax.Array, groups: Groups, seeds: Seeds) -> PyTree:
         w_backward, w_forward = passes.quantize(w, Role.WEIGHT, seeds, (for_backward, True))
         assert w_forward is not None
         return *passes.forward(x, w_forward, groups, seeds, w.shape[2], for_backward), w_backward
@@ -88,7 +88,9 @@ def _forward(
     return _flagged(vary_like(y, x), are_valid), ((*operands, groups, seeds), are_valid)
 
 
-def _backward(passes: GroupedPasses, width: int, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+def _backward(
+    passes: GroupedPasses, width: int, saved: PyTree, dy: jax.Array
+) -> tuple[jax.Array, jax.Array, None, None]:
     (arguments, are_valid), dy = saved, jnp.asarray(dy)  # A caller may pull back a NumPy array.
     dx, dw = per_device(functools.partial(passes.backward, width=width), mesh_of(dy), jax.P(), jax.P())(dy, *arguments)
     return _flagged(vary_like(dx, dy), are_valid), _flagged(vary_like(dw, dy), are_valid), None, None

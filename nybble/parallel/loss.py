@@ -6,11 +6,11 @@ factor as soon as a chunk's logits are. The forward pass computes them then, and
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels.linear.dense import unquantized_matmul
 from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.weights import Split
@@ -86,7 +86,7 @@ def _fused_forward(
 ) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     whole, gathered = split.storage.gather(w.astype(x.dtype), split.storage_side), split.outputs.gather(x, 1)
 
-    def of_chunk(dw: jax.Array, tokens: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, Any]:
+    def of_chunk(dw: jax.Array, tokens: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, PyTree]:
         x, targets = tokens
         loss, error = loss_and_error(unquantized_matmul(x, whole), targets, vocab_size, split.outputs)
         return dw + unquantized_matmul(x.T, error, jnp.float32), (loss, unquantized_matmul(error, whole.T))
@@ -97,7 +97,9 @@ def _fused_forward(
     return jnp.sum(losses), (split.outputs.reduce_scatter(dx, 1), split.reduce(dw, w.dtype))
 
 
-def _fused_backward(vocab_size: int, split: Split, chunk: int, gradients: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _fused_backward(
+    vocab_size: int, split: Split, chunk: int, gradients: tuple[jax.Array, jax.Array], cotangent: jax.Array
+) -> tuple[jax.Array | None, ...]:
     return *((each * cotangent).astype(each.dtype) for each in gradients), None
 
 

@@ -8,7 +8,7 @@ gradient, and dy for both gradients.
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.recipes import Recipe, get_recipe
+from nybble.framework.types import Index, PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.linear import self_check
 from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role, unquantized_matmul
@@ -31,6 +32,10 @@ from nybble.parallel.weights import UNSPLIT, Split
 
 OUTPUT_NAME = "linear_output"
 """The name by which `jax.checkpoint` policies know a linear layer's output."""
+
+
+type _Result = tuple[jax.Array, jax.Array | None]
+"""The result of a matmul, and its activation if the GEMM's epilogue computed one."""
 
 
 class MatmulOptions(NamedTuple):
@@ -73,7 +78,9 @@ def matmul(
     return split_matmul(jnp.asarray(x), jnp.asarray(w), MatmulOptions(get_recipe(recipe), backend), key)[0]
 
 
-def quantize_weight(passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Any) -> QuantizedShards:
+def quantize_weight(
+    passes: Quantization, w: jax.Array, key: jax.Array, split: Split, probe: Index | None
+) -> QuantizedShards:
     """Quantises a weight once for several matmuls, as in gradient accumulation. The recipe must have no fresh signs."""
     w = passes.prepare(jax.lax.stop_gradient(w), Role.WEIGHT)
     return split.quantize_weight(passes, w, Seeds.of(key, passes.recipe, w, probe), for_backward=True)
@@ -85,7 +92,7 @@ def split_matmul(
     options: MatmulOptions,
     key: jax.Array | None = None,
     sources: MatmulSources = _NO_SOURCES,
-) -> tuple[jax.Array, Any]:
+) -> _Result:
     """Computes `matmul` or, inside `shard_map`, one device's part of it.
 
     Returns the result and any activation that the structure fuses into the GEMM. No gradient passes through the latter.
@@ -103,7 +110,7 @@ def split_matmul(
     master = master if is_quantised_as_given and master is not None and master.dtype != w.dtype else None
     source = source if is_quantised_as_given and not (split.outputs or mesh.explicit_axes) else None
 
-    def local(x: jax.Array, w: jax.Array, master: Any, structure: Structure, seeds: Seeds) -> Any:
+    def local(x: jax.Array, w: jax.Array, master: jax.Array | None, structure: Structure, seeds: Seeds) -> _Result:
         x, w = passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
         call, narrowed = _Call(passes, split, structure.shape(w, split), x.dtype, w.dtype), None
         if master is not None:
@@ -139,8 +146,8 @@ def check_dtypes(operation: str, x: jax.Array, w: jax.Array) -> None:
 class _Sources(NamedTuple):
     """What the forward pass may read in place of its arguments."""
 
-    x: Any
-    w: Any
+    x: Deferred | None
+    w: Deferred | None
     prequantized: QuantizedShards | None
 
 
@@ -155,14 +162,20 @@ class _Call:
     w_dtype: DTypeLike
 
     def quantize(
-        self, x: Any, role: Role, seeds: Seeds, wanted: tuple[bool, bool], features: Axis, gather_axis: Axis
+        self,
+        x: jax.Array | Deferred,
+        role: Role,
+        seeds: Seeds,
+        wanted: tuple[bool, bool],
+        features: Axis,
+        gather_axis: Axis,
     ) -> QuantizedShards:
         passes = self.passes.of(Shard(self.split.tokens.names, features.names))
         return quantize_shards(passes, x, role, seeds, wanted, gather_axis)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, sources: _Sources, seeds: Seeds) -> Any:
+def _matmul(call: _Call, x: jax.Array, w: jax.Array, structure: Structure, sources: _Sources, seeds: Seeds) -> _Result:
     return _forward(call, x, w, structure, sources, seeds, for_backward=False)[0]
 
 
@@ -174,15 +187,15 @@ def _forward(
     sources: _Sources,
     seeds: Seeds,
     for_backward: bool = True,
-) -> tuple[Any, Any]:
+) -> tuple[_Result, PyTree]:
     split, dtype, tokens = (
         call.split,
         jnp.result_type(call.x_dtype, call.w_dtype),
         _gathered_shape(x, call.split.outputs),
     )
-    w = sources.w or w
+    weight = sources.w or w
     w_backward, w_forward = sources.prequantized or structure.quantize_weight(
-        call.passes, w, split, seeds, for_backward
+        call.passes, weight, split, seeds, for_backward
     )
     wanted = True, for_backward
     by_token, by_feature = call.quantize(sources.x or x, Role.INPUT, seeds, wanted, split.inputs, split.outputs)
@@ -194,7 +207,7 @@ def _forward(
     return (split.inputs.reduce_scatter(y, -2), activation), saved
 
 
-def _backward(call: _Call, saved: Any, cotangents: Any) -> tuple[jax.Array, jax.Array, None, None, None]:
+def _backward(call: _Call, saved: PyTree, cotangents: _Result) -> tuple[jax.Array, jax.Array, None, None, None]:
     (x, w, derivatives, structure, seeds), split, passes, (dy, _) = saved, call.split, call.passes, cotangents
 
     def quantize(dy: jax.Array | Chained, wanted: tuple[bool, bool]) -> QuantizedShards:

@@ -14,6 +14,7 @@ from jax import lax
 
 from nybble.framework import folding
 from nybble.framework.padding import pad_to_multiple
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize.deferred import computed
@@ -83,7 +84,7 @@ def quantize_shards(
     split it. A weight's leading axes stack matrices, and any other tensor's are flattened into its rows.
     """
 
-    def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> Any:
+    def quantize(passes: Quantization, x: jax.Array, wanted: tuple[bool, bool]) -> PyTree:
         return passes.quantize(x if role == Role.WEIGHT or len(x.shape) == 2 else as_matrix(x), role, seeds, wanted)
 
     runs = 1 if role == Role.WEIGHT else math.prod(x.shape[:-2])

@@ -1,10 +1,11 @@
 """Reading an array's sharding from its type, and running per-device code over it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from nybble.framework.types import PyTree
 
 
 def mesh_of(*arrays: jax.Array) -> AbstractMesh:
@@ -23,7 +24,7 @@ def spec_of(x: jax.Array) -> PartitionSpec:
     return jax.typeof(x).sharding.spec
 
 
-def axes_in(*entries: Any) -> tuple[str, ...]:
+def axes_in(*entries: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """The mesh axes that entries of a PartitionSpec name, in order."""
     return tuple(jax.tree.leaves(entries))
 
@@ -39,7 +40,7 @@ def gather(x: jax.Array) -> jax.Array:
 
 
 def per_device[**P, R](
-    function: Callable[P, R], mesh: AbstractMesh, in_specs: Any, out_specs: Any, is_typed: bool = False
+    function: Callable[P, R], mesh: AbstractMesh, in_specs: PyTree, out_specs: PyTree, is_typed: bool = False
 ) -> Callable[P, R]:
     """Wraps `function` to run on each device's shard, as kernels need. Without explicit axes, it is returned as it is.
 

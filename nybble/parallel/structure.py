@@ -22,6 +22,7 @@ from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.compact import quantize_blocks
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.operand import Operand
+from nybble.pallas_kernels.quantize.deferred import Deferred, computed
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.quantized_shards import OperandShard, QuantizedShards
 from nybble.parallel.weights import Split
@@ -55,7 +56,7 @@ class Structure:
         return split.shape(w) if w.ndim == 2 else w.shape  # type: ignore[return-value]
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, seeds: Seeds, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array | Deferred, split: Split, seeds: Seeds, for_backward: bool
     ) -> QuantizedShards:
         return split.quantize_weight(passes, w, seeds, for_backward)
 
@@ -100,9 +101,9 @@ class Compact(Structure):
         return self.pattern.grid[0] * self.pattern.block, self.pattern.grid[1] * self.pattern.block
 
     def quantize_weight(
-        self, passes: LinearPasses, w: jax.Array, split: Split, seeds: Seeds, for_backward: bool
+        self, passes: LinearPasses, w: jax.Array | Deferred, split: Split, seeds: Seeds, for_backward: bool
     ) -> QuantizedShards:
-        backward, forward = quantize_blocks(passes, w, self.pattern, seeds, for_backward)
+        backward, forward = quantize_blocks(passes, computed(w), self.pattern, seeds, for_backward)
         return backward and OperandShard(backward), OperandShard(forward)  # type: ignore[arg-type]
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:

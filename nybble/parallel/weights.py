@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.linear.dense import Quantization, Role
+from nybble.pallas_kernels.quantize.deferred import Deferred
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.axis import NO_AXIS, Axis
@@ -80,7 +81,9 @@ class Split:
         k, n = w.shape[-2:]
         return (k * self.storage.size, n) if self.storage_side == 0 else (k, n * self.storage.size)
 
-    def quantize_weight(self, passes: Quantization, w: jax.Array, seeds: Seeds, for_backward: bool) -> QuantizedShards:
+    def quantize_weight(
+        self, passes: Quantization, w: jax.Array | Deferred, seeds: Seeds, for_backward: bool
+    ) -> QuantizedShards:
         """Returns this device's quantised shards of the weight, for the backward pass and for the forward pass."""
         passes = passes.of(Shard(self.inputs.names, self.outputs.names))
         return quantize_shards(passes, w, Role.WEIGHT, seeds, (for_backward, True), self.storage, self.storage_side)

@@ -145,7 +145,7 @@ class BlockSparse:
             kept = places.T[places[0] != NO_BLOCK]
             if (kept < 0).any() or (kept >= self.grid).any() or len(np.unique(kept, axis=0)) < len(kept):
                 raise ValueError(f"Each slot of a BlockSparse must be spare, or have its own place within {self.grid}.")
-        known = None if order is None else known_values(self.order)
+        known = None if self.order is None else known_values(self.order)
         if known is not None and not np.array_equal(np.sort(known), np.arange(self.shape[0])):
             raise ValueError(f"The order of a BlockSparse must be a permutation of its {self.shape[0]} rows.")
         return dataclasses.replace(self, blocks=blocks, rows=rows, columns=columns, order=order)
@@ -162,7 +162,7 @@ class BlockSparse:
         return f"{k} × {n} in {self.count} of {total} blocks of {self.block}, which are {self.fill:.1%} full"
 
 
-def _block_of(w: jax.Array, mask: Any, block: int | None) -> int:
+def _block_of(w: jax.Array, mask: jax.Array | np.ndarray, block: int | None) -> int:
     if not jnp.issubdtype(w.dtype, jnp.floating) or mask.dtype != bool:
         raise TypeError(f"from_dense takes a floating-point w and a boolean mask, not {w.dtype} and {mask.dtype}.")
     if w.ndim != 2 or mask.ndim != 2 or not w.size or not mask.size:

@@ -97,6 +97,6 @@ def _gather_like_rows(needs: csr_array, block: int) -> np.ndarray:
     return np.concatenate([np.array(order, np.int64), np.flatnonzero(sizes == 0)])
 
 
-def _line(matrix: Any, index: int) -> np.ndarray:
+def _line(matrix: csr_array | scipy.sparse.csc_array, index: int) -> np.ndarray:
     """Returns the indices of the entries in one compressed row or column."""
     return matrix.indices[matrix.indptr[index] : matrix.indptr[index + 1]]

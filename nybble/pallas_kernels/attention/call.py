@@ -3,13 +3,14 @@
 import dataclasses
 import math
 import numbers
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax.typing import DTypeLike
 
 from nybble.framework.attention_modes import BLOCK, Mode, get_mode
 from nybble.framework.masks import Band, Segments
+from nybble.pallas_kernels.mosaic import Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,8 +85,8 @@ class Operands(NamedTuple):
 class Codes(NamedTuple):
     """A tensor as FP8 tensor cores take it: its values are `data` times float32 powers of two."""
 
-    data: Any
-    scales: Any
+    data: Ref
+    scales: Ref
 
 
 class Statistics(NamedTuple):

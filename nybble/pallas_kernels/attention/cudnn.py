@@ -8,13 +8,13 @@ quadratic in length. Packed documents always take the mask if V's head size diff
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from nybble.framework.masks import Segments, pad_segments, visible
 from nybble.framework.padding import pad_to_multiple
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.mosaic.private_jax import cudnn_attention
@@ -76,7 +76,7 @@ def _under_whole_mask(call: Call, segments: Segments | None, q: jax.Array, k: ja
 
 
 def _in_groups(
-    function: Callable[..., jax.Array], per_sequence: Any, q: jax.Array, k: jax.Array, v: jax.Array
+    function: Callable[..., jax.Array], per_sequence: PyTree, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> jax.Array:
     """Runs `function(per_sequence, q, k, v)` on one sequence and key-value head at a time, to bound its memory.
 

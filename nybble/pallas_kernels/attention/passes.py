@@ -2,7 +2,7 @@
 
 import dataclasses
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,13 +32,13 @@ class AttentionPasses:
     backend: str
 
     def prepare(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: Any = None
+        self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: jax.Array | None = None
     ) -> Prepared:
         """Returns the inputs as both passes take them: padded, and rounded as the mode says."""
         (q, k, v), multiple = self._guarded((q, k, v)), self._multiple(q.shape[1])
         segments = pad_segments(segments, self.call.band, q.shape[:2], multiple)
         q, k, v = (pad_to_multiple(x, multiple, 1, 1) for x in (q, k, v))
-        if self.call.mask_block == 1:
+        if block_mask is not None and self.call.mask_block == 1:
             block_mask = pad_to_multiple(block_mask, multiple, multiple)
         return self._implementation.prepare(self.call, Operands(q, k, v, None, segments, block_mask))
 

@@ -10,7 +10,7 @@ the next tile's MMAs.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.formats import E2M1
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.epilogue import BUFFERS, Epilogue, Writer
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles, allocate_stages, stage_sources
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.mosaic import Barrier, Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, launch
 from nybble.pallas_kernels.operand import Operand, Storage
@@ -39,7 +40,7 @@ _SWIGLU_COLUMNS = 64
 def unsupported_reason(a: Storage, b: Storage) -> str | None:
     """Returns the reason why this kernel cannot multiply operands that are stored in this way, or None."""
 
-    def kind(x: Storage) -> tuple[Any, ...]:
+    def kind(x: Storage) -> tuple[object, ...]:
         return jax.dtypes.itemsize_bits(x.dtype), x.is_tiled and (x.format.block, x.scale_dtype)
 
     if a.k_block or b.k_block:
@@ -100,7 +101,7 @@ def _scales_per_step(x: Operand) -> int:
     return x.block_scales.shape[-3] * scale_tiles.PER_WORD * mosaic.ALIGNMENT // x.k
 
 
-def _arrive_when_done(barrier: Ref) -> None:
+def _arrive_when_done(barrier: Barrier) -> None:
     """Arrives twice at a barrier: for the warpgroup now, and for the tensor core once all its work so far is done.
 
     Only one thread issues the MMAs. Without the warpgroup's arrival, the other warps could fall a whole phase behind.
@@ -115,8 +116,8 @@ class _Accumulators:
     """Slots of tensor memory, side by side, which one warpgroup fills and another drains."""
 
     memory: Ref
-    full: Ref
-    empty: Ref
+    full: Barrier
+    empty: Barrier
     slots: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
@@ -152,7 +153,7 @@ class _Warpgroup:
     def load(self) -> None:
         (a, b, tails, schedule), tiles = self.block.inputs, self.schedule.tiles
 
-        def load_steps(tile: Tile, data: list[Ref], first_k: Any, steps: Any, slot: jax.Array) -> jax.Array:
+        def load_steps(tile: Tile, data: list[Ref], first_k: Index, steps: Index, slot: jax.Array) -> jax.Array:
             def load_step(step: jax.Array, slot: jax.Array) -> jax.Array:
                 place = schedule.locate(tile, first_k + step * tiles.step)
                 runs = place.runs_of_a, self.epilogue.runs_of_b(place.column, tiles, 0, b.rows)
@@ -228,7 +229,7 @@ class _Warpgroup:
         return accumulators.after(slot)
 
 
-def _scales(tile: Tile, x: Operand, runs: list[pl.Slice], k: Any) -> list[Ref]:
+def _scales(tile: Tile, x: Operand, runs: list[pl.Slice], k: Index) -> list[Ref]:
     """Returns the tiles of scales that go with one step's `runs` of rows."""
     words = _scales_per_step(x) // scale_tiles.PER_WORD
     along = pl.ds(lax.div(k, mosaic.ALIGNMENT) * words, words)

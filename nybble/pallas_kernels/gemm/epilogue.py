@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +11,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from nybble.framework.activations import DERIVATIVE_BLOCK, DERIVATIVE_FORMAT, gated, gated_with_derivatives
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, Scratch
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS, Block
 from nybble.pallas_kernels.quantize import rounding
 
@@ -41,12 +41,12 @@ class Epilogue:
         """How many separate runs of the output's columns a tile has."""
         return 2 if self.swiglu and not self.interleaved else 1
 
-    def column(self, first: Any, offset: int, width: int, total: int) -> Any:
+    def column(self, first: Index, offset: int, width: int, total: int) -> Index:
         """Maps `offset` within a tile of `width` columns to one of the output's `total`. Earlier tiles hold `first`."""
         part, within = divmod(offset, width // self.parts)
         return (first >> (self.parts - 1)) + part * (total // self.parts) + within
 
-    def runs_of_b(self, first: Any, tiles: Tiles, panel: int, total: int) -> list[pl.Slice]:
+    def runs_of_b(self, first: Index, tiles: Tiles, panel: int, total: int) -> list[pl.Slice]:
         """Returns the slices of B's `total` rows in one panel of the tile that starts at column `first`."""
         width = min(tiles.panel, tiles.columns // self.parts)
         offsets = range(panel * tiles.panel, (panel + 1) * tiles.panel, width)
@@ -57,7 +57,7 @@ class Epilogue:
             return [out, jax.ShapeDtypeStruct((out.shape[0], out.shape[1] // 2), out.dtype)]
         return [out]
 
-    def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Any:
+    def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Scratch:
         """Returns the staging buffers for a tile of `columns` columns, whose rows `writers` warpgroups share."""
         width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
         return mosaic.AnyRow.allocate((writers, BUFFERS, TILE_ROWS // writers, width), dtype)
@@ -99,13 +99,13 @@ class Writer:
             half, columns = len(arrays) // 2, [(first >> 1) + index * self.width for index in pieces]
             self._send(list(map(gated, arrays[:half], arrays[half:])), self.block.outputs[1], columns)
 
-    def _send(self, pieces: list[jax.Array], out: Ref, columns: list[Any]) -> None:
+    def _send(self, pieces: list[jax.Array], out: Ref, columns: list[Index]) -> None:
         staging, tile, warpgroup = self.block.scratch["staging"], self.tile, self.block.warpgroup
         any_row, full_height = staging.for_tma.at[warpgroup], staging.shape[-2]
         top = warpgroup * full_height
         height, transposed = tile.height - top, self.epilogue.transposed
 
-        def copy(first_piece: int, first_row: Any, count: int) -> None:
+        def copy(first_piece: int, first_row: Index, count: int) -> None:
             rows = pl.ds(tile.out_row + top + first_row, count)
             for buffer in range(min(BUFFERS, len(pieces))):
                 place = rows, pl.ds(columns[first_piece + buffer], self.width)
@@ -145,7 +145,7 @@ class SwigluDerivativesEpilogue(Epilogue):
         types = [((rows, columns // 2), out.dtype), (out.shape, DERIVATIVE_FORMAT.element.dtype)]
         return [jax.ShapeDtypeStruct(*each) for each in (*types, ((columns // DERIVATIVE_BLOCK, rows), jnp.float32))]
 
-    def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Any:
+    def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Scratch:
         """Returns staging buffers for half of the activation and one block of codes, which are stored together."""
         widths = {DERIVATIVE_BLOCK // 2: dtype, DERIVATIVE_BLOCK: DERIVATIVE_FORMAT.element.dtype}
         return [mosaic.swizzled((writers, WARPGROUP_ROWS, width), dtype) for width, dtype in widths.items()]

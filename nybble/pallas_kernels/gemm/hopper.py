@@ -20,7 +20,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.folding import K_BLOCK, SHARED_SCALE_ROWS
 from nybble.framework.padding import join_last_axes, split_last_axis
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
@@ -43,9 +44,9 @@ from nybble.pallas_kernels.operand import Operand, Storage
 class _Streams(NamedTuple):
     """One Ring, or one slot of it, for each thing that the producer loads."""
 
-    a: Any
-    b: Any
-    scales: Any
+    a: Ref
+    b: Ref
+    scales: Ref
 
 
 type _Sums = tuple[list[jax.Array], _Streams]
@@ -148,7 +149,7 @@ class _Producer(_Warpgroup):
         return lax.fori_loop(0, self.schedule.count_k_blocks(tile, per_k_block), load_k_block, slots)
 
     def load_panel(
-        self, tile: Tile, panel: int, data: list[Ref], first_k: Any, steps: Any, slots: _Streams
+        self, tile: Tile, panel: int, data: list[Ref], first_k: Index, steps: Index, slots: _Streams
     ) -> _Streams:
         (a, b, *_), k = self.block.inputs, self.tiles.step
 
@@ -217,7 +218,7 @@ class _Consumer(_Warpgroup):
     def promote_k_blocks(self, tile: Tile, per_k_block: int, carry: _Sums) -> _Sums:
         """Adds all of a tile's K blocks to the totals. All but the last are full, so their steps can be unrolled."""
 
-        def repeat(count: Any, steps: Any, carry: Any) -> Any:
+        def repeat(count: Index, steps: Index, carry: _Sums) -> _Sums:
             if isinstance(count, int) and count < 2:
                 return self.add_k_block(steps, *carry) if count else carry
             return lax.fori_loop(0, count, lambda _, carry: self.add_k_block(steps, *carry), carry)
@@ -231,13 +232,15 @@ class _Consumer(_Warpgroup):
             carry = repeat(min(rest, 1) if is_static else jnp.minimum(rest, 1), rest, carry)
         return carry
 
-    def add_k_block(self, steps: Any, totals: list[jax.Array], slots: _Streams) -> _Sums:
+    def add_k_block(self, steps: Index, totals: list[jax.Array], slots: _Streams) -> _Sums:
         totals = list(totals)
         for panel in range(len(totals)):
             totals[panel], slots = self.multiply(panel, steps, totals[panel], slots)
         return totals, slots
 
-    def multiply(self, panel: int, steps: Any, total: jax.Array | None, slots: _Streams) -> tuple[jax.Array, _Streams]:
+    def multiply(
+        self, panel: int, steps: Index, total: jax.Array | None, slots: _Streams
+    ) -> tuple[jax.Array, _Streams]:
         """Multiplies one panel over one K block, and adds it to any total.
 
         The first panel waits for A, and the last frees it.
@@ -259,7 +262,7 @@ class _Consumer(_Warpgroup):
                 mma(accumulator, left, right if b.k_first else right.transpose((1, 0)))
                 return slots
 
-            def advance(_: Any, previous: _Streams) -> _Streams:
+            def advance(_: Index, previous: _Streams) -> _Streams:
                 """Issues the next step, and frees the previous step's slots once that has finished."""
                 current = issue(after(previous))
                 plgpu.wgmma_wait(1)

@@ -10,11 +10,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.operand import Operand
 
 
 class Tile(NamedTuple):
@@ -23,27 +25,27 @@ class Tile(NamedTuple):
     rows: Any
     column: Any
     """`rows` and `column` are as in a Place, if they are the same in every step."""
-    out_row: Any
-    out_column: Any
-    steps: Any
-    group: Any = 0
+    out_row: Index
+    out_column: Index
+    steps: Index
+    group: Index = 0
     """The index into any array that has an axis of groups."""
-    first_k: Any = 0
-    first_k_block: Any = 0
-    multicasts_b: Any = True
+    first_k: Index = 0
+    first_k_block: Index = 0
+    multicasts_b: jax.Array | bool = True
     """Whether the other block of the cluster multiplies by the same tile of B."""
-    height: Any = TILE_ROWS
+    height: Index = TILE_ROWS
     """How many of its rows belong to the group."""
-    tail_steps: Any = 0
+    tail_steps: Index = 0
     """How many of its last steps read the operands' tails."""
-    k_blocks: Any = None
+    k_blocks: Index | None = None
     """Its number of K blocks, if that does not follow from its steps."""
 
     def own(self, ref: Ref, ndim: int) -> Ref:
         """Returns this tile's group of `ref` if that has an axis of groups beyond its `ndim`, or else all of it."""
         return ref.at[self._group_in(ref)] if ref.ndim > ndim else ref
 
-    def tensor_scales(self, *operands: Any) -> list[jax.Array]:
+    def tensor_scales(self, *operands: Operand) -> list[jax.Array]:
         return [x.tensor_scale[self._group_in(x.tensor_scale)] for x in operands if x.tensor_scale is not None]
 
     def _group_in(self, ref: Ref) -> jax.Array:
@@ -54,10 +56,10 @@ class Tile(NamedTuple):
 class Place(NamedTuple):
     """Where a step, or a K block's scales, lie in the operands."""
 
-    in_a: Any
-    in_b: Any
+    in_a: Index
+    in_b: Index
     """`in_a` and `in_b` are positions along K."""
-    rows: list[Any]
+    rows: list[Index]
     """The first row of each of the equal runs that make up the tile's rows of A."""
     column: Any
     """The first of B's rows or, on Hopper, a list with the first for each panel."""
@@ -93,7 +95,7 @@ class Dense:
         """The number of clusters to launch."""
         return self.tiles.clusters(self.most_visits)
 
-    def visits(self) -> Any:
+    def visits(self) -> Index:
         return self.most_visits
 
     def tile(self, visit: jax.Array) -> Tile:
@@ -101,18 +103,18 @@ class Dense:
         row, column = self._own(row) * TILE_ROWS, column * self.tiles.columns
         return Tile([row], column, row, column, self.steps)
 
-    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Any:
+    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Index:
         return lax.div(tile.steps + per_k_block - 1, per_k_block)
 
-    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Any, Any]:
+    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Index, Index]:
         """Returns where a tile's K block `index` starts along K, and its number of steps."""
         first_k = tile.first_k + index * per_k_block * self.tiles.step
         return first_k, jnp.minimum(tile.steps - index * per_k_block, per_k_block)
 
-    def locate(self, tile: Tile, k: Any) -> Place:
+    def locate(self, tile: Tile, k: Index) -> Place:
         return Place(k, k, tile.rows, tile.column)
 
-    def locate_scales(self, tile: Tile, index: jax.Array, k: Any, k_block: int) -> Place:
+    def locate_scales(self, tile: Tile, index: jax.Array, k: Index, k_block: int) -> Place:
         """Returns where the scales lie for the tile's K block `index`, which starts at `k`."""
         return self.locate(tile, tile.first_k_block + index)
 
@@ -129,9 +131,9 @@ class Dense:
 class Inputs(NamedTuple):
     """All that a GEMM kernel reads."""
 
-    a: Any
-    b: Any
-    tails: Any
+    a: Operand
+    b: Operand
+    tails: tuple[Ref, Ref] | None
     schedule: Dense
 
 
@@ -140,9 +142,9 @@ class Inputs(NamedTuple):
 class GroupedRows(Dense):
     """Schedules a GEMM in which each group of A's rows has its own B. A cluster's tiles may be of different groups."""
 
-    table: Any
+    table: Ref
     """int32[4, rows of tiles]: the group, the first row in A, the first row in the output, and the height."""
-    count: Any
+    count: Ref
     """int32[1]: how many rows of clusters are in use."""
 
     @classmethod
@@ -163,7 +165,7 @@ class GroupedRows(Dense):
         grid = len(group) // tiles.cluster, columns // tiles.columns
         return cls(tiles, grid, steps, table, -(-pieces.first[-1:] // tiles.cluster))
 
-    def visits(self) -> Any:
+    def visits(self) -> Index:
         return self.count[0] * self.grid[1]
 
     def tile(self, visit: jax.Array) -> Tile:
@@ -181,12 +183,18 @@ class GroupedRows(Dense):
 class GroupedK(Dense):
     """Schedules a GEMM in which each group along K has its own output, as in the gradient of experts' weights."""
 
-    table: Any
+    table: Ref
     """int32[5, groups]: the group, its start along K, its steps, its first K block, and the steps of its tail."""
 
     @classmethod
     def plan(
-        cls, tiles: Tiles, grid: tuple[int, int], starts: jax.Array, steps: jax.Array, k_blocks: Any = 0, tails: Any = 0
+        cls,
+        tiles: Tiles,
+        grid: tuple[int, int],
+        starts: jax.Array,
+        steps: jax.Array,
+        k_blocks: Index = 0,
+        tails: Index = 0,
     ) -> "GroupedK":
         """Builds the table from arrays that each have an entry for every group."""
         table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, k_blocks, tails))

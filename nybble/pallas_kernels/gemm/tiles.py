@@ -2,14 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
+from nybble.framework.types import Index
 from nybble.pallas_kernels import devices, mosaic
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.pallas_kernels.mosaic import Ref, Scratch
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 from nybble.pallas_kernels.operand import Operand
 
@@ -62,13 +62,13 @@ def choose_tiles(rows: int, columns: int, dtype: DTypeLike, k_block: int | None,
     return tiles
 
 
-def allocate_stages(x: Operand, rows: int, tiles: Tiles, kind: Callable[..., Any] = mosaic.swizzled) -> Any:
+def allocate_stages(x: Operand, rows: int, tiles: Tiles, kind: Callable[..., Scratch] = mosaic.swizzled) -> Scratch:
     if x.k_first:
         return mosaic.swizzled((tiles.stages, tiles.step, rows), x.data.dtype, k=tiles.step)
     return kind((tiles.stages, rows, tiles.step), x.data.dtype)
 
 
-def stage_sources(data: Ref, x: Operand, runs: list[pl.Slice], start: Any, step: int) -> list[Ref]:
+def stage_sources(data: Ref, x: Operand, runs: list[pl.Slice], start: Index, step: int) -> list[Ref]:
     """Returns the slices that one stage is loaded from, one for each of the `runs` of rows."""
     k = pl.ds(start, step)
     return [data.at[k, rows] if x.k_first else data.at[rows, k] for rows in runs]

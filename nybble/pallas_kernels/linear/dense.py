@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import functools
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,12 @@ from nybble.pallas_kernels.seeds import Seeds
 
 type Operands = tuple[Operand | None, Operand | None]
 """The quantised matrix and its quantised transpose. Either is None if it was not asked for."""
+
+
+def requested(operand: Operand | None) -> Operand:
+    """Narrows the type of an entry of `Operands` that the caller asked for."""
+    assert operand is not None
+    return operand
 
 
 class Role(enum.IntEnum):
@@ -100,8 +106,7 @@ class Quantization:
         """Returns fprop's operand as 16-bit values under its tensor scale."""
         backend, side = backends.EXACT.get(self.backend, self.backend), _forward_side(role)
         exact = dataclasses.replace(self, backend=backend, for_transfer=False)
-        operand: Any = exact._quantize(x, role, seeds, _only(side), grouping)[side]
-        return operand
+        return requested(exact._quantize(x, role, seeds, _only(side), grouping)[side])
 
     def requantize(
         self, rounded: Operand, shape: tuple[int, ...], role: Role, seeds: Seeds, grouping: Grouping | None
@@ -111,8 +116,7 @@ class Quantization:
         if side:
             shape, passes = shape[::-1], self.of(Shard(*self.shard[::-1]), self.for_transfer)
         values, aligned = rounded.data[: None if grouping else shape[0], : shape[1]], grouping and Grouping(grouping[0])
-        operand: Any = passes._quantize(values, role, seeds, [None, 1 - side], aligned, rounded.tensor_scale)[1]
-        return operand
+        return requested(passes._quantize(values, role, seeds, [None, 1 - side], aligned, rounded.tensor_scale)[1])
 
     def _quantize(
         self,
@@ -133,8 +137,9 @@ class Quantization:
             seed = jax.lax.psum(seed, self.shard.axes) if self.shard.axes else seed
         else:
             seed = seeds.part(int(role)).seed
-        where: dict[str, Any] = {"in_kernel": self.in_kernel, "shard": self.shard, "grouping": grouping}
-        return quantize(x, plain, transposed, seed=seed, unit=unit, **where)
+        return quantize(
+            x, plain, transposed, seed=seed, unit=unit, in_kernel=self.in_kernel, shard=self.shard, grouping=grouping
+        )
 
     def _request(self, role: Role, side: int, seeds: Seeds) -> Request:
         quantizer, (matmul, operand), signs, report = self.quantizers(role)[side], _USES[role][side], None, None

@@ -12,10 +12,11 @@ import numpy as np
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.groups import Groups, take_rows
-from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role
+from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role, requested
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
+from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping
 from nybble.pallas_kernels.seeds import Seeds
 
@@ -32,7 +33,7 @@ def before_first_use(passes: Quantization, sparse_block: int | None = None) -> N
 
 
 @functools.cache
-def _check_once(passes: Quantization, sparse_block: int | None, device: Any) -> None:
+def _check_once(passes: Quantization, sparse_block: int | None, device: jax.Device | str | None) -> None:
     def run() -> None:
         with jax.default_device(device):
             check(passes, sparse_block)
@@ -53,9 +54,9 @@ def check(passes: Quantization, sparse_block: int | None = None) -> None:
     arrays = [
         _uneven(seed, *shape) for seed, shape in enumerate([(tokens, inputs), (inputs, outputs), (tokens, outputs)])
     ]
+    reference = dataclasses.replace(passes, backend="reference")
     actual, expected = (
-        jax.device_get(jax.jit(functools.partial(matmuls, each))(*arrays))
-        for each in (passes, dataclasses.replace(passes, backend="reference"))
+        jax.device_get(jax.jit(functools.partial(matmuls, each))(*arrays)) for each in (passes, reference)
     )
     for name, theirs in expected.items():
         ours, theirs = np.asarray(actual[name], np.float64), np.asarray(theirs, np.float64)
@@ -78,8 +79,11 @@ def _seeds() -> Seeds:
     return Seeds(jnp.uint32(1), jnp.uint32(2))
 
 
-def _operands(passes: Quantization, *arrays: jax.Array) -> list[Any]:
-    return [passes.quantize(x, role, _seeds(), (True, True)) for x, role in zip(arrays, Role, strict=True)]
+def _operands(passes: Quantization, *arrays: jax.Array) -> list[list[Operand]]:
+    return [
+        [*map(requested, passes.quantize(x, role, _seeds(), (True, True)))]
+        for x, role in zip(arrays, Role, strict=True)
+    ]
 
 
 def _dense(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
@@ -93,13 +97,13 @@ def _dense(passes: LinearPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> d
 
 def _grouped(passes: GroupedPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -> dict[str, jax.Array]:
     groups, w = Groups(jnp.array([5, 0, len(x) - 30]), len(x)), jnp.stack([w, w[::-1], w[:, ::-1]])
-    of_w: Any = passes.quantize(w, Role.WEIGHT, _seeds(), (True, True))
+    of_w = [*map(requested, passes.quantize(w, Role.WEIGHT, _seeds(), (True, True)))]
     y, of_x = passes.forward(x, of_w[1], groups, _seeds(), dy.shape[1], for_backward=True)
     assert of_x is not None
     dx, dw = passes.backward(dy, of_x, of_w[0], groups, _seeds(), x.shape[1])
     fused = dataclasses.replace(passes, swiglu=True)
-    rows: Any = fused.quantize(x, Role.INPUT, _seeds(), (True, False), Grouping(groups, groups.sources()))[0]
-    kernels: Any = fused.quantize(w, Role.WEIGHT, _seeds(), (False, True))[1]
+    rows = requested(fused.quantize(x, Role.INPUT, _seeds(), (True, False), Grouping(groups, groups.sources()))[0])
+    kernels = requested(fused.quantize(w, Role.WEIGHT, _seeds(), (False, True))[1])
     activation = fused.gemm(groups).with_swiglu(rows, kernels, dy.shape[1], x.dtype)[1]
     return {"fprop": y, "dgrad": dx, "wgrad": dw, "SwiGLU": take_rows(activation, groups.places())}
 

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from nybble.framework.types import Index
 from nybble.pallas_kernels.mosaic import private_jax
 
 SWIZZLE_BYTES = 128
@@ -22,6 +23,14 @@ ALIGNMENT = 128
 """Kernels take matrices whose sides are padded to multiples of this."""
 
 type Ref = Any
+"""A Pallas reference to memory, or a view of one. JAX exports no type that covers both."""
+
+type Barrier = Ref
+"""A reference to one barrier in shared memory, or to an array of them."""
+
+type Scratch = Any
+"""A description of scratch memory or barriers, for which `plgpu.kernel` passes references to the kernel."""
+
 
 MATRIX = plgpu.Layout.WGMMA
 PER_ROW = MATRIX.reduce(1)
@@ -43,7 +52,7 @@ def swizzle_width(dtype: DTypeLike) -> int:
     return 8 * SWIZZLE_BYTES // jax.dtypes.itemsize_bits(dtype)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike, k: int | None = None) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, k: int | None = None) -> Scratch:
     """Returns shared memory in the layout that TMA, `wgmma` and `ldmatrix` all read without bank conflicts.
 
     A matmul's contracted size `k` must be a multiple of the swizzle's width, so a small one narrows the swizzle.
@@ -63,7 +72,7 @@ class AnyRow:
     tiles lie just where plain rows would, so it is given a second view. A narrower buffer has only the first.
     """
 
-    views: Any
+    views: Scratch
     shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     @staticmethod
@@ -74,7 +83,7 @@ class AnyRow:
         return AnyRow(plgpu.RefUnion(swizzled(shape, dtype), plgpu.SMEM(shape, dtype, transforms=(swizzle,))), shape)
 
     @property
-    def at(self) -> Any:
+    def at(self) -> Ref:
         return next(iter(self.views)).at
 
     @property
@@ -134,9 +143,7 @@ def first_wgmma(accumulator: Ref, left: Ref | jax.Array, right: Ref) -> None:
     private_jax.overwrite_with_last_wgmma()
 
 
-def without_delay(
-    function: Callable[[Any], Any], x: Any, counter: jax.Array, never: Callable[[Any], Any] = lambda x: x
-) -> Any:
+def without_delay[T](function: Callable[[T], T], x: T, counter: jax.Array, never: Callable[[T], T] = lambda x: x) -> T:
     """Computes function(x) before what follows. ptxas moves arithmetic down past barriers, but not out of a branch.
 
     `counter` is any number that is never negative, though ptxas cannot know that. `never` is the branch that is not
@@ -162,7 +169,7 @@ def store(x: jax.Array, staging: Ref, destination: Ref, add: bool = False) -> No
     plgpu.copy_smem_to_gmem(staging, destination, reduction_op="add" if add else None)
 
 
-def store_in_pieces(x: jax.Array, staging: Ref, out: Ref, rows: tuple[Any, ...]) -> None:
+def store_in_pieces(x: jax.Array, staging: Ref, out: Ref, rows: tuple[Index | pl.Slice, ...]) -> None:
     """Stores a float32 `x` that may be wider than `staging`, piece by piece. `rows` indexes all but the last axis."""
     width = staging.shape[-1]
     for index, piece in enumerate(split_columns(x, width)):

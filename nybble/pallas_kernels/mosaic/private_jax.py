@@ -15,6 +15,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
+from jax.typing import DTypeLike
+
+from nybble.framework.types import Index
 
 # From JAX 0.12 on, inline code must say that it does not write a kernel's input.
 _READ_ONLY = plgpu.RefType(write=False) if hasattr(plgpu.RefType, "write") else plgpu.RefType()
@@ -34,7 +37,7 @@ def remembering_ptxas_version() -> Iterator[None]:
         yield
 
 
-def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
+def as_fp8_operand(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """A float32 accumulator, rounded with saturation, in the registers that an 8-bit `wgmma` reads.
 
     Of each 16 columns a thread holds two pairs, 8 apart, where the instruction wants four in a row. Nothing is moved
@@ -43,7 +46,8 @@ def as_fp8_operand(x: jax.Array, dtype: Any) -> jax.Array:
     """
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.Layout.WGMMA,), return_type=plgpu.ShapeDtypeStruct(x.shape, dtype, plgpu.Layout.WGMMA_8BIT)
+        arg_types=(plgpu.Layout.WGMMA,),
+        return_type=plgpu.ShapeDtypeStruct(x.shape, np.dtype(dtype), plgpu.Layout.WGMMA_8BIT),
     )
     def join_pairs(_: Any, codes: Any) -> Any:
         # Registers are ordered by 64 rows, by 8 columns, and then by a thread's two rows.
@@ -92,7 +96,7 @@ def overwrite_with_last_wgmma() -> None:
     clear_flag()
 
 
-def start_gather(matrix: Any, rows: jax.Array, first_column: Any, tile: Any) -> None:
+def start_gather(matrix: Any, rows: jax.Array, first_column: Index, tile: Any) -> None:
     """Starts copying matrix[rows, first_column:] into a swizzled `tile` of 64 rows, with zeros for a negative row.
 
     Hopper's TMA cannot gather, so each thread copies chunks of 16 bytes with `cp.async`.

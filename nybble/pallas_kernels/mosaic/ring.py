@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.pallas_kernels.mosaic import AnyRow, Ref
+from nybble.pallas_kernels.mosaic import AnyRow, Barrier, Ref, Scratch
 
 
 @jax.tree_util.register_dataclass
@@ -25,15 +24,15 @@ class Ring:
     """
 
     buffers: tuple[Ref, ...]
-    full: Ref
-    empty: Ref
+    full: Barrier
+    empty: Barrier
     cluster_axis: str | None = dataclasses.field(metadata={"static": True})
     """If given, each load is multicast to the blocks along this axis, all of which must have freed the slot."""
 
     @classmethod
     def allocate(
         cls,
-        buffers: Sequence[Any],
+        buffers: Sequence[Scratch],
         consumers: int,
         cluster_axis: str | None = None,
         copies: int | None = None,
@@ -41,7 +40,9 @@ class Ring:
     ) -> "Ring":
         """Returns a kernel's scratch types. Filling a slot takes `copies` TMA copies, by default one per buffer."""
         slots = buffers[0].shape[0]
-        empty: Any = plgpu.Barrier(num_arrivals=consumers, num_barriers=slots, orders_tensor_core=freed_by_tensor_core)
+        empty: Scratch = plgpu.Barrier(
+            num_arrivals=consumers, num_barriers=slots, orders_tensor_core=freed_by_tensor_core
+        )
         if cluster_axis is not None:
             empty = plgpu.ClusterBarrier(collective_axes=(cluster_axis,), num_arrivals=consumers, num_barriers=slots)
         full = plgpu.Barrier(num_arrivals=copies or sum(buffer is not None for buffer in buffers), num_barriers=slots)

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import lax
@@ -10,8 +9,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, Scratch
 from nybble.pallas_kernels.mosaic.ring import Ring
 
 CONSUMERS = 2
@@ -22,10 +22,10 @@ TILE_ROWS = CONSUMERS * WARPGROUP_ROWS
 class Block:
     """The references that one warpgroup of a thread block works with, in the trees that `launch` was given."""
 
-    inputs: Any
-    outputs: Any
-    rings: Any
-    scratch: Any
+    inputs: PyTree
+    outputs: PyTree
+    rings: PyTree
+    scratch: PyTree
     warpgroup: jax.Array
 
     @property
@@ -39,19 +39,19 @@ def launch(
     produce: Callable[[Block], None],
     consume: Callable[[Block], None],
     *,
-    inputs: Any,
-    out_types: Any,
-    rings: Any,
-    scratch: Any,
+    inputs: PyTree,
+    out_types: PyTree,
+    rings: PyTree,
+    scratch: PyTree,
     clusters: int,
     cluster_size: int = 1,
     approx_math: bool = False,
-) -> Any:
+) -> PyTree:
     """Runs a persistent kernel, whose blocks find themselves on the axes "cluster" and "block"."""
     flat_inputs, input_tree = jax.tree.flatten(inputs)
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
-    def kernel(*refs: Ref, rings: Any, scratch: Any) -> None:
+    def kernel(*refs: Ref, rings: PyTree, scratch: PyTree) -> None:
         inputs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
         outputs = jax.tree.unflatten(output_tree, refs[len(flat_inputs) :])
         warpgroup = lax.axis_index("warpgroup")
@@ -101,11 +101,11 @@ def launch(
 class PingPongBarrier:
     """Keeps the two consumers out of phase, so that one's matmuls hide the other's remaining arithmetic."""
 
-    barriers: Ref
+    barriers: Barrier
     warpgroup: jax.Array
 
     @staticmethod
-    def allocate() -> Any:
+    def allocate() -> Scratch:
         return plgpu.Barrier(num_barriers=CONSUMERS)
 
     def __enter__(self) -> None:
@@ -130,7 +130,7 @@ class JointStaging:
     """
 
     tiles: Ref
-    shared: Ref
+    shared: Barrier
 
     @classmethod
     def allocate(cls, columns: int, dtype: DTypeLike) -> "JointStaging":

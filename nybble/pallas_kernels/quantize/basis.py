@@ -18,7 +18,7 @@ from nybble.framework.first_order import first_order_only
 from nybble.framework.formats import Format
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.mosaic import ALIGNMENT, Ref, vary_like
+from nybble.pallas_kernels.mosaic import ALIGNMENT, Barrier, Ref, vary_like
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS as SIDE
 from nybble.pallas_kernels.quantize import rotation, rounding
 
@@ -62,7 +62,7 @@ def _transform(arrays: list[jax.Array], size: int, clipping: Format | None, tran
     matrices = [each.reshape(-1, each.shape[-1]) for each in arrays]
     grid = len(matrices[0]) // SIDE, matrices[0].shape[1] // ALIGNMENT
 
-    def kernel(*refs: Ref, tiles: Ref, matrix: Ref, loaded: Ref) -> None:
+    def kernel(*refs: Ref, tiles: Ref, matrix: Ref, loaded: Barrier) -> None:
         (given_matrix, *sources, out), (row, column) = refs, mosaic.unravel(lax.axis_index("block"), grid)
         places = [(pl.ds(row * SIDE, SIDE), pl.ds(column * ALIGNMENT + i * SIDE, SIDE)) for i in range(_TILES)]
         plgpu.copy_gmem_to_smem(given_matrix, matrix, loaded)

@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.activations import DERIVATIVE_BLOCK, SwigluDerivatives
 from nybble.pallas_kernels import mosaic, norm
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, Scratch
 
 type Place = tuple[pl.Slice, pl.Slice]
 """A square tile's rows and columns."""
@@ -35,7 +35,7 @@ class Deferred(abc.ABC):
     @abc.abstractmethod
     def value(self) -> jax.Array: ...
 
-    def allocate(self, tiles: int) -> Any:
+    def allocate(self, tiles: int) -> list[Scratch]:
         """Returns scratch buffers, which are free again once the tiles are filled."""
         return []
 
@@ -43,7 +43,7 @@ class Deferred(abc.ABC):
         """Returns which of `count` columns of squares the kernel visits in place `index`."""
         return index
 
-    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:  # noqa: B027
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:  # noqa: B027
         """Starts the copies that one tile needs."""
 
     @abc.abstractmethod
@@ -60,7 +60,7 @@ def computed(x: jax.Array | Deferred) -> jax.Array:
 class Narrowed(Deferred):
     """A float32 weight, rounded to 16 bits."""
 
-    wide: Any
+    wide: Ref
     dtype: Any = dataclasses.field(metadata={"static": True})
 
     @property
@@ -79,9 +79,9 @@ class Narrowed(Deferred):
 class Normalized(Deferred):
     """RMSNorm's output, given each row's factor and each column's scale in float32."""
 
-    x: Any
-    factors: Any
-    scale: Any
+    x: Ref
+    factors: Ref
+    scale: Ref
 
     copies = 3
 
@@ -96,10 +96,10 @@ class Normalized(Deferred):
     def value(self) -> jax.Array:
         return norm.normalized(self.x, self.factors, self.scale)
 
-    def allocate(self, tiles: int) -> Any:
+    def allocate(self, tiles: int) -> list[Scratch]:
         return [plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)] * 2
 
-    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
         plgpu.copy_gmem_to_smem(self.x.at[place], tile, loaded)
         for vector, side, buffer in zip((self.factors, self.scale), place, buffers, strict=True):
             plgpu.copy_gmem_to_smem(vector.at[side], buffer, loaded)
@@ -114,7 +114,7 @@ class Normalized(Deferred):
 class Chained(Deferred):
     """The gradient of SwiGLU's gates and values, by the chain rule from its saved derivatives."""
 
-    gradient: Any
+    gradient: Ref
     """The gradient of the activation."""
     derivatives: SwigluDerivatives
 
@@ -131,7 +131,7 @@ class Chained(Deferred):
     def value(self) -> jax.Array:
         return self.derivatives.chain(self.gradient)
 
-    def allocate(self, tiles: int) -> Any:
+    def allocate(self, tiles: int) -> list[Scratch]:
         codes = mosaic.swizzled((tiles, WARPGROUP_ROWS, WARPGROUP_ROWS), self.derivatives.codes.dtype)
         return [codes, plgpu.SMEM((tiles, WARPGROUP_ROWS), jnp.float32)]
 
@@ -139,7 +139,7 @@ class Chained(Deferred):
         """Alternates gates and values, so that the second to need a part of the gradient finds it in the L2 cache."""
         return (index >> 1) + (index & 1) * ((count + 1) // 2)
 
-    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Ref) -> None:
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
         (rows, columns), (codes, scales) = place, buffers
         features = pl.ds(lax.rem(columns.start, self.gradient.shape[1]), columns.size)
         plgpu.copy_gmem_to_smem(self.gradient.at[rows, features], tile, loaded)

@@ -23,6 +23,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import block_magnitudes, constant_scale
 from nybble.framework.padding import pad_to_multiple
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
@@ -84,11 +85,11 @@ def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[ja
 class _Inputs(NamedTuple):
     """What a job's strips read besides the matrix. Each is None where the format has no use for it."""
 
-    tensor_scale: Any
+    tensor_scale: Ref | None
     """float32[4, groups or 1], the fields of a TensorScale."""
-    noise: Any
+    noise: Ref | None
     """int32[3]: the seed, and the position of the operand's first element."""
-    tile_maxima: Any
+    tile_maxima: Ref | None
     """float32[blocks, rows]. A square tile can span several strips, so XLA measures those beforehand."""
 
 
@@ -182,7 +183,7 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
         base = rounding.folding_base(format, largest, storage.shared_scales)
         scale_output[strip.index, strip.rows] = base.decode
 
-    def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, Any]:
+    def quantize_block(values: jax.Array, column: jax.Array) -> tuple[jax.Array, PyTree]:
         """Returns what is stored for one block's elements, and its scale unless that is part of those values."""
         dither = None
         if row_seeds is not None and format.correction:

@@ -7,7 +7,6 @@ import collections
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +39,7 @@ def report(probe: jax.Array | int, operand: str, errors: ErrorStatistics) -> Non
         return ()
 
     @send.def_vmap
-    def _(size: int, is_batched: list[bool], probe: jax.Array, table: jax.Array) -> Any:
+    def _(size: int, is_batched: list[bool], probe: jax.Array, table: jax.Array) -> tuple[tuple[()], tuple[()]]:
         """Sends a whole batch in one callback. One for each of a hundred experts would take long to compile."""
         pairs = zip((probe, table), is_batched, strict=True)
         return send(*(x if batched else jnp.broadcast_to(x, (size, *x.shape)) for x, batched in pairs)), ()

@@ -1,7 +1,6 @@
 """The quantiser in pure JAX, which defines what the kernel must write."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -41,10 +40,12 @@ def error_statistics(x: jax.Array, job: Job, grouping: Grouping | None) -> Error
     return _for_each_piece(of_view, take_rows(x, grouping.sources), job, grouping.groups, folding.K_BLOCK)
 
 
-def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups: Groups, length: int) -> Any:
+def _for_each_piece[T](
+    function: Callable[[jax.Array, Job], T], x: jax.Array, job: Job, groups: Groups, length: int
+) -> T:
     """Applies `function` to each piece of each group, as if it were a matrix of its own."""
 
-    def of_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> Any:
+    def of_piece(group: jax.Array, offset: jax.Array, extent: jax.Array) -> T:
         first, rows = groups.aligned_starts[group] + offset, jnp.arange(length)
         own = job._replace(first_row=job.first_row + first, largest=None if job.largest is None else job.largest[group])
         return function(_view(take_rows(x, jnp.where(rows < extent, first + rows, NO_ROW)), own), own)
@@ -55,14 +56,15 @@ def _for_each_piece(function: Callable[..., Any], x: jax.Array, job: Job, groups
 def _quantize_groups(x: jax.Array, job: Job, groups: Groups) -> Operand:
     length = max(job.storage.k_block or TILE, TILE) if job.transposed else TILE
     pieces, tiles, each = groups.cut(length), groups.cut(TILE), _for_each_piece(_quantize, x, job, groups, length)
+    scales = each.k_block_scales if each.k_block else None
     tensor_scale = None if each.tensor_scale is None else each.tensor_scale[pieces.first[:-1]]
     if job.transposed:
         by_tile = split_last_axis(each.data, TILE)
         data = by_tile[pieces.first[tiles.group] + tiles.offset // length, :, tiles.offset % length // TILE]
-        data, k_block_scales = join_last_axes(data.swapaxes(0, 1)), each.k_block and each.k_block_scales[:, 0]
+        data, k_block_scales = join_last_axes(data.swapaxes(0, 1)), None if scales is None else scales[:, 0]
     else:
         data = each.data.reshape(len(x), -1)
-        k_block_scales = each.k_block and join_last_axes(each.k_block_scales.swapaxes(0, 1))
+        k_block_scales = None if scales is None else join_last_axes(scales.swapaxes(0, 1))
     return Operand(data, k_block_scales, tensor_scale, k_block=each.k_block)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from nybble.framework import hadamard
+from nybble.framework.types import Index, PyTree
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.mosaic import Ref, private_jax
+from nybble.pallas_kernels.mosaic import Barrier, Ref, private_jax
 from nybble.pallas_kernels.quantize.deferred import Deferred, Place
 from nybble.pallas_kernels.quantize.job import Grouping, Job
 from nybble.pallas_kernels.quantize.rotation import as_input
@@ -38,7 +39,7 @@ class Strip:
     waits: bool
     """Whether the tiles are still arriving when loading returns."""
     tiles: Ref
-    loaded: Ref
+    loaded: Barrier
     rotation: Ref
     staging: Ref
 
@@ -100,9 +101,9 @@ class Strip:
 class _Side(NamedTuple):
     """A square's rows or its columns."""
 
-    index: Any
-    start: Any
-    extent: Any
+    number: jax.Array
+    start: jax.Array
+    extent: Index
 
 
 def for_each_strip(
@@ -110,11 +111,11 @@ def for_each_strip(
     x: jax.Array | Deferred,
     grouping: Grouping | None,
     length: int,
-    work: Sequence[tuple[Job, Callable[[Strip, Any, Any], None]]],
-    inputs: list[Any],
-    out_types: list[Any],
+    work: Sequence[tuple[Job, Callable[[Strip, PyTree, PyTree], None]]],
+    inputs: list[PyTree],
+    out_types: list[PyTree],
     staged: bool = False,
-) -> list[Any]:
+) -> list[PyTree]:
     """Runs each job's function on every strip of its operand, with that job's entry of `inputs` and of the outputs.
 
     `staged` reserves `Strip.staging`, a buffer for one chunk of results.
@@ -131,7 +132,9 @@ def for_each_strip(
     def side(index: jax.Array, size: int) -> _Side:
         return _Side(index, index * length, jnp.minimum(size - index * length, length) if size % length else length)
 
-    def kernel(*refs: Ref, tiles: Ref, loaded: Ref, rotations: Any, rotation_loaded: Ref, scratch: Any) -> None:
+    def kernel(
+        *refs: Ref, tiles: Ref, loaded: Barrier, rotations: dict[int, Ref], rotation_loaded: Barrier, scratch: PyTree
+    ) -> None:
         staging, for_deferred = scratch
         matrix, pieces, sources, matrices, input_refs = jax.tree.unflatten(input_tree, refs[: len(flat_inputs)])
         output_refs = jax.tree.unflatten(output_tree, refs[len(flat_inputs) :])
@@ -145,11 +148,13 @@ def for_each_strip(
             across, along = (columns, rows) if job.transposed else (rows, columns)
             width, rotation = max(_staged_width(job.storage.dtype), job.rotation), rotations.get(job.rotation)
             chunks = along.extent // width if isinstance(along.extent, int) else lax.div(along.extent, width)
-            place = across.start + strip_index * ROWS, along.start, along.index
+            place = across.start + strip_index * ROWS, along.start, along.number
             buffers = tiles, loaded, rotation, staging.get(jnp.dtype(job.storage.dtype).name)
             strip = Strip(job.transposed, *place, width, chunks, group, sources is None and not deferred, *buffers)
 
-            def run(job: Job = job, function: Any = function, strip: Strip = strip, number: int = number) -> None:
+            def run(
+                job: Job = job, function: Callable[..., None] = function, strip: Strip = strip, number: int = number
+            ) -> None:
                 if deferred:
                     strip.compute(matrix, for_deferred)
                 elif sources is not None:

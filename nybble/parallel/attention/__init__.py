@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from nybble.framework.arguments import as_int32
 from nybble.framework.attention_modes import BLOCK
 from nybble.framework.masks import Segments
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention import choose_backend, cudnn
 from nybble.pallas_kernels.attention.call import Call, Options
@@ -155,7 +156,9 @@ class _Region:
     mesh: AbstractMesh
     batch_spec: PartitionSpec
 
-    def run(self, function: Callable[..., Any], in_specs: Any = None) -> Callable[..., Any]:
+    def run[**P, R](
+        self, function: Callable[P, R], in_specs: tuple[PartitionSpec, ...] | None = None
+    ) -> Callable[P, R]:
         return per_device(function, self.mesh, in_specs or self.batch_spec, self.batch_spec)
 
 
@@ -166,12 +169,18 @@ class _WholeSequences:
     passes: AttentionPasses
 
     def forward(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, block_mask: Any, sinks: Any
-    ) -> tuple[Results, Any]:
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        ids: jax.Array | None,
+        block_mask: jax.Array | None,
+        sinks: jax.Array | None,
+    ) -> tuple[Results, PyTree]:
         operands = self.passes.prepare(q, k, v, Segments.of(ids), block_mask)
         return self.passes.forward(operands, sinks, q.shape[1]), operands
 
-    def backward(self, saved: Any, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+    def backward(self, saved: PyTree, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
         return self.passes.backward(saved, lse, delta, dout)
 
 
@@ -179,19 +188,23 @@ type _Passes = _WholeSequences | context.ZigzagRing
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(passes: _Passes, region: _Region, *arrays: Any) -> tuple[jax.Array, jax.Array]:
+def _attend(passes: _Passes, region: _Region, *arrays: PyTree) -> tuple[jax.Array, jax.Array]:
     return _forward(passes, region, *arrays)[0]
 
 
-def _forward(passes: _Passes, region: _Region, *arrays: Any) -> tuple[tuple[jax.Array, jax.Array], Any]:
+def _forward(passes: _Passes, region: _Region, *arrays: PyTree) -> tuple[tuple[jax.Array, jax.Array], PyTree]:
     q, *_, sinks = arrays
     (out, unrounded, lse), saved = region.run(passes.forward, (*[region.batch_spec] * 5, jax.P()))(*arrays)
     out, lse = vary_like(out, q), vary_like(lse, q)
     return (out, lse), (saved, unrounded, lse, sinks)
 
 
-def _backward(passes: _Passes, region: _Region, kept: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
-    def local(saved: Any, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array) -> Any:
+def _backward(
+    passes: _Passes, region: _Region, kept: PyTree, cotangents: Sequence[jax.Array]
+) -> tuple[jax.Array | None, ...]:
+    def local(
+        saved: PyTree, out: jax.Array, lse: jax.Array, dout: jax.Array, dlse: jax.Array
+    ) -> tuple[list[jax.Array], jax.Array]:
         delta = delta_of(out, dout, dlse)
         return passes.backward(saved, lse, delta, dout), delta
 

@@ -4,22 +4,29 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from nybble.framework.masks import Segments
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.attention.call import Options
-from nybble.pallas_kernels.attention.passes import AttentionPasses, Results
+from nybble.pallas_kernels.attention.passes import AttentionPasses, Prepared, Results
 from nybble.parallel.axis import Axis
 from nybble.parallel.mesh import Axes
 
 
-def ulysses_attention(
-    attend: Callable[..., Any], axis: Axis, q: jax.Array, k: jax.Array, v: jax.Array, segment_ids: Any, sinks: Any
-) -> Any:
+def ulysses_attention[R](
+    attend: Callable[..., R],
+    axis: Axis,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    segment_ids: jax.Array | None,
+    sinks: jax.Array | None,
+) -> R:
     """Runs DeepSpeed-Ulysses attention: an all-to-all gives each device whole sequences for some of the heads.
 
     Key-value heads are repeated if the devices do not divide them.
@@ -62,7 +69,9 @@ class ZigzagRing:
     own: AttentionPasses
     axes: Axes
 
-    def forward(self, q: jax.Array, k: jax.Array, v: jax.Array, ids: Any, _: None, sinks: Any) -> tuple[Results, Any]:
+    def forward(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, ids: jax.Array | None, _: None, sinks: jax.Array | None
+    ) -> tuple[Results, PyTree]:
         """Returns the results, and what to save for the backward pass. A block mask is not supported."""
 
         @jax.jit
@@ -79,7 +88,7 @@ class ZigzagRing:
             results = visit(results, keys, self.axes.context.index() >= hops)
         return Results(results.out.astype(v.dtype), results.unrounded.astype(v.dtype), results.lse), (q, k, v, ids)
 
-    def backward(self, saved: Any, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+    def backward(self, saved: PyTree, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
         @jax.jit
         def visit(keys: _Keys, keys_are_earlier: jax.Array) -> list[jax.Array]:
             pairs = _Pairs(keys_are_earlier)
@@ -103,11 +112,13 @@ class ZigzagRing:
             self.own, call=dataclasses.replace(self.own.call, off_diagonal=True, has_sinks=False)
         )
 
-    def _prepare(self, pairs: "_Pairs", q: jax.Array, ids: Any, keys: _Keys) -> Any:
+    def _prepare(self, pairs: "_Pairs", q: jax.Array, ids: jax.Array | None, keys: _Keys) -> Prepared:
         (q, ids), keys = pairs.of_queries((q, ids)), pairs.of_keys(keys)
-        return self._off_diagonal.prepare(q, keys.k, keys.v, None if ids is None else Segments(ids, keys.ids))
+        return self._off_diagonal.prepare(
+            q, keys.k, keys.v, None if ids is None or keys.ids is None else Segments(ids, keys.ids)
+        )
 
-    def _shift(self, tree: Any) -> Any:
+    def _shift[T](self, tree: T) -> T:
         is_staged_on_cpu = self.axes.pipeline and devices.current().compute_capability is None
         return (self.axes.context.ppermute_by_gathering if is_staged_on_cpu else self.axes.context.ppermute)(tree)
 
@@ -118,10 +129,10 @@ class _Pairs:
 
     keys_are_earlier: jax.Array
 
-    def of_queries(self, tree: Any) -> Any:
+    def of_queries[T](self, tree: T) -> T:
         return jax.tree.map(functools.partial(self._pick, first=1), tree)
 
-    def of_keys(self, tree: Any) -> Any:
+    def of_keys[T](self, tree: T) -> T:
         return jax.tree.map(functools.partial(self._pick, first=0), tree)
 
     def sum_at_queries(self, x: jax.Array) -> jax.Array:

@@ -35,9 +35,9 @@ class _AttentionFunction:
         dropout_rate: float = 0.0,
         deterministic: bool | None = False,
         is_causal: bool = False,
-        module: Any = None,
-        bias: Any = None,
-        **_: Any,
+        module: object = None,
+        bias: object = None,
+        **_: object,
     ) -> jax.Array:
         """Names every keyword that matters, because Linen silently drops any other, even a mask."""
         if (dropout_rate and not deterministic) or module is not None or bias is not None:

@@ -6,15 +6,17 @@ which take its tokens.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
 from nybble.framework.straight_through import working_dtype
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.linear import self_check
@@ -61,7 +63,13 @@ def round_each_devices_tokens(routing: Routing) -> jax.Array:
 
 
 def apply_experts(
-    x: jax.Array, chosen: jax.Array, weights: jax.Array, router: Router, up: Kernels, down: Kernels, key: Any
+    x: jax.Array,
+    chosen: jax.Array,
+    weights: jax.Array,
+    router: Router,
+    up: Kernels,
+    down: Kernels,
+    key: jax.Array | None,
 ) -> jax.Array:
     """Returns the weighted sum of each token's `chosen` experts.
 
@@ -79,7 +87,7 @@ def apply_experts(
         return jnp.repeat(by_device, up.split.outputs.size, 2).reshape(len(by_device), -1)
 
     def local(
-        x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: Any, expert_seeds: ExpertSeeds
+        x: jax.Array, chosen: jax.Array, weights: jax.Array, kernels: list[jax.Array], expert_seeds: ExpertSeeds
     ) -> jax.Array:
         kernels = [each.passes.prepare(w, Role.WEIGHT) for w, each in zip(kernels, (up, down), strict=True)]
         shapes = up.split.shape(kernels[0]), down.split.shape(kernels[1])
@@ -107,7 +115,7 @@ class _Call:
     down: GroupedPasses
     splits: tuple[Split, Split]
     shapes: tuple[tuple[int, int], tuple[int, int]]
-    dtype: Any
+    dtype: DTypeLike
     router: Router
 
     @property
@@ -120,11 +128,11 @@ class _Call:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _apply(call: _Call, *arguments: Any) -> jax.Array:
+def _apply(call: _Call, *arguments: PyTree) -> jax.Array:
     return _forward(call, *arguments, for_backward=False)[0]
 
 
-def _forward(call: _Call, *arguments: Any, for_backward: bool = True) -> tuple[jax.Array, Any]:
+def _forward(call: _Call, *arguments: PyTree, for_backward: bool = True) -> tuple[jax.Array, PyTree]:
     x, chosen, weights, kernels, prequantized, expert_seeds = arguments
     of_each = zip((call.up, call.down), call.splits, kernels, prequantized, expert_seeds, strict=True)
     backward_kernels, forward_kernels = zip(
@@ -141,7 +149,7 @@ def _forward(call: _Call, *arguments: Any, for_backward: bool = True) -> tuple[j
     return vary_like(dispatch.combine(rows, weights), x), (inputs._replace(grouping=saved[1]), weights, *saved[::2])
 
 
-def _backward(call: _Call, kept: Any, dy: jax.Array) -> tuple[Any, ...]:
+def _backward(call: _Call, kept: PyTree, dy: jax.Array) -> tuple[PyTree, ...]:
     inputs, weights, dispatch, hidden = kept
     gates, dtype = dispatch.to_rows(weights, inputs.grouping.sources), call.splits[0].partial_dtype(call.dtype)
     drows, dgates, dkernels = call.dispatcher.backward(inputs, dy, gates, vary_like(hidden, dy), dtype)

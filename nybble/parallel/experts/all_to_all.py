@@ -6,7 +6,7 @@ one round. Rows leave from and arrive in the aligned layout of `groups.py`, so n
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -107,7 +107,7 @@ def send_runs_by_gathering(axis: Axis, rows: jax.Array, buffer: jax.Array, runs:
     """Does what `lax.ragged_all_to_all` does on a CPU, which lacks that collective."""
     own_starts = runs.starts + axis.index() * len(rows)
     starts, destinations = (axis.all_to_all(each, 0, 0) for each in (own_starts, runs.destinations))
-    offsets: Any = jnp.arange(len(buffer))[:, None] - destinations
+    offsets = jnp.arange(len(buffer))[:, None] - destinations
     is_in_run = (offsets >= 0) & (offsets < runs.arriving_sizes)
     arrived = axis.gather(rows, 0)[jnp.sum(jnp.where(is_in_run, starts + offsets, 0), 1)]
     return jnp.where(lax.expand_dims(is_in_run.any(1), range(1, rows.ndim)), arrived, buffer)

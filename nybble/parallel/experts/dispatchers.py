@@ -4,7 +4,7 @@ Both take tokens, and return a row for each of a token's experts, in the aligned
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from nybble.framework.qtensor import QTensor, quantize
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels.groups import take_rows
 from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.linear.grouped.experts import ExpertPasses, ExpertSeeds
@@ -20,6 +21,9 @@ from nybble.pallas_kernels.quantize.job import Grouping, Shard
 from nybble.parallel.axis import Axis
 from nybble.parallel.experts.all_to_all import Exchange, Round
 from nybble.parallel.quantized_shards import OperandShard
+
+type _Gradients = tuple[jax.Array, jax.Array, list[jax.Array]]
+"""The gradients of each row, of its routing weight, and of the up and the down projection."""
 
 
 class ExpertInputs(NamedTuple):
@@ -44,7 +48,7 @@ class LocalDispatcher:
 
     def backward(
         self, inputs: ExpertInputs, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike
-    ) -> Any:
+    ) -> _Gradients:
         """Returns the gradients of each row, of its routing weight, and of the two weights."""
         dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, inputs.x))
         kernels = [each.gather_again() for each in inputs.backward_kernels]
@@ -81,12 +85,12 @@ class AllToAllDispatcher:
 
     def backward(
         self, inputs: ExpertInputs, dy: jax.Array, gates: jax.Array, hidden: jax.Array, dtype: DTypeLike
-    ) -> Any:
+    ) -> _Gradients:
         exchange, passes = self._exchange(inputs), self.passes
         copies = jax.tree.map(lambda each: take_rows(each, inputs.grouping.sources), _copies(passes, dy, inputs.x))
         kernels = [each.gather_again() for each in inputs.backward_kernels]
 
-        def serve(index: jax.Array, carry: Any) -> Any:
+        def serve(index: jax.Array, carry: PyTree) -> PyTree:
             round, expert_seeds = exchange.round(index), _seeds_of_round(inputs, index)
 
             def recompute() -> jax.Array:

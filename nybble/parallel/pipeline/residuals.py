@@ -5,10 +5,11 @@ does not depend on the input activation is left out here, and derived again in t
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax.extend import core
+
+from nybble.framework.types import PyTree
 
 
 class TwoPasses:
@@ -17,8 +18,10 @@ class TwoPasses:
     The constructor's arguments are examples, of which only the types matter.
     """
 
-    def __init__(self, function: Callable[..., Any], weights: Any, fixed: Any, x: Any) -> None:
-        def with_pull_back(weights: Any, fixed: Any, x: jax.Array) -> Any:
+    def __init__(
+        self, function: Callable[..., PyTree], weights: PyTree, fixed: PyTree, x: jax.Array | jax.ShapeDtypeStruct
+    ) -> None:
+        def with_pull_back(weights: PyTree, fixed: PyTree, x: jax.Array) -> PyTree:
             outputs, pull_back, extras = jax.vjp(
                 lambda weights, x: function(weights, fixed, x), weights, x, has_aux=True
             )
@@ -41,15 +44,17 @@ class TwoPasses:
         self.activations = self._kept(self._traced.out_avals)
         """The types of what `forward` leaves for `backward`."""
 
-    def forward(self, weights: Any, fixed: Any, x: jax.Array) -> tuple[Any, list[jax.Array]]:
+    def forward(self, weights: PyTree, fixed: PyTree, x: jax.Array) -> tuple[PyTree, list[jax.Array]]:
         """Returns the function's results, and the activations to save."""
         found = core.jaxpr_as_fun(self._traced)(*jax.tree.leaves((weights, fixed, x)))
         return jax.tree.unflatten(jax.tree.structure(self.results), found[: self._first]), self._kept(found)
 
-    def backward(self, weights: Any, fixed: Any, activations: list[jax.Array], cotangents: Any) -> tuple[Any, Any]:
+    def backward(
+        self, weights: PyTree, fixed: PyTree, activations: list[jax.Array], cotangents: PyTree
+    ) -> tuple[PyTree, PyTree]:
         derived = jax.core.eval_jaxpr(self._derive, self._traced.consts, *jax.tree.leaves((weights, fixed)))
         sources = iter(derived), iter(activations)
         return jax.tree.unflatten(self._pull_back, [next(sources[is_kept]) for is_kept in self._is_kept])(cotangents)
 
-    def _kept(self, results: Any) -> list[Any]:
+    def _kept(self, results: PyTree) -> list[PyTree]:
         return [each for each, is_kept in zip(results[self._first :], self._is_kept, strict=True) if is_kept]

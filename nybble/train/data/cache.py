@@ -19,7 +19,7 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, Literal, NamedTuple
 
 import filelock
 import numpy as np
@@ -91,7 +91,7 @@ class Entry(NamedTuple):
     answers: np.ndarray | None
 
 
-def entry_folder(cache_dir: Path | None, key: Any) -> Path:
+def entry_folder(cache_dir: Path | None, key: object) -> Path:
     """Names the entry for `key`, a JSON-able account of everything that its tokens depend on."""
     if cache_dir is None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME", ""))

@@ -1,7 +1,7 @@
 """The `data` section of a config."""
 
 import os
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 import pydantic
 
@@ -13,11 +13,11 @@ BYTES = "bytes"
 HUB = "hf:"
 
 
-def _path_as_text(value: Any) -> Any:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _as_list(value: Any) -> Any:
+def _as_list(value: object) -> list[object] | tuple[object, ...]:
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -50,7 +50,7 @@ class Source(Section):
         return self.path == (RANDOM,)
 
 
-def _as_sources(value: Any) -> Any:
+def _as_sources(value: object) -> object:
     """Spells every short form as a weighted list."""
     entries = [] if value is None else _as_list(value)
     if all(isinstance(entry, dict | Source) for entry in entries):

@@ -35,7 +35,9 @@ _SUFFIXES = (".txt", *_JSON_SUFFIXES, ".parquet")
 _LENIENT_READERS: dict[bytes, Callable[[io.BufferedReader], Any]] = {b"\xfd7zXZ\x00": lzma.open, b"BZh": bz2.open}
 
 
-def sound_entry(files: Sequence[File], stamps: list[Any], config: DataConfig, tokenizer: Tokenizer) -> Path | None:
+def sound_entry(
+    files: Sequence[File], stamps: list[list[object]], config: DataConfig, tokenizer: Tokenizer
+) -> Path | None:
     """Returns version 0.1's cache entry for these files, if it has one that none of its faults can have touched."""
     if not (folder := _entry_folder(stamps, config, tokenizer)).exists():
         return None
@@ -69,7 +71,7 @@ def _reads_as_then(path: File, config: DataConfig) -> bool:
         )
 
 
-def _entry_folder(stamps: list[Any], config: DataConfig, tokenizer: Tokenizer) -> Path:
+def _entry_folder(stamps: list[list[object]], config: DataConfig, tokenizer: Tokenizer) -> Path:
     source = parse_templates(tokenizer.files).get("default")
     template = None if source is None else [source, _special_tokens(tokenizer)]
     key = [tokenizer.identity, tokenizer.end_token, template, config.text_field, config.skip_bad_records, stamps]

@@ -280,7 +280,7 @@ def _compile(specification: dict[str, Any]) -> Any:
         raise UserError(f"data.tokenizer: not a Hugging Face tokenizer.json: {error}") from error
 
 
-def _special_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+def _special_tokens(settings: Mapping[str, object]) -> dict[str, str]:
     extra = settings.get("extra_special_tokens")
     named = {name: token for name, token in settings.items() if name.endswith("_token")}
     named |= extra if isinstance(extra, dict) else {}

@@ -19,7 +19,7 @@ Given FP8 codes, the scores are computed from them, as in the forward pass. The 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from nybble.framework.types import Index
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.attention.call import Call, Codes, Operands, Statistics
 from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, Values
@@ -47,19 +48,19 @@ type _Slots = tuple[jax.Array, jax.Array]
 class _Side(NamedTuple):
     """The tensors of the queries or of the keys, as arrays or as one step's buffers. Unused ones are None."""
 
-    first: Any
+    first: Ref
     """q or k."""
-    second: Any
+    second: Ref
     """dO or the values."""
-    metadata: Any
-    codes: Any
+    metadata: Ref
+    codes: Ref
 
 
 class _Inputs(NamedTuple):
     resident: _Side
     streamed: _Side
     blocks: RoundedBlocks
-    resident_ids: Any
+    resident_ids: Ref
     worklist: Worklist
 
 
@@ -229,6 +230,7 @@ class _Warpgroup:
                     if self.by_keys or has_codes:
                         plgpu.commit_smem()  # Read the metadata before the slot is refilled.
                 else:
+                    assert ds is not None
                     self.add_dq(
                         ds, keys if has_codes else first, joint_slot, issue_last_wgmma, (item.batch, head, step)
                     )
@@ -251,7 +253,7 @@ class _Warpgroup:
         self.store(sums, (item.batch, rows, item.head), joint_slot=slots[1])
         return slots
 
-    def store(self, sums: dict[str, jax.Array], place: tuple[Any, ...], joint_slot: jax.Array) -> None:
+    def store(self, sums: dict[str, jax.Array], place: tuple[Index | pl.Slice, ...], joint_slot: jax.Array) -> None:
         scratch = self.block.scratch
         if borrows := self.tiles.staged_columns is None:
             staging = scratch["joint_staging"].spare(joint_slot, self.block.rows)
@@ -269,7 +271,7 @@ class _Warpgroup:
         of_rows: dict[str, jax.Array],
         logits: Logits,
         hide: Callable[..., jax.Array],
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[jax.Array, jax.Array | None]:
         """Returns P and, if it is needed, dS without the softmax scale. Both are in the operands' dtype."""
         shape, dtype = (WARPGROUP_ROWS, self.tiles.step), streamed.first.dtype
         factors = streamed.first if streamed.codes is None else streamed.codes, streamed.second
@@ -283,7 +285,7 @@ class _Warpgroup:
         def weights(squashed: jax.Array) -> jax.Array:
             return jnp.exp2(mosaic.scale_rows(squashed, logits.scale) - statistic("shift"))
 
-        def scope(*products: Ref) -> tuple[jax.Array, Any]:
+        def scope(*products: Ref) -> tuple[jax.Array, jax.Array | None]:
             for product, left, right in zip(products, resident, factors, strict=False):
                 plgpu.wgmma(product, left.at[self.block.rows], right.transpose((1, 0)))
             scales = metadata.read("scale", mosaic.load_columns)
@@ -301,7 +303,12 @@ class _Warpgroup:
         return pl.run_scoped(scope, *[plgpu.ACC(shape, jnp.float32)] * (1 if self.tiles.gradients == "v" else 2))
 
     def add_dq(
-        self, ds: jax.Array, keys: Ref, joint_slot: jax.Array, meanwhile: Any, place: tuple[jax.Array, ...]
+        self,
+        ds: jax.Array,
+        keys: Ref,
+        joint_slot: jax.Array,
+        meanwhile: Callable[[], None],
+        place: tuple[jax.Array, ...],
     ) -> None:
         """Adds one step's dS @ K to dq. `meanwhile` issues one more matmul, which runs while dq is being stored."""
         scratch, (batch, head, step) = self.block.scratch, place

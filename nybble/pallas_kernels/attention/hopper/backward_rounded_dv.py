@@ -8,7 +8,7 @@ together in a staging buffer. Each then multiplies the transpose of 64 keys' col
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,9 +29,9 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, JointStagi
 class _Tensors(NamedTuple):
     """The inputs, or their rings. One slot each is enough, since q and dout are refilled while P is being rounded."""
 
-    k: Any
-    q: Any
-    dout: Any
+    k: Ref
+    q: Ref
+    dout: Ref
 
 
 def rounded_dv(call: Call, operands: Operands, lse: jax.Array, dout: jax.Array) -> jax.Array:

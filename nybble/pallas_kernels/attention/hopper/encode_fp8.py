@@ -7,7 +7,6 @@ in the codes and not in the scale: scales are applied after the mask, which must
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +20,7 @@ from nybble.framework.formats import Format
 from nybble.framework.scales import Scale
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Codes
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, private_jax
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, private_jax
 from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 
@@ -75,7 +74,7 @@ def _for_each_tile(
     batch, length, heads, size = x.shape
     grid = batch, length // BLOCK, heads
 
-    def kernel(source: Ref, data: Ref, scales: Ref, tile: Ref, staging: Ref, loaded: Any) -> None:
+    def kernel(source: Ref, data: Ref, scales: Ref, tile: Ref, staging: Ref, loaded: Barrier) -> None:
         batch, block, head = mosaic.unravel(lax.axis_index("tile"), grid)
         plgpu.copy_gmem_to_smem(source.at[batch, pl.ds(block * BLOCK, BLOCK), head], tile, loaded)
         plgpu.barrier_wait(loaded)

@@ -9,7 +9,7 @@ consumer runs its matmuls.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, Value
 from nybble.pallas_kernels.attention.hopper.scheduler import Item
 from nybble.pallas_kernels.attention.hopper.softmax import Logits, Softmax
 from nybble.pallas_kernels.attention.hopper.tiles import ForwardTiles
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, Scratch
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
@@ -32,9 +32,9 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 class _Tensors(NamedTuple):
     """Q, K and V, or a Ring or a slot for each. Segment ids are loaded into the keys' ring."""
 
-    q: Any
-    k: Any
-    v: Any
+    q: Ref
+    k: Ref
+    v: Ref
 
 
 def forward(
@@ -43,7 +43,7 @@ def forward(
     """Returns the output and the log-sum-exp. If the call's mode has a format for P, P is rounded wherever V is."""
     q, k, v, _, segments, block_mask = operands
 
-    def tile(slots: int, rows: int, x: jax.Array) -> Any:
+    def tile(slots: int, rows: int, x: jax.Array) -> Scratch:
         return mosaic.swizzled((slots, rows, x.shape[3]), x.dtype)
 
     ids = None if segments is None else plgpu.SMEM((tiles.stages, tiles.step), jnp.int32)
@@ -59,7 +59,7 @@ def forward(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Warpgroup(forward_common.Warpgroup):
+class _Warpgroup(forward_common.Warpgroup[_Tensors]):
     def load_queries(self, item: Item, slots: _Tensors) -> _Tensors:
         source = self.block.inputs.tensors.q.at[item.batch, pl.ds(item.start, TILE_ROWS), item.head]
         return slots._replace(q=self.block.rings.q.fill(slots.q, source))
@@ -102,7 +102,9 @@ class _Warpgroup(forward_common.Warpgroup):
             self.ping_pong.pass_turn()
             return fold_in(accumulator[...], item.first, slots, before)
 
-        def next_step(iteration: jax.Array, carry: tuple[jax.Array, Softmax, _Tensors]) -> Any:
+        def next_step(
+            iteration: jax.Array, carry: tuple[jax.Array, Softmax, _Tensors]
+        ) -> tuple[jax.Array, Softmax, _Tensors]:
             out, softmax, slots = carry
 
             def with_scores(scores: Ref) -> tuple[jax.Array, Softmax]:

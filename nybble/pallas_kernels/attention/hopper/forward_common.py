@@ -7,17 +7,19 @@ softmax. A ping-pong barrier keeps those two out of phase.
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from nybble.framework.masks import Segments
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.attention.call import Call
 from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks
-from nybble.pallas_kernels.attention.hopper.scheduler import Item, plan
+from nybble.pallas_kernels.attention.hopper.scheduler import Item, Worklist, plan
 from nybble.pallas_kernels.attention.hopper.softmax import RowMask, Softmax
 from nybble.pallas_kernels.attention.hopper.tiles import ForwardTiles
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, warpgroups
@@ -25,17 +27,17 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, PingPongBa
 
 
 class Inputs(NamedTuple):
-    tensors: Any
+    tensors: PyTree
     """Q, K and V, in whatever form the kernel multiplies them."""
     blocks: RoundedBlocks
-    segments: Any
-    sinks: Any
-    block_mask: Any
-    worklist: Any = None
+    segments: Segments | None
+    sinks: Ref | None
+    block_mask: jax.Array | None
+    worklist: Worklist | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Warpgroup(abc.ABC):
+class Warpgroup[Slots](abc.ABC):
     """The work of one warpgroup. In its methods, `slots` holds the next slot of each of the kernel's rings."""
 
     call: Call
@@ -45,21 +47,21 @@ class Warpgroup(abc.ABC):
     block: Block
 
     @abc.abstractmethod
-    def load_queries(self, item: Item, slots: Any) -> Any: ...
+    def load_queries(self, item: Item, slots: Slots) -> Slots: ...
 
     @abc.abstractmethod
-    def load_keys(self, item: Item, keys: pl.Slice, slots: Any) -> Any: ...
+    def load_keys(self, item: Item, keys: pl.Slice, slots: Slots) -> Slots: ...
 
     @abc.abstractmethod
-    def load_values(self, item: Item, keys: pl.Slice, slots: Any) -> Any: ...
+    def load_values(self, item: Item, keys: pl.Slice, slots: Slots) -> Slots: ...
 
     @abc.abstractmethod
-    def attend(self, item: Item, slots: Any) -> Any:
+    def attend(self, item: Item, slots: Slots) -> Slots:
         """Does a consumer's work on one item, from `start` to `store`, and returns the next slots."""
 
     @classmethod
     def launch(
-        cls, name: str, call: Call, tiles: ForwardTiles, inputs: Inputs, rings: Any, heads: int, v: jax.Array
+        cls, name: str, call: Call, tiles: ForwardTiles, inputs: Inputs, rings: PyTree, heads: int, v: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Runs the kernel. Returns the output, shaped like `v` but with `heads` heads, and the log-sum-exp."""
         batch, length, kv_heads, size = v.shape
@@ -93,11 +95,11 @@ class Warpgroup(abc.ABC):
         return None if segments is None else segments.keys.at[item.batch, keys]
 
     def produce(self) -> None:
-        def load_item(item: Item, slots: Any) -> Any:
+        def load_item(item: Item, slots: Slots) -> Slots:
             def keys(iteration: jax.Array) -> pl.Slice:
                 return pl.ds(item.step(iteration) * self.tiles.step, self.tiles.step)
 
-            def load_step(iteration: jax.Array, slots: Any) -> Any:
+            def load_step(iteration: jax.Array, slots: Slots) -> Slots:
                 """Loads the keys one step ahead of the values, which is the order in which they are used."""
                 return self.load_values(item, keys(iteration), self.load_keys(item, keys(iteration + 1), slots))
 
@@ -125,5 +127,5 @@ class Warpgroup(abc.ABC):
         mosaic.store_in_pieces(out, staging, outputs, (item.batch, rows, item.head))
         lse[item.batch, item.head, rows] = softmax.lse
 
-    def _first_slots(self) -> Any:
+    def _first_slots(self) -> Slots:
         return self.block.rings._make(jnp.int32(0) for _ in self.block.rings)

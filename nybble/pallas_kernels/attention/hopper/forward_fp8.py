@@ -18,7 +18,7 @@ leave no registers for any overlap, so their steps do one thing at a time.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,17 +42,17 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 class _Tensors(NamedTuple):
     """The inputs, or a Ring or a slot for each. The keys' scales and segment ids are loaded into the keys' ring."""
 
-    q: Any
-    k: Any
-    v: Any
-    rounded_v: Any
+    q: Ref
+    k: Ref
+    v: Ref
+    rounded_v: Ref
 
 
 class _State(NamedTuple):
     """The state of a consumer half-way through a step's softmax, with no matmul in flight."""
 
     iteration: jax.Array
-    rounded: Any
+    rounded: jax.Array | bool
     out: jax.Array
     softmax: Softmax
     slots: _Tensors
@@ -91,7 +91,7 @@ def forward(
 
 
 @dataclasses.dataclass(frozen=True)
-class _Warpgroup(forward_common.Warpgroup):
+class _Warpgroup(forward_common.Warpgroup[_Tensors]):
     def load_queries(self, item: Item, slots: _Tensors) -> _Tensors:
         source = self.block.inputs.tensors.q.data.at[item.batch, pl.ds(item.start, TILE_ROWS), item.head]
         return slots._replace(q=self.block.rings.q.fill(slots.q, source))
@@ -235,7 +235,7 @@ class _Steps:
         slots = state.slots._replace(rounded_v=ring.after(slot))
         return state._replace(out=out, softmax=softmax._replace(weights=None), slots=slots), done
 
-    def is_rounded(self, iteration: jax.Array) -> Any:
+    def is_rounded(self, iteration: jax.Array) -> jax.Array | bool:
         blocks, item = self.warpgroup.block.inputs.blocks, self.item
         return blocks.are_rounded(item.batch, item.start, item.step(iteration) * BLOCK)
 

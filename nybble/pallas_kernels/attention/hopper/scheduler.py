@@ -14,7 +14,8 @@ Throughout, `xp` is NumPy if the costs are constants, and otherwise `jax.numpy`.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,11 +24,14 @@ from jax import lax
 
 from nybble.framework.padding import split_last_axis
 from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 _FIELDS = 8
 _CLEAR, _PARTIAL, _HIDDEN = range(3)
 _FAR = 1 << 30
+
+type _Array = jax.Array | np.ndarray
 
 
 class Item(NamedTuple):
@@ -41,7 +45,7 @@ class Item(NamedTuple):
     clear_steps: jax.Array
     descends: jax.Array
     """Whether to visit the steps last to first. That is so in even rounds, which all workers start together."""
-    listed: Any = None
+    listed: Ref | None = None
     """Under a block mask, this item's row of `Worklist.lists`. Without one, iteration i visits step i."""
 
     def step(self, iteration: jax.Array) -> jax.Array:
@@ -91,7 +95,7 @@ class Worklist:
     items: jax.Array
     """int32[workers, rounds, fields]."""
     counts: jax.Array
-    lists: Any = None
+    lists: Ref | None = None
     """int32[batch, masks, block, steps + 1]: 4 * step + kind for each iteration, then the diagonal block's first."""
     heads_per_mask: int = dataclasses.field(default=1, metadata={"static": True})
 
@@ -129,7 +133,7 @@ def plan(
     is bool[batch, masks, resident block, streamed block], and neighbouring heads share a mask. With `visits_own_block`,
     every item visits its diagonal block even where that mask hides it, as `fold_around_own_block` requires.
     """
-    xp: Any = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
+    xp: ModuleType = np if segment_ids is None and block_mask is None else jnp  # The whole list may be a constant.
     batch, length, heads = shape
     needed, clear = classify_tiles(length, limits, segment_ids, step)
     if block_mask is None:
@@ -154,13 +158,13 @@ def plan(
     return Worklist(jnp.asarray(table, jnp.int32), jnp.asarray(assignment.counts, jnp.int32), lists, heads_per_mask)
 
 
-def _longest_with_the_same_end(xp: Any, step_ranges: Any) -> Any:
+def _longest_with_the_same_end(xp: ModuleType, step_ranges: _Array) -> _Array:
     """Returns the length in steps of each block's document, whose blocks of keys all end at its last query."""
     steps, ends = step_ranges[..., 1], step_ranges[..., 0] + step_ranges[..., 1]
     return xp.max(xp.where(ends[..., None] == ends[..., None, :], steps[..., None, :], 0), -1)
 
 
-def _step_ranges(xp: Any, needed: Any, clear: Any) -> Any:
+def _step_ranges(xp: ModuleType, needed: _Array, clear: _Array) -> _Array:
     """Returns [batch or 1, 1, block, 4]: the first and the count of each item's steps, and of its clear steps."""
     steps = np.arange(needed.shape[-1])
     first, first_clear = xp.argmax(needed, -1), xp.argmax(clear, -1)
@@ -169,7 +173,9 @@ def _step_ranges(xp: Any, needed: Any, clear: Any) -> Any:
     return xp.stack([first, end - first, first_clear, clear_end - first_clear], -1)[:, None]
 
 
-def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: bool) -> tuple[jax.Array, jax.Array]:
+def _lists(
+    needed: _Array, clear: _Array, block_mask: jax.Array, step: int, with_own: bool
+) -> tuple[jax.Array, jax.Array]:
     """Returns the ranges and the lists of steps under a block mask. An otherwise empty list gets the diagonal."""
     steps, allowed = np.arange(needed.shape[-1]), jnp.repeat(block_mask, TILE_ROWS // step, -1)
     after_own = steps * step // TILE_ROWS - np.arange(needed.shape[-2])[:, None]
@@ -181,7 +187,7 @@ def _lists(needed: Any, clear: Any, block_mask: jax.Array, step: int, with_own: 
     return jnp.stack(jnp.broadcast_arrays(0, count, 0, 0), -1), lists.astype(jnp.int32)
 
 
-def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[Any, Any]:
+def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None, step: int) -> tuple[_Array, _Array]:
     """Marks the tiles that may hold a visible pair, and those that need no mask, as bool[batch or 1, block, step]."""
     corner = np.arange(0, length, TILE_ROWS)[None, :, None] - np.arange(0, length, step)
     least, greatest = corner - (step - 1), corner + (TILE_ROWS - 1)
@@ -190,7 +196,7 @@ def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None
     if segment_ids is None:
         return needed, clear
 
-    def ranges(counted: Callable[[jax.Array], Any]) -> list[jax.Array]:
+    def ranges(counted: Callable[[jax.Array], jax.Array | bool]) -> list[jax.Array]:
         """The least and greatest counted id of each block, and then of each step."""
         top, bounds = jnp.iinfo(jnp.int32).max, []
         for ids, size, axis in zip(segment_ids, (TILE_ROWS, step), (2, 1), strict=True):
@@ -211,19 +217,19 @@ def classify_tiles(length: int, limits: tuple[int, int], segment_ids: Ids | None
 
 
 class Assignment(NamedTuple):
-    items: Any
+    items: _Array
     """int[workers, rounds]: the item that each worker takes in each round."""
-    outward: Any
+    outward: _Array
     """bool[workers, rounds]: whether the round is an even one, which begins with the workers' loads level."""
-    counts: Any
+    counts: _Array
 
 
-def _assign_by_head(xp: Any, costs: Any, workers: int) -> Assignment:
+def _assign_by_head(xp: ModuleType, costs: _Array, workers: int) -> Assignment:
     """Assigns items that stream keys and values. The L2 cache holds those of many heads, so sections can be long."""
     return _assign(xp, costs, xp.arange(len(costs)), workers, section=8, levelled=0)
 
 
-def _assign_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) -> Assignment:
+def _assign_by_document(xp: ModuleType, costs: _Array, document_costs: _Array, workers: int) -> Assignment:
     """Assigns items that stream a whole group's queries, output gradients and sums of dq, which is much more data.
 
     Sections are short, and the longest documents go first, so that the last rounds have small items to level with.
@@ -231,12 +237,12 @@ def _assign_by_document(xp: Any, costs: Any, document_costs: Any, workers: int) 
     return _assign(xp, costs, xp.argsort(-document_costs, stable=True), workers, section=2, levelled=4)
 
 
-def _assign_in_order(xp: Any, costs: Any, workers: int) -> Assignment:
+def _assign_in_order(xp: ModuleType, costs: _Array, workers: int) -> Assignment:
     """Assigns items with resident keys under a block mask. Only one head's items share tiles, so they stay together."""
     return _assign(xp, costs, xp.arange(len(costs)), workers, section=1, levelled=8)
 
 
-def _assign(xp: Any, costs: Any, order: Any, workers: int, section: int, levelled: int) -> Assignment:
+def _assign(xp: ModuleType, costs: _Array, order: _Array, workers: int, section: int, levelled: int) -> Assignment:
     """Assigns items in snake order, sorted by cost within each `section` of rounds.
 
     In the last `levelled` rounds, the costliest item goes instead to the worker with the least load so far.

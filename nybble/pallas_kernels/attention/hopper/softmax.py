@@ -114,13 +114,15 @@ _NEGLIGIBLE = 30.0  # A block this many binades below a row's largest weight is 
 
 
 class Softmax(NamedTuple):
+    """The state of the online softmax of one consumer's rows. Fields that are not in use are None."""
+
     weights: Any
     """The last step's weights. They, `total` and the output so far are all in multiples of 2^`unit`.
 
     Between `start_block` and `finish` these are the weights' logarithms, and `total` does not include them yet.
     """
-    unit: Any
-    total: Any
+    unit: jax.Array
+    total: jax.Array | float
     decay: Any
     """The factor that rescales the output so far to the new unit."""
     peak: Any

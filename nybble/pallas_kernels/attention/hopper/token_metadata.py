@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats
-from nybble.pallas_kernels.mosaic import Ref
+from nybble.framework.types import PyTree
+from nybble.pallas_kernels.mosaic import Ref, Scratch
 
 
 @jax.tree_util.register_dataclass
@@ -30,7 +30,7 @@ class TokenMetadata:
             rows["id"] = jnp.broadcast_to(segment_ids[:, None], (x.shape[0], x.shape[2], x.shape[1]))
         return cls(jnp.stack(list(rows.values()), 2) if rows else None, tuple(rows))
 
-    def allocate(self, slots: int, tokens: int) -> Any:
+    def allocate(self, slots: int, tokens: int) -> Scratch | None:
         return plgpu.SMEM((slots, len(self.names), tokens), jnp.int32) if self.names else None
 
     def at(self, batch: jax.Array, head: jax.Array, tokens: pl.Slice) -> "TokenMetadata":
@@ -39,7 +39,7 @@ class TokenMetadata:
     def find(self, name: str) -> Ref | None:
         return self.table.at[self.names.index(name)] if self.table is not None and name in self.names else None
 
-    def read(self, name: str, load: Callable[[Ref], jax.Array]) -> Any:
+    def read(self, name: str, load: Callable[[Ref], jax.Array]) -> PyTree:
         """Loads one field as float32, or returns None if the table does not have it."""
         row = self.find(name)
         return None if row is None else floats.from_bits(load(row))

@@ -7,7 +7,6 @@ a row's weight g and U = dy @ down.T:
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +14,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.activations import swiglu
 from nybble.pallas_kernels.groups import Groups
-from nybble.pallas_kernels.linear.dense import Role
+from nybble.pallas_kernels.linear.dense import Role, requested
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.job import Grouping
@@ -43,8 +42,7 @@ class ExpertPasses:
     dtype: DTypeLike
 
     def inputs(self, x: jax.Array, grouping: Grouping, expert_seeds: ExpertSeeds) -> Operand:
-        rows: Any = self.up.quantize(x, Role.INPUT, expert_seeds[0], _BY_TOKEN, grouping)[0]
-        return rows
+        return requested(self.up.quantize(x, Role.INPUT, expert_seeds[0], _BY_TOKEN, grouping)[0])
 
     def expand(self, rows: Operand, groups: Groups, kernel: Operand) -> tuple[jax.Array, jax.Array]:
         """Returns the pre-activation H and the activation A."""
@@ -56,7 +54,7 @@ class ExpertPasses:
         """Returns each row's unweighted output, and the pre-activation H."""
         hidden, active = self.expand(rows, groups, kernels[0])
         active = self.down.prepare(active, Role.INPUT)
-        of_active: Any = self.down.quantize(active, Role.INPUT, expert_seeds[1], _BY_TOKEN, Grouping(groups))[0]
+        of_active = requested(self.down.quantize(active, Role.INPUT, expert_seeds[1], _BY_TOKEN, Grouping(groups))[0])
         return self.down.gemm(groups).by_rows(of_active, kernels[1], self.down_shape[1], self.dtype), hidden
 
     def backward(
@@ -74,16 +72,16 @@ class ExpertPasses:
         groups, (up_seeds, down_seeds) = grouping.groups, expert_seeds
         up, down, aligned, gates = self.up.gemm(groups), self.down.gemm(groups), Grouping(groups), gates[:, None]
 
-        of_dy: Any = self.down.quantize(dy, Role.GRADIENT, down_seeds, _BOTH, grouping)
+        of_dy = [requested(each) for each in self.down.quantize(dy, Role.GRADIENT, down_seeds, _BOTH, grouping)]
         unweighted = down.by_rows(of_dy[0], kernels[1], self.down_shape[0], x.dtype).astype(jnp.float32)
         active, pull_back = jax.vjp(lambda x: self.down.prepare(swiglu(x), Role.INPUT), hidden.astype(jnp.float32))
         dgates, dhidden = jnp.sum(unweighted * active, 1), pull_back(unweighted * gates)[0].astype(x.dtype)
         of_active = self.down.weighted_input(active, gates, x.dtype, down_seeds, groups)
         ddown = down.by_k(of_active, of_dy[1], self.down_shape, dtype)
 
-        of_dhidden: Any = self.up.quantize(dhidden, Role.GRADIENT, up_seeds, _BOTH, aligned)
+        of_dhidden = [requested(each) for each in self.up.quantize(dhidden, Role.GRADIENT, up_seeds, _BOTH, aligned)]
         drows = up.by_rows(of_dhidden[0], kernels[0], self.up_shape[0], x.dtype)
         # The barrier stops XLA from keeping the forward pass's gathered rows for this.
         x, _ = jax.lax.optimization_barrier((x, dhidden))
-        of_x: Any = self.up.quantize(x, Role.INPUT, up_seeds, _BY_FEATURE, grouping)[1]
+        of_x = requested(self.up.quantize(x, Role.INPUT, up_seeds, _BY_FEATURE, grouping)[1])
         return drows, dgates, [up.by_k(of_x, of_dhidden[1], self.up_shape, dtype), ddown]

@@ -11,7 +11,7 @@ from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.groups import Groups, take_rows
-from nybble.pallas_kernels.linear import backends
+from nybble.pallas_kernels.linear import backends, dense
 from nybble.pallas_kernels.linear.dense import Operands, Quantization, Role
 from nybble.pallas_kernels.linear.grouped import GroupedGemm
 from nybble.pallas_kernels.operand import Operand
@@ -57,8 +57,9 @@ class GroupedPasses(Quantization):
         """Returns wgrad's x * weights, where fprop took the aligned float32 rows x, unweighted, in `dtype`."""
         grouping = Grouping(groups)
         if not self.recipe.requantize:
-            operand: Any = self.quantize((x * weights).astype(dtype), Role.INPUT, seeds, (False, True), grouping)[1]
-            return operand
+            return dense.requested(
+                self.quantize((x * weights).astype(dtype), Role.INPUT, seeds, (False, True), grouping)[1]
+            )
         rounded = self.rounded(x.astype(dtype), Role.INPUT, seeds._replace(probe=None), grouping)
         weighted = (rounded.data * weights).astype(jnp.float32 if dtype == jnp.float32 else jnp.bfloat16)
         return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, seeds, grouping)

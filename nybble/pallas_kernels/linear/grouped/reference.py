@@ -1,7 +1,6 @@
 """The grouped GEMMs in pure JAX: the dense reference, applied to one tile of aligned rows after another."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,5 +54,5 @@ def _tile(x: jax.Array, first: jax.Array, axis: int) -> jax.Array:
     return lax.dynamic_slice_in_dim(x, first, TILE, axis)
 
 
-def _entry(tree: Any, index: jax.Array) -> Any:
+def _entry[T](tree: T, index: jax.Array) -> T:
     return jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, index, keepdims=False), tree)

@@ -2,18 +2,20 @@
 
 import dataclasses
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Dense, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import Tiles
 from nybble.pallas_kernels.groups import count_below
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
+from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 
 _BAND = 4096
@@ -33,13 +35,13 @@ class SparseK(Dense):
     block: int = dataclasses.field(metadata={"static": True})
     transposed: bool = dataclasses.field(metadata={"static": True})
     """Whether the kernel computes w.T @ a.T instead: the weight is its A, and the tokens are a tile's columns."""
-    assignment: Any
+    assignment: Ref
     """int32[clusters, waves, 2]: each tile's column rank and row. A cluster finds its next entry in the L1 cache."""
-    columns: Any
+    columns: Sequence[Ref]
     """Arrays of int32[ranks]: the column, its first block and block count, and any first K block and K block count."""
-    blocks: Any
+    blocks: Sequence[Ref]
     """Arrays of int32[blocks]: each block's K in `a`, and its K and first row in the weight's operand."""
-    k_blocks: Any
+    k_blocks: Ref
     """int32[K blocks + 1]: the first sparse block of each. A K block here has only the kept part of one of A's."""
 
     is_sparse = True
@@ -81,21 +83,22 @@ class SparseK(Dense):
         token = row * TILE_ROWS
         return Tile([token], None, token, column * self.tiles.columns, **along_k)
 
-    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Any:
+    def count_k_blocks(self, tile: Tile, per_k_block: int) -> Index:
+        assert tile.k_blocks is not None
         return tile.k_blocks
 
-    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Any, Any]:
+    def k_block(self, tile: Tile, index: jax.Array, per_k_block: int) -> tuple[Index, Index]:
         first, end = (mosaic.load_scalar(self.k_blocks, tile.first_k_block + index + offset) for offset in range(2))
         return first * self.block, (end - first) * self.steps
 
-    def locate(self, tile: Tile, k: Any) -> Place:
+    def locate(self, tile: Tile, k: Index) -> Place:
         of_a, of_b, row = (mosaic.load_scalar(field, lax.div(k, self.block)) for field in self.blocks)
         within = lax.rem(k, self.block) if self.steps > 1 else 0
         if self.transposed:
             return Place(of_b + within, of_a + within, [row], tile.column)
         return Place(of_a + within, of_b + within, tile.rows, row)
 
-    def locate_scales(self, tile: Tile, index: jax.Array, k: Any, k_block: int) -> Place:
+    def locate_scales(self, tile: Tile, index: jax.Array, k: Index, k_block: int) -> Place:
         place = self.locate(tile, k)
         return place._replace(in_a=lax.div(place.in_a, k_block), in_b=lax.div(place.in_b, k_block))
 
@@ -108,9 +111,9 @@ class KeptBlocks(Dense):
     A tile has as many blocks of one column as fill it or, if it is wider than a block, of one row.
     """
 
-    table: Any
+    table: Ref
     """int32[1 + blocks in a tile, tiles]: the operand row that a tile's blocks share, and then each block's own."""
-    count: Any
+    count: Ref
     """int32[1]: how many tiles are in use."""
     across: bool = dataclasses.field(metadata={"static": True})
     """Whether the blocks lie side by side, each in a panel."""
@@ -138,7 +141,7 @@ class KeptBlocks(Dense):
     def parts_of_a(self) -> int:
         return 1 if self.across else self.table.shape[0] - 1
 
-    def visits(self) -> Any:
+    def visits(self) -> Index:
         return self.count[0]
 
     def tile(self, visit: jax.Array) -> Tile:

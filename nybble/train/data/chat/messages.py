@@ -151,7 +151,7 @@ def _read_call(given: object) -> dict[str, Any]:
     return identifier | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _as_list(value: Any) -> list[Any]:
+def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 

@@ -5,7 +5,6 @@ import logging
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import rich.console
 import rich.markup
@@ -46,7 +45,7 @@ def read_files(
         _log.warning("%s: no text in %d of %d files, such as %s", name, len(blank), len(files), next(iter(blank)))
 
 
-def stamp(path: File) -> list[Any]:
+def stamp(path: File) -> list[object]:
     """Returns a value that changes when the file does, without the cost of reading a whole corpus at every start.
 
     The change time catches edits that restore the modification time, and the checksum of the head catches a small

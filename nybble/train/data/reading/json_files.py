@@ -98,7 +98,7 @@ def _parse_line(line: str, long_strings: dict[str, LongString], path: File, numb
     except UserError as error:
         raise BadRecord(str(error)) from error
 
-    def put_back(value: Any) -> Any:
+    def put_back(value: object) -> object:
         if isinstance(value, dict):
             return {name: put_back(each) for name, each in value.items()}
         if isinstance(value, list):
