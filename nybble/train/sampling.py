@@ -8,12 +8,13 @@ import jax
 from flax import nnx
 
 from nybble.layers.generation import generate
+from nybble.layers.variables import random_state
 from nybble.train.config import Config
 from nybble.train.data.tokenizer import Tokenizer
 from nybble.train.distributed import gpus
 from nybble.train.errors import UserError
-from nybble.train.hugging_face.loading import load_weights
-from nybble.train.models.building import abstract_model
+from nybble.train.hugging_face.loading import load_model
+from nybble.train.models.building import abstract_model, build_model
 from nybble.train.run import trained
 
 
@@ -56,11 +57,12 @@ def continue_text(config: Config, tokenizer: Tokenizer, weights: Any, prompt: st
 def _generate(
     config: Config, tokenizer: Tokenizer, weights: Any, ids: list[int], stops: Collection[int], sampling: Sampling
 ) -> list[int]:
-    model = abstract_model(config, config.model.vocab_size or tokenizer.vocab_size)
-    graph, state = nnx.split(model)
+    vocab_size = config.model.vocab_size or tokenizer.vocab_size
     if weights is None:
-        weights = [load_weights(str(config.model.init_from), model, nnx.to_pure_dict(state))]
-    model = nnx.merge(graph, *jax.device_put(weights))
+        model = load_model(str(config.model.init_from), lambda: build_model(config, vocab_size))
+    else:
+        model = abstract_model(config, vocab_size)
+        model = nnx.merge(nnx.graphdef(model), *jax.device_put(weights), random_state(model, None))
     model.eval()
     key = jax.random.key(sampling.seed)
     tokens = generate(model, ids, sampling.tokens, key, sampling.temperature, sampling.top_k, tokenizer.vocab_size)

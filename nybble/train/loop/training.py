@@ -23,6 +23,7 @@ from nybble.train.loop.callbacks import Callbacks
 from nybble.train.loop.examples import Dataset, Examples, Inputs
 from nybble.train.loop.loop import Loop, Records
 from nybble.train.loop.snapshots import Snapshots
+from nybble.train.models.registry import is_built_in
 from nybble.train.monitoring import dashboards
 from nybble.train.monitoring.announcement import announce
 from nybble.train.monitoring.metrics import MetricsLog
@@ -179,7 +180,7 @@ def _check_processes_agree(config: Config, data: Inputs) -> None:
 
 
 def _describe_code(user: UserCode, program: Program) -> Code:
-    if not user.parts:
+    if not user.parts and is_built_in(program.config.model.architecture):
         return Code([])
     setting = json.dumps([versions(), program.mesh_sizes, program.mesh.devices.flat[0].device_kind])
     return Code(user.parts, hashlib.sha256(setting.encode()).hexdigest(), program.digest())

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 
 from nybble.train.config import Config
-from nybble.train.config.keys import FREE_MODEL_KEYS, flatten
+from nybble.train.config.keys import FREE_MODEL_KEYS, OPTIONS, flatten
 from nybble.train.config.loading import Origin
 from nybble.train.data import Data
 from nybble.train.errors import UserError
@@ -43,7 +43,8 @@ def continuing(config: Config, saved: SavedRun) -> Config:
 def changed_settings(saved: SavedRun, config: Config) -> dict[str, str]:
     """A sentence for each key whose value is not the checkpoint's."""
     # A key that the checkpoint lacks came with a later version, whose default keeps the old behaviour.
-    before, after = flatten(saved.config()) | saved.settings, flatten(config)
+    filled, after = flatten(saved.config()), flatten(config)
+    before = filled | saved.settings | {OPTIONS: filled[OPTIONS]}
     # They are compared as text, since the order of precision.overrides matters.
     changed = (key for key in after if key not in _FOLDER_KEYS and json.dumps(before[key]) != json.dumps(after[key]))
     return {key: _change(key, before[key], after[key]) for key in changed}
@@ -95,7 +96,7 @@ def check_code(saved: SavedRun, config: Config, code: Code) -> list[str]:
     """
     if changed_settings(saved, config) or saved.code.setting != code.setting or saved.code.sha256 == code.sha256:
         return []
-    changes = [f"the code of the {' or the '.join(code.parts)} has changed"]
+    changes = [f"the code of the {' or the '.join(code.parts or ['family'])} has changed"]
     if saved.step >= config.run.steps:
         _refuse_finished(saved, changes)
     return changes

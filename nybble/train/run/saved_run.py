@@ -32,15 +32,18 @@ class Source:
 
     name: str
     sha256: str
-    """A digest of some of its weights, by which the model is recognised under another name."""
+    """A digest of its first and last blocks, by which the model is recognised under another name."""
     files: dict[str, bytes]
     """Its configs, as `source_files` gives them."""
 
     @classmethod
     def fetch(cls, name: str) -> Self:
         tensors, digest = Tensors(name), hashlib.sha256()
-        for tensor in sorted(tensors.shards):
-            if tensor.startswith(("model.layers.0.", "model.norm.")) and ".experts." not in tensor:
+        # The indices in a tensor's name are those of its block and of its expert, whatever its family calls them.
+        indices = {tensor: [int(part) for part in tensor.split(".") if part.isdigit()] for tensor in tensors.shards}
+        last_block = max(indices.values())[:1]
+        for tensor in sorted(indices):
+            if indices[tensor][:1] in ([0], last_block) and not any(indices[tensor][1:]):
                 digest.update(tensors.read(tensor).tobytes())
         return cls(name, digest.hexdigest(), source_files(name))
 

@@ -32,6 +32,7 @@ from nybble.train.distributed import xla_flags
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.loading import load_weights
 from nybble.train.models.building import abstract, build_model
+from nybble.train.models.registry import is_built_in
 from nybble.train.models.user_model import build_user_model
 from nybble.train.objectives import choose_objective
 from nybble.train.objectives.objective import Batch
@@ -46,8 +47,6 @@ from nybble.train.step.numerics import Numerics, Probes
 from nybble.train.step.sparsity import build_sparsifier
 from nybble.train.step.step_cache import StoredStep
 from nybble.train.step.user_code import FROM_CONFIG, UserCode
-
-_OURS = "nybble.", "flax."
 
 
 class TrainState(NamedTuple):
@@ -101,7 +100,7 @@ class Program:
             raise UserError("the model has no nnx.Param that is not frozen, so there is nothing to train")
         self.flops_per_token = flops_per_token(model, config.data.seq_len) if isinstance(model, Transformer) else None
         # A stored step is found without tracing, so nothing would notice a change to code that is not nybble's.
-        is_ours = not user.parts and all(type(each).__module__.startswith(_OURS) for _, each in nnx.iter_modules(model))
+        is_ours = not user.parts and is_built_in(config.model.architecture)
         stored = StoredStep.of(cache, config, vocab_size, list(self.mesh.devices.flat)) if cache and is_ours else None
         self._train, self._evaluate = Compilation(self._lower, stored), jax.jit(self._summed_loss)
         self._examine = jax.jit(self._run_probes)

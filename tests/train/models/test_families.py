@@ -24,6 +24,8 @@ from nybble.train.models.building import abstract_model
 from nybble.train.models.registry import is_built_in
 from nybble.train.planner import plan
 from nybble.train.planner.cluster import Cluster
+from nybble.train.step.program import Program
+from nybble.train.step.step_cache import StoredStep
 
 OTHERS = """
 class Stock(families.Llama):
@@ -84,7 +86,7 @@ def logits(model):
 
 
 @pytest.mark.slow
-def test_every_command_works_with_it(tmp_path, capsys):
+def test_every_command_works_with_it(tmp_path, capsys, monkeypatch):
     run, out = tmp_path / "run", tmp_path / "out"
     settings = [*ALTERNATING, "data.tokenizer=bytes", "precision.recipe=bf16", "mesh.data=1", "log.sample_tokens=0"]
     settings += ["data.train=builtin:stdlib-valid", "data.seq_len=16", "data.batch_size=2", "validation.batches=1"]
@@ -96,6 +98,9 @@ def test_every_command_works_with_it(tmp_path, capsys):
         evaluate(str(run), ["model.options.local_window=4"])
     with pytest.raises(UserError, match=r'model\.options was {"local_window": 3}'):
         nybble.Trainer("quickstart", [*settings, "run.steps=3", "model.options={}"]).fit()
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="the code of the family has changed"):
+        patch.setattr(nnx, "gelu", nnx.relu)
+        nybble.Trainer("quickstart", settings).fit()
 
     plan("quickstart", settings, Cluster.of("h100", 1, 8), search=False, top=1, compile=False)
     assert "Estimates for 1" in capsys.readouterr().out
@@ -130,6 +135,7 @@ def test_flaxs_own_layers_go_both_ways_and_options_are_overridden_singly(tmp_pat
     imported = nybble.from_pretrained(source := write(tmp_path / "source", config, model), dtype=jnp.float32)
     jax.tree.map(np.testing.assert_array_equal, *(nnx.state(each, nnx.Param) for each in (imported, model)))
     assert np.isfinite(logits(imported)).all()  # Its dropout has a random stream, which no file holds.
+    assert sampling.sample(str(source), [], "a", sampling.Sampling(1)).startswith("a")
 
     tuned = configure(f"model.init_from={source}", "model.options={unwritten: 2}")
     assert (tuned.model.architecture, tuned.model.options) == ("stock", {"dropout": 0.5, "unwritten": 2})
@@ -173,6 +179,14 @@ def test_a_mistake_is_named(tmp_path, model, message):
     (path := tmp_path / "config.yaml").write_text(f"base: quickstart\nmodel:\n  {model}")
     with pytest.raises(UserError, match=message):
         load_config(path)
+
+
+def test_its_step_is_never_stored_even_if_all_its_modules_are_ours(tmp_path, monkeypatch):
+    looked_up = []
+    monkeypatch.setattr(StoredStep, "of", lambda _, config, *rest: looked_up.append(config.model.architecture))
+    for architecture in "stock", "llama":
+        Program(configure(*SMALL, "mesh.data=1", f"model.architecture={architecture}"), 256, cache=tmp_path)
+    assert looked_up == ["llama"]
 
 
 def test_built_in_families_import_no_other_package(tmp_path):

@@ -2,12 +2,14 @@ import json
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.run.resume import check_start, rise_of_learning_rate
-from nybble.train.run.saved_run import Code, SavedRun, describe
+from nybble.train.run.saved_run import Code, SavedRun, Source, describe
 
 
 def start(*overrides, tokens=100, valid="a"):
@@ -70,3 +72,15 @@ def test_a_finished_run_notices_other_validation_text_and_reordered_overrides():
 def test_only_a_rise_that_was_not_planned_is_reported(step, overrides, expected):
     lines = rise_of_learning_rate(saved(step), start(*overrides)[0], step)
     assert [expected in line for line in lines] == [True] if expected else lines == []
+
+
+@pytest.mark.parametrize("changed", ["net.h.0.w", "net.h.10.w"])
+def test_a_source_model_is_known_by_its_weights_whatever_they_are_called(tmp_path, changed):
+    def digest(folder, **values):
+        (folder := tmp_path / folder).mkdir()
+        (folder / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 11}')
+        tensors = {f"net.h.{index}.w": np.zeros(2) for index in range(11)}
+        save_file(tensors | values, folder / "model.safetensors")
+        return Source.fetch(str(folder)).sha256
+
+    assert digest("first") == digest("moved") != digest("other", **{changed: np.ones(2)})
