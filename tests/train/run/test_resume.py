@@ -79,8 +79,8 @@ def test_a_source_model_is_known_by_its_weights_whatever_they_are_called(tmp_pat
     def digest(folder, **values):
         (folder := tmp_path / folder).mkdir()
         (folder / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 11}')
-        tensors = {f"net.h.{index}.w": np.zeros(2) for index in range(11)}
+        tensors = {f"net.h.{index}.w": np.zeros(2, "f") for index in range(11)}
         save_file(tensors | values, folder / "model.safetensors")
         return Source.fetch(str(folder)).sha256
 
-    assert digest("first") == digest("moved") != digest("other", **{changed: np.ones(2)})
+    assert digest("first") == digest("moved") != digest("other", **{changed: np.ones(2, "f")})
