@@ -68,7 +68,6 @@ def _run(arguments, folder, cache, environment, fault):
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     lease.LAPSE_SECONDS = 2
     if fault:
         sys.addaudithook(lambda event, details: _watch(fault, event, details))

@@ -7,12 +7,16 @@ import pytest
 # Set before JAX starts, and inherited by the processes that tests launch.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # An interpreted warpgroup blocks one of XLA's threads while it waits at a barrier, so a thread per core can deadlock.
 os.environ.setdefault("PJRT_NPROC", "16")
+# On a GPU, timing the candidates for each of XLA's own products takes longer than the tests that run them.
+if Path("/dev/nvidiactl").exists() and "xla_gpu_autotune_level" not in os.environ.get("XLA_FLAGS", ""):
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
 # Tracing makes millions of small objects, and at its default pace the collector takes a tenth of the time.
 gc.set_threshold(100_000)
 
-pytest_plugins = ["compiler", "interpreter"]
+pytest_plugins = ["compile_cache", "compiler", "interpreter", "rotation"]
 
 
 def pytest_addoption(parser):

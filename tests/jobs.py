@@ -43,14 +43,15 @@ def machine(folder):
 @contextlib.contextmanager
 def start(command, folder, processes, **variables):
     """The job is killed after TIMEOUT, so that a test which reads its output cannot wait for ever."""
-    environment = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    environment = dict(os.environ)
+    if "launch" in command or "NYBBLE_PROCESS_COUNT" in variables:
+        del environment["JAX_COMPILATION_CACHE_DIR"]  # CPU processes deadlock if one loads what another compiles.
     environment |= {
         "PYTHONPATH": str(Path(__file__).parents[1]),
         "XDG_CACHE_HOME": str(folder / "cache"),
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": str(DEVICES // processes),
         "JAX_DISABLE_MOST_OPTIMIZATIONS": "true",  # Compiling is most of what these runs do.
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     } | variables
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=folder, env=environment, process_group=0, **pipes) as process:

@@ -43,11 +43,7 @@ def run(tmp_path_factory):
         train(load_config(path, [f"run.dir={folder}", f"data.cache_dir={path.parent}", *overrides]))
         return metrics_of(folder)
 
-    # The compile cache is a setting of the whole process, which other tests should not inherit.
-    enabled = jax.config.jax_enable_compilation_cache
-    jax.config.update("jax_enable_compilation_cache", False)
-    yield run
-    jax.config.update("jax_enable_compilation_cache", enabled)
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -186,10 +182,18 @@ def test_a_default_folder_belongs_to_the_config_that_started_it(run, tmp_path, m
     assert re.search("already finished|starts over", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_router_bias_can_be_turned_on_and_is_kept_when_its_rate_returns_to_zero(run, tmp_path):
     biases = []
     for steps, rate in ((1, 0), (2, 0.125), (3, 0)):
-        run(tmp_path, "data.valid=null", "model.moe.experts=4", f"run.steps={steps}", f"model.moe.bias_rate={rate}")
+        run(
+            tmp_path,
+            "data.valid=null",
+            "mesh.data=1",
+            "model.moe.experts=4",
+            f"run.steps={steps}",
+            f"model.moe.bias_rate={rate}",
+        )
         biases.append(jax.tree.leaves(open_run(tmp_path).weights[1]))
     none, (moved,), (kept,) = biases
     assert none == [] and np.abs(moved).max() == 0.125 and (kept == moved).all()
@@ -325,6 +329,7 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
     assert not (tmp_path / "compare/fp8").exists()
 
 
+@pytest.mark.usefixtures("without_compile_cache")
 def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):
     prepared = []
     monkeypatch.setattr("nybble.train.loop.training.use_compile_cache", lambda _: tmp_path)

@@ -18,6 +18,8 @@ from nybble.train.step import compilation, compile_cache
 from nybble.train.step.program import Program
 from nybble.train.step.step_cache import StoredStep
 
+pytestmark = pytest.mark.usefixtures("without_compile_cache")
+
 SMALL = "model.layers=1 model.width=128 model.ffn=128 model.heads=2 model.kv_heads=2 model.dtype=bfloat16 mesh.data=1"
 SMALL += " data.batch_size=4 data.seq_len=128 data.mask_documents=true optimizer.warmup_steps=0"
 ELSEWHERE = "run.dir=other run.seed=5 run.compile_cache=other data.train=a.txt data.valid=b.txt data.tokenizer=c"
