@@ -8,6 +8,7 @@ PYTHON ?= python3.12
 CONFIG ?= quickstart
 ARGS ?=
 EXTRAS ?=
+COMMIT ?= $(shell git rev-parse HEAD)
 
 # uv installs no bytecode, so unless Python may write it, every process compiles JAX again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -16,7 +17,7 @@ BIN := .venv/bin
 # One stamp for each extra, so that asking for another installs it.
 INSTALLED := $(foreach extra,test $(EXTRAS),.venv/installed-$(extra))
 
-.PHONY: install train test test-slow test-all test-memory lint format docs pins
+.PHONY: install train test test-slow test-share test-all test-memory lint format docs pins
 .NOTPARALLEL:
 
 install: $(INSTALLED)
@@ -29,6 +30,10 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -n 2 --dist worksteal -m "slow and not (exhaustive or compile)" $(ARGS)
+
+# The share of the exhaustive tests that CI runs for a commit.
+test-share: install
+	$(BIN)/pytest -n 2 --dist worksteal -m "exhaustive and not (long or compile)" --rotate=$(COMMIT) $(ARGS)
 
 # With JAX's CUDA plugin, this compiles kernels too.
 test-all: install
@@ -54,6 +59,7 @@ format: install
 docs: install
 	$(BIN)/python -m nybble.train.config.reference > .venv/config.md
 	mv .venv/config.md docs/config.md
+	$(BIN)/python benchmarks/performance_page.py
 
 # Move every pin to the newest version that pyproject.toml allows.
 pins: $(BIN)/uv

@@ -1,5 +1,8 @@
+import os
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,14 +27,33 @@ def test_links_lead_somewhere(page):
     [page for page in PAGES if re.search("^import nybble$", page.read_text(), re.MULTILINE)],
     ids=lambda page: page.name,
 )
-def test_python_snippets_run_in_order(page):
+def test_python_snippets_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     names = {}
     exec("\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)), names)
     assert "nybble" in names
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda example: example.name)
-def test_examples_learn(example):
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("convert_*.py")), ids=lambda example: example.name)
+def test_converted_models_learn(example):
     losses = runpy.run_path(str(example))["losses"]
     assert losses[-1] < losses[0] / 5
+
+
+CHECKS = {"own_model.py": "assert losses[-1] < losses[0] / 5, losses"}
+"""Code that runs after an example. The other examples assert for themselves."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "example",
+    [path for path in sorted((ROOT / "examples").glob("*.py")) if not path.match("convert_*")],
+    ids=lambda example: example.name,
+)
+def test_programs_run_in_a_process_of_their_own(example, tmp_path):
+    """Each chooses its number of devices before JAX starts."""
+    code = f"import runpy; globals().update(runpy.run_path({str(example)!r}))\n{CHECKS.get(example.name, '')}"
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    del environment["JAX_NUM_CPU_DEVICES"]
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, check=True, timeout=600)

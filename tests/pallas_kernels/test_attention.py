@@ -17,7 +17,7 @@ from nybble.pallas_kernels.devices import Device
 BF16 = jnp.bfloat16
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 exhaustive = pytest.mark.exhaustive
-BACKENDS = ["reference", pytest.param("cudnn", marks=gpu), pytest.param("hopper", marks=slow)]
+BACKENDS = ["reference", pytest.param("cudnn", marks=gpu), pytest.param("hopper", marks=exhaustive)]
 
 PACKED = documents([(1, 37), (2, 91), (3, 200), (0, 56)], [(7, 384)])
 SCATTERED = documents([(5, 100), (-1, 30), (2, 140), (5, 60), (-4, 54)], [(-1, 256), (0, 128)])
@@ -57,7 +57,8 @@ MASKS = {
     "window": (384, {"window": 100}),
     "all": (384, {"window": 270, "causal": False, "segment_ids": PACKED}),
 }
-INTERPRETED_MASKS = ("causal", "scattered", "all")
+ON_HOPPER = {"causal": exhaustive, "scattered": exhaustive, "all": slow}
+"""The masks that are interpreted too. The others need a GPU."""
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,7 @@ INTERPRETED_MASKS = ("causal", "scattered", "all")
     [
         *((mask, "reference") for mask in MASKS),
         *(pytest.param(mask, "cudnn", marks=gpu) for mask in MASKS),
-        *(pytest.param(mask, "hopper", marks=slow if mask in INTERPRETED_MASKS else gpu) for mask in MASKS),
+        *(pytest.param(mask, "hopper", marks=ON_HOPPER.get(mask, gpu)) for mask in MASKS),
     ],
 )
 def test_masks(check, mask, backend):

@@ -35,7 +35,7 @@ def as_gathered(x, format):
 
 
 @interpreted
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", pytest.param("mxfp4", marks=slow)])
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", pytest.param("mxfp4", marks=exhaustive)])
 def test_the_quantiser_writes_the_references_bytes(format):
     x, tiled = hostile(77, 200, dtype=BF16), Request(storage("blackwell", nybble.Quantizer(format)))
     actual = jax.jit(lambda x: list(quantize(x, tiled, tiled, in_kernel=True)))(x)
@@ -47,7 +47,7 @@ def test_the_quantiser_writes_the_references_bytes(format):
 @interpreted
 @pytest.mark.parametrize(
     ("format", "rows", "depth", "columns"),
-    [("mxfp8", 200, 600, 250), ("nvfp4", 100, 200, 300), pytest.param("mxfp4", 1, 130, 1, marks=slow)],
+    [("mxfp8", 200, 600, 250), ("nvfp4", 100, 200, 300), pytest.param("mxfp4", 1, 130, 1, marks=exhaustive)],
 )
 def test_the_scaled_product(format, rows, depth, columns):
     """Wide tiles whose ring wraps round, and narrow ones that take turns in two accumulators."""
@@ -76,9 +76,9 @@ def test_all_three_products(recipe):
 @pytest.mark.parametrize(
     ("kind", "recipe", "block"),
     [
-        (GroupedPasses, "bf16", None),
+        pytest.param(GroupedPasses, "bf16", None, marks=exhaustive),
         (GroupedPasses, "mxfp8", None),
-        (LinearPasses, "mxfp8", 128),
+        pytest.param(LinearPasses, "mxfp8", 128, marks=exhaustive),
         (LinearPasses, "bf16", 64),
     ],
 )

@@ -73,10 +73,7 @@ def check(recipe, backend, rows, depth, width, sizes, dtype):
 
 @pytest.mark.parametrize(
     "recipe",
-    [
-        pytest.param(name, marks=[exhaustive] * name.endswith(("token", "blockwise", "ngpt", "quartet")))
-        for name in RECIPES
-    ],
+    [pytest.param(name, marks={"bf16": (), "mxfp8": (), "nvfp4": slow}.get(name, exhaustive)) for name in RECIPES],
 )
 def test_the_reference(recipe):
     check(recipe, "reference", 160, 40, 24, [0, 5, 0, 123], F32)
@@ -103,7 +100,7 @@ SKEWED = 9000, 1100, 1536, [0, 1, 63, 64, 65, 5000, 0, 127, 128, 129, 1025, 512,
         ("bf16", "hopper", (400, 100, 256, [0, 259, 0, 68, 5]), BF16),
         pytest.param("mxfp8", "hopper", SMALL, BF16, marks=slow),
         pytest.param("mxfp8", "hopper", (800, 128, 256, [660, 140]), F32, marks=exhaustive),
-        pytest.param("bf16", "hopper", (7, 20, 30, [3, 4]), BF16, marks=slow),
+        pytest.param("bf16", "hopper", (7, 20, 30, [3, 4]), BF16, marks=exhaustive),
         *[
             pytest.param(name, "hopper", SMALL, BF16, marks=exhaustive)
             for name in ("nvfp4", "fp8_per_token", "fp8_blockwise", "quartet2")

@@ -29,12 +29,12 @@ def matmul(recipe, backend):
     [
         ("mxfp8", "hopper", ["reference_folded", "reference"]),
         pytest.param("mxfp8", "hopper_exact", ["reference"], marks=exhaustive),
-        pytest.param("nvfp4", "hopper", ["reference"], marks=exhaustive),
+        pytest.param("nvfp4", "hopper", ["reference"], marks=slow),
         pytest.param("fp8", "hopper", ["reference"], marks=exhaustive),
         pytest.param("fp8_blockwise", "hopper", ["reference"], marks=exhaustive),
         pytest.param("fp8_per_token", "hopper", ["reference"], marks=exhaustive),
         pytest.param("nvfp4_per_token", "hopper", ["reference"], marks=gpu),
-        pytest.param("quartet", "hopper", ["reference"], marks=slow),
+        pytest.param("quartet", "hopper", ["reference"], marks=exhaustive),
         pytest.param("quartet2", "hopper", ["reference"], marks=exhaustive),
     ],
 )

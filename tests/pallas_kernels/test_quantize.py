@@ -17,7 +17,7 @@ from nybble.pallas_kernels.quantize import Request, quantize, rounding
 from nybble.pallas_kernels.quantize.job import Grouping
 
 pytestmark = pytest.mark.usefixtures("hopper")
-gpu, slow = pytest.mark.gpu, pytest.mark.slow
+gpu, slow, exhaustive = pytest.mark.gpu, pytest.mark.slow, pytest.mark.exhaustive
 
 
 def storage(format, fold=False, shared_scales=False, **options):
@@ -70,21 +70,21 @@ def values(operand):
 STORAGES = [
     case("mxfp8", fold=True),
     case("mxfp8", fold=True, shared_scales=True),
-    case("mxfp8"),
+    case("mxfp8", slow),
     case("nvfp4", stochastic=True),
-    case("nvfp4_16x16"),
-    case("fp8_blockwise"),
-    case("nvfp4", slow),
+    case("nvfp4_16x16", slow),
+    case("fp8_blockwise", slow),
+    case("nvfp4", exhaustive),
     case("fp8", slow),
-    case("fp8_e5m2", slow),
-    case("fp8_128x128", slow),
-    case("mxfp8", slow, fold=True, shared_scales=True, stochastic=True),
-    case("mxfp8_floor", slow, fold=True),
-    case("mxfp8_e5m2", slow, fold=True),
-    case("mxfp4", slow, fold=True),
-    case("mxfp4_floor", slow),
+    case("fp8_e5m2", exhaustive),
+    case("fp8_128x128", exhaustive),
+    case("mxfp8", exhaustive, fold=True, shared_scales=True, stochastic=True),
+    case("mxfp8_floor", exhaustive, fold=True),
+    case("mxfp8_e5m2", exhaustive, fold=True),
+    case("mxfp4", exhaustive, fold=True),
+    case("mxfp4_floor", exhaustive),
     case("mxfp4_deviation", slow, fold=True, shared_scales=True),
-    case("nvfp4_unit", slow),
+    case("nvfp4_unit", exhaustive),
 ]
 
 
@@ -99,21 +99,26 @@ def test_many_strips(storage):
     assert_matches_reference(hostile(2304, 3200, dtype=jnp.bfloat16), storage)
 
 
-@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.float16, marks=slow)])
+@pytest.mark.parametrize("dtype", [jnp.float32, pytest.param(jnp.float16, marks=exhaustive)])
 def test_other_input_types(dtype):
     assert_matches_reference(hostile(130, 100, dtype=dtype), storage("mxfp8", fold=True))
 
 
-@slow
-@pytest.mark.parametrize("storage", STORAGES[:5])
+def first_storages(count):
+    """CI always has folded MXFP8 and stochastic NVFP4, which the two main recipes use."""
+    return [
+        pytest.param(*each.values, marks=slow if index in (0, 3) else exhaustive, id=each.id)
+        for index, each in enumerate(STORAGES[:count])
+    ]
+
+
+@pytest.mark.parametrize("storage", first_storages(5))
 def test_extreme_magnitudes(storage):
     for magnitude in (0.0, 1e-30, 1e30):
         assert_matches_reference(normal(128, 128) * magnitude, storage)
 
 
-@pytest.mark.parametrize(
-    "storage", [STORAGES[0], *(pytest.param(*s.values, marks=slow, id=s.id) for s in STORAGES[1:7])]
-)
+@pytest.mark.parametrize("storage", first_storages(7))
 def test_non_finite_values_stay_non_finite(storage):
     diagonal = np.arange(32)
     for bad in (np.nan, np.inf, -np.inf):
@@ -134,7 +139,9 @@ def test_rotation_is_exact_where_its_sums_are():
 
 
 @slow
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16, jnp.float32])
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, *(pytest.param(each, marks=exhaustive) for each in (jnp.float16, jnp.float32))]
+)
 def test_rotation_of_any_values(dtype):
     x, rotated = hostile(256, 128, dtype=dtype), storage("mxfp8", rotation=16)
     for actual, expected in zip(run(x, rotated, rotated, True), run(x, rotated, rotated, False), strict=True):
@@ -146,8 +153,8 @@ def test_rotation_of_any_values(dtype):
     "storage",
     [
         case("nvfp4_4over6"),
-        case("nvfp4_eden", stochastic=True, rotation=128, fresh_signs=True),
-        case("mxfp4_unclipped", slow, fold=True, stochastic=True, rotation=32, fresh_signs=True),
+        case("nvfp4_eden", slow, stochastic=True, rotation=128, fresh_signs=True),
+        case("mxfp4_unclipped", exhaustive, fold=True, stochastic=True, rotation=32, fresh_signs=True),
     ],
 )
 @pytest.mark.parametrize("shape", [(77, 200), pytest.param((2304, 3200), marks=gpu)], ids=str)

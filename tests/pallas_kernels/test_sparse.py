@@ -69,7 +69,7 @@ def check(recipe, backend, shape, block, dtype):
         ("bf16", "reference", 32),
         ("mxfp8", "reference_folded", 64),
         pytest.param("nvfp4", "reference", 32, marks=exhaustive),
-        pytest.param("fp8_per_token", "reference", 64, marks=slow),
+        pytest.param("fp8_per_token", "reference", 64, marks=exhaustive),
         pytest.param("fp8_blockwise", "reference", 128, marks=exhaustive),
     ],
 )
@@ -85,7 +85,7 @@ LARGE = 3000, 5000, 2200
     ("recipe", "backend", "shape", "block", "dtype"),
     [
         pytest.param("bf16", "hopper", (200, 380, 300), 128, BF16, marks=slow),
-        pytest.param("bf16", "hopper", (70, 160, 96), 32, BF16, marks=slow),
+        pytest.param("bf16", "hopper", (70, 160, 96), 32, BF16, marks=exhaustive),
         pytest.param("mxfp8", "hopper", (70, 448, 128), 64, BF16, marks=slow),
         *(
             pytest.param(recipe, "hopper", LARGE, block, BF16, marks=gpu)

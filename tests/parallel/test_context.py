@@ -46,7 +46,7 @@ def test_a_ring_of_four_equals_whole_rows(backend, precision, tolerance):
     [
         pytest.param("hopper", "bf16", marks=slow),
         pytest.param("hopper", "nvfp4", marks=gpu),
-        pytest.param("hopper_fp8", "mxfp8", marks=slow),
+        pytest.param("hopper_fp8", "mxfp8", marks=pytest.mark.exhaustive),
     ],
 )
 def test_keys_from_another_part_of_the_row(hopper, backend, precision):

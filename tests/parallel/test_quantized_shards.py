@@ -12,7 +12,7 @@ from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.mesh import Axes
 from nybble.parallel.quantized_shards import quantize_shards
 
-slow = pytest.mark.slow
+slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 AXES = Axes.of(tensor=4)
 
 
@@ -29,10 +29,10 @@ def without_padding(operand, rows, depth):
     [
         ("mxfp8", "reference_folded"),
         ("nvfp4", "reference"),
-        pytest.param("mxfp8", "reference", marks=slow),
-        pytest.param("fp8", "reference", marks=slow),
-        pytest.param("fp8_blockwise", "reference", marks=slow),
-        pytest.param("nvfp4_per_token", "reference", marks=slow),
+        pytest.param("mxfp8", "reference", marks=exhaustive),
+        pytest.param("fp8", "reference", marks=exhaustive),
+        pytest.param("fp8_blockwise", "reference", marks=exhaustive),
+        pytest.param("nvfp4_per_token", "reference", marks=exhaustive),
     ],
 )
 def test_gathered_operands_equal_one_devices(recipe, backend, role, along):

@@ -71,7 +71,7 @@ def test_without_a_key_both_operands_still_share_their_signs():
     assert_trees_close(passes("quartet2")(None, DY, X, W), exact_products("quartet2"), 0.16)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_sparse_product_estimates_the_same(recipe):
     dy, x, w, mask = normal(40, 256, seed=1), normal(40, 256), normal(256, 256, seed=2), np.array([[1, 0], [1, 1]]) > 0

@@ -41,7 +41,7 @@ def saved_steps(folder):
     return [int(path.name) for path in (folder / "run/checkpoints").iterdir()]
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGHUP, marks=pytest.mark.exhaustive)])
 def test_a_signal_saves_though_nothing_reads_the_output_any_more(tmp_path, number):
     with start([*NYBBLE, "train", *ENDLESS, "checkpoint.every=1000000"], machine(tmp_path), 4) as process:
         read_until(process, r"step +3/")
@@ -61,6 +61,7 @@ def test_workers_save_and_end_when_their_launcher_is_killed(tmp_path):
     assert f"Stopped by SIGTERM after step {saved_steps(tmp_path)[0]}" in output
 
 
+@pytest.mark.long
 def test_a_launched_job_outlives_a_signal_damage_a_death_and_a_hang(tmp_path):
     command = [*NYBBLE, "launch", "-n", "2", "--restarts", "2", *ENDLESS, "mesh.fsdp=4", "checkpoint.every=50"]
     command += ["run.hang_timeout=5"]
@@ -149,6 +150,7 @@ Checkpoints.save = save
     assert "step     400" not in output
 
 
+@pytest.mark.exhaustive
 def test_no_room_in_one_process_of_two_ends_the_job_though_no_later_save_comes(tmp_path):
     prelude = """
 import jax, resource
@@ -180,6 +182,7 @@ def test_a_step_that_does_not_fit_names_the_settings_that_help(tmp_path):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.long
 def test_kills_while_tokenising_and_training_leave_no_trace_in_a_quantised_moe_model(tmp_path):
     """The result is the same to the bit, stochastic rounding included. test_chaos.py has many more kills, in BF16."""
     draw = random.Random(0)

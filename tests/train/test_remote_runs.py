@@ -19,7 +19,8 @@ from nybble.train.config import load_config
 pytestmark = pytest.mark.slow
 
 # The nybble command, with a lock that lapses sooner.
-NYBBLE = [sys.executable, "-c", "from nybble.train import cli, lease; lease.LAPSE_SECONDS = 3; cli.main()"]
+PRELUDE = "from nybble.train.commands import cli; from nybble.train.storage import lease; lease.LAPSE_SECONDS = 3"
+NYBBLE = [sys.executable, "-c", f"{PRELUDE}; cli.main()"]
 
 
 def rows(content):
@@ -64,7 +65,6 @@ def test_a_run_that_two_processes_uploaded_in_format_1_goes_on_as_it_did_then(s3
     for name, content in objects.items():
         (run / name).write_bytes(content)
     monkeypatch.chdir(shutil.copytree(Path(__file__).parents[1] / "stored/format_1", tmp_path / "copy"))
-    monkeypatch.setattr("nybble.train.loop.training.use_compile_cache", lambda _: None)
 
     train(load_config("run/config.yaml", [f"run.dir={run}", "mesh.fsdp=1"]))
     assert f"Resuming {run} from step 2" in capsys.readouterr().out

@@ -50,7 +50,10 @@ def test_prepare_reports_each_source(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
-    ["run.steps=80 validation.every=20 validation.batches=8", pytest.param("", marks=pytest.mark.exhaustive)],
+    [
+        "run.steps=80 validation.every=20 validation.batches=8",
+        pytest.param("", marks=[pytest.mark.exhaustive, pytest.mark.long]),
+    ],
     ids=["short", "whole"],
 )
 def test_the_quickstart_learns(process_options, tmp_path, settings):
@@ -60,12 +63,13 @@ def test_the_quickstart_learns(process_options, tmp_path, settings):
     assert list((tmp_path / "cache" / "nybble" / "compiled").iterdir())
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(process_options, tmp_path):
+    process_options["env"]["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "true"
     # NVFP4 rounds stochastically, so this checks that its noise resumes too.
     settings = ["precision.recipe=nvfp4", "model.layers=1", "run.steps=40", "checkpoint.every=10", "log.every=1"]
     command = [*COMMAND, "train", "quickstart", *settings, "validation.every=20", "validation.batches=2"]
-    command += ["log.sample_tokens=0"]
+    command += ["log.sample_tokens=0", "model.width=32", "model.ffn=32"]
     subprocess.run([*command, "run.dir=unbroken"], check=True, **process_options)
 
     # Step 21 follows the start of a save, so that kill tends to fall inside it.

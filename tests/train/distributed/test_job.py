@@ -34,7 +34,7 @@ def on_two_machines(tmp_path):
 @pytest.fixture(scope="module")
 def one_device(tmp_path_factory):
     folder = machine(tmp_path_factory.mktemp("one_device"))
-    status, output = launch(folder, 1, f"run.steps={STEPS}", "mesh.data=1")
+    status, output = finish([*NYBBLE, "train", "tiny.yaml", f"run.steps={STEPS}", "mesh.data=1"], folder, 1)
     assert status == 0, output
     return (folder / "run" / "metrics.jsonl").read_text()
 
@@ -46,20 +46,21 @@ def assert_same_metrics(actual, expected, steps):
     assert actual == [pytest.approx(row, rel=1e-5) for row in expected[:steps]]
 
 
-def test_restarts_in_other_processes_and_meshes_train_as_one_device_does(one_device, tmp_path):
+@pytest.mark.parametrize("legs", [LEGS[2:], pytest.param(LEGS, marks=pytest.mark.exhaustive)], ids=len)
+def test_restarts_in_other_processes_and_meshes_train_as_one_device_does(one_device, tmp_path, legs):
     machine(tmp_path)
-    for leg, (processes, overrides) in enumerate(LEGS):
+    for leg, (processes, overrides) in enumerate(legs):
         status, output = launch(tmp_path, processes, f"run.steps={(leg + 1) * STEPS_A_LEG}", *overrides)
         assert status == 0, output
         assert output.count("Finished") == 1
         assert leg == 0 or f"from step {leg * STEPS_A_LEG}" in output
     run = tmp_path / "run"
-    assert_same_metrics((run / "metrics.jsonl").read_text(), one_device, STEPS)
+    assert_same_metrics((run / "metrics.jsonl").read_text(), one_device, len(legs) * STEPS_A_LEG)
     starts = json.loads((run / "run.json").read_text())["starts"]
-    assert [start["processes"] for start in starts] == [processes for processes, _ in LEGS]
-    assert len(list((run / "tensorboard").iterdir())) == len(LEGS)
+    assert [start["processes"] for start in starts] == [processes for processes, _ in legs]
+    assert len(list((run / "tensorboard").iterdir())) == len(legs)
     cached = list((tmp_path / "cache" / "nybble" / "compiled").glob("jit__update*"))
-    assert len(cached) == sum(processes == 1 for processes, _ in LEGS)
+    assert len(cached) == sum(processes == 1 for processes, _ in legs)
 
 
 def test_machines_that_share_only_a_bucket_train_and_resume(on_two_machines, one_device, s3, tmp_path):

@@ -113,7 +113,7 @@ COLLECTIVES = {
         "all-gather f32": WEIGHTS + 4 * 2 + 1,  # Their scales, and the loss's normaliser.
         "all-gather bf16": 2 + 2 + 1,  # The head's weight and input in each pass, and the embedding's gradient.
         "all-gather s32": 1,  # Token ids.
-        "all-to-all bf16": 80 * 4 + 4 + 2,  # Weights once a step, x or dy, and the embedding's rows.
+        "all-to-all bf16": 4 + 2,  # x or dy, and the embedding's rows.
         "reduce-scatter bf16": 4 + 2,
         "reduce-scatter f32": 4 + 1,
     },
@@ -122,7 +122,7 @@ COLLECTIVES = {
         "all-gather f32": WEIGHTS + 1,
         "all-gather bf16": 2,
         "all-gather s32": 1 + 2,  # Token ids, and the experts' loads in each pass.
-        "all-to-all bf16": 48 * 4 + 2,
+        "all-to-all bf16": 2,
         "ragged-all-to-all u8": 2 + 2 * 2,  # x and its recomputation; then codes and scales of x and of dy.
         "ragged-all-to-all f32": 2 + 2,  # The first two's scales, and the routing weights and their gradients.
         "ragged-all-to-all bf16": 2,  # The results of each pass.
@@ -134,15 +134,20 @@ COLLECTIVES = {
 @pytest.mark.compile
 @pytest.mark.slow
 @pytest.mark.long
+@pytest.mark.parametrize(
+    "depth", [["model.layers=3"], pytest.param([], marks=pytest.mark.exhaustive)], ids=["shallow", "whole"]
+)
 @pytest.mark.parametrize(("preset", "count"), COLLECTIVES)
-def test_a_large_preset_compiles_to_what_was_planned(gpus, preset, count):
-    config = load_config(preset, WITHOUT_DATA)
+def test_a_large_preset_compiles_to_what_was_planned(gpus, preset, count, depth):
+    config = load_config(preset, [*WITHOUT_DATA, *depth])
     compiled = compile_step(config, config.model.vocab_size, Cluster(GPUS["h100"], count), COUNTABLE)
     assert compiled.peak_bytes < 80e9
-    assert search(preset, count).own().estimate.bytes == pytest.approx(compiled.peak_bytes, rel=0.15)
-    assert {name: n for name, n in compiled.collectives.items() if "all-reduce" not in name} == COLLECTIVES[
-        preset, count
-    ]
+    expected = dict(COLLECTIVES[preset, count])
+    expected["all-to-all bf16"] += 4 * config.model.layers  # Each weight, once a step and outside the loop over layers.
+    assert {name: n for name, n in compiled.collectives.items() if "all-reduce" not in name} == expected
     # XLA merges all-reduces as it likes. None in a loop may sum floats, but for a split vocabulary's loss.
     assert len(re.findall(r"f32\[.* all-reduce(?:-start)?\(.*/while/", compiled.hlo)) == (config.mesh.tensor > 1)
     assert all(f"nybble_{name}" in compiled.hlo for name in ("gemm", "quantize", "attention"))
+    # At three layers, Llama's estimate is 1.3 GB too high, which is a third of so small a peak.
+    if not (depth and preset == "llama3_70b"):
+        assert search(preset, count, *depth).own().estimate.bytes == pytest.approx(compiled.peak_bytes, rel=0.15)

@@ -73,22 +73,20 @@ def test_the_loss_in_chunks_of_any_head_equals_the_fused_one(monkeypatch):
     assert_trees_close(meshes.gradients(DENSE, f"{mesh(fsdp=2, tensor=2)} model.loss_chunk=28"), expected, 1e-5)
 
 
-IN_CI = {"fsdp": 2, "expert": 2}
-
-
-@pytest.mark.parametrize("layout", [pytest.param(mesh(**p), marks=slow if p == IN_CI else exhaustive) for p in pairs()])
+@exhaustive
+@pytest.mark.parametrize("layout", [mesh(**pair) for pair in pairs()])
 def test_each_pair_of_axes(layout):
     assert_equals_one_device(MIXED, layout)
 
 
 @slow
-@pytest.mark.parametrize("model", [pytest.param(DENSE, marks=exhaustive), MIXED], ids=["dense", "mixed"])
+@pytest.mark.parametrize("model", [DENSE, pytest.param(MIXED, marks=exhaustive)], ids=["dense", "mixed"])
 @pytest.mark.parametrize(
     "layout",
     [
         mesh(pipeline=4, schedule="gpipe", microbatches=2),
         mesh(pipeline=3, schedule="1f1b", microbatches=8, chunk_layers="[3,0,2]"),
-        mesh(pipeline=2, schedule="interleaved", microbatches=4),
+        pytest.param(mesh(pipeline=2, schedule="interleaved", microbatches=4), marks=exhaustive),
     ],
 )
 def test_each_schedule_with_uneven_stages(model, layout):
@@ -96,6 +94,7 @@ def test_each_schedule_with_uneven_stages(model, layout):
 
 
 @slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "more"),
     [pytest.param(DENSE, {}, marks=exhaustive), (MIXED, {"expert": 4, "expert_tensor": 2, "schedule": "interleaved"})],
@@ -113,8 +112,8 @@ def test_all_axes_at_once(model, more):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        (LATENT, mesh(tensor=2, context=2)),
-        ("model.window=5 model.soft_cap=2 model.kv_heads=1", mesh(**ULYSSES | {"context": 4})),
+        (f"{LATENT} model.layers=1", mesh(tensor=2, context=2)),
+        ("model.window=5 model.soft_cap=2 model.kv_heads=1 model.layers=1", mesh(**ULYSSES | {"context": 4})),
         pytest.param(f"{MIXED} model.moe.capacity_factor=0.8", mesh(tensor=2, context=2, expert=2), marks=exhaustive),
         pytest.param(MIXED, mesh(fsdp=2, pipeline=2) + " model.remat=matmuls", marks=exhaustive),
         pytest.param(
@@ -179,7 +178,7 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
         (f"{WIDE} model.layers=1 precision.recipe=mxfp8 model.loss_chunk=100", mesh(fsdp=2, tensor=2)),
         pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
         pytest.param(f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2), marks=exhaustive),
-        pytest.param(f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2), marks=exhaustive),
+        (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
         pytest.param(
             f"{WIDE} model.layers=1 data.seq_len=512 precision.attention=nvfp4", mesh(context=2), marks=exhaustive
         ),
