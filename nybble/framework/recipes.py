@@ -68,9 +68,9 @@ class Recipe:
         ):
             yield "must give all of fprop, dgrad and wgrad, or nothing but its name"
         if any(len(matmul) != 2 or not all(isinstance(x, Quantizer) for x in matmul) for matmul in self.matmuls):
-            yield "must give a pair of Quantizers for each product"
+            yield "must give a pair of Quantizers for each matmul"
         if any((a.rotation, a.fresh_signs) != (b.rotation, b.fresh_signs) for a, b in self.matmuls):
-            yield "does not rotate both operands of a product alike, which changes its value"
+            yield "does not rotate both operands of a matmul alike, which changes its value"
         for each in self.fprop or ():
             if each.fresh_signs:
                 yield "has fresh signs in fprop, which must also run without a key"

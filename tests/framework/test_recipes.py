@@ -39,8 +39,8 @@ FRESH = Quantizer("nvfp4", rotation=16, fresh_signs=True)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"wgrad": (PLAIN, ROTATED)}, "rotate both operands of a product alike"),
-        ({"wgrad": (FRESH, ROTATED)}, "rotate both operands of a product alike"),
+        ({"wgrad": (PLAIN, ROTATED)}, "rotate both operands of a matmul alike"),
+        ({"wgrad": (FRESH, ROTATED)}, "rotate both operands of a matmul alike"),
         ({"dgrad": None}, "all of fprop, dgrad and wgrad"),
         ({"dgrad": ("nvfp4", "nvfp4")}, "a pair of Quantizers"),
         ({"fprop": (FRESH, FRESH)}, "fresh signs in fprop"),

@@ -46,7 +46,7 @@ def unsupported_reason(a: Storage, b: Storage) -> str | None:
     if a.k_block or b.k_block:
         return "has no float32 scales for blocks"
     if kind(a) != kind(b):
-        return "needs both operands of a product in as many bits, and scaled the same way"
+        return "needs both operands of a matmul in as many bits, and scaled the same way"
     if a.is_tiled and a.format.block != (32 if a.format.is_microscaled else 16):
         return "has E8M0 scales for blocks of 32, and E4M3 scales for blocks of 16"
     if not a.has_short_blocks and E2M1 in (a.format.element, b.format.element):

@@ -56,7 +56,7 @@ type _Sums = tuple[list[jax.Array], _Streams]
 def unsupported_reason(a: Storage, b: Storage) -> str | None:
     """Returns the reason why this kernel cannot multiply operands that are stored in this way, or None."""
     if (a.is_premultiplied, a.k_block) != (b.is_premultiplied, b.k_block):
-        return "needs both operands of a product scaled the same way"
+        return "needs both operands of a matmul scaled the same way"
     return None
 
 

@@ -42,10 +42,10 @@ def choose_own_backend(
         unsupported_reasons = (
             {} if jnp.dtype(dtype).itemsize == 2 else dict.fromkeys(_NAMES[:4], "needs bfloat16 or float16")
         )
-        return _choose(f"a {kind} {jnp.dtype(dtype)} product", recipe, device, requested, unsupported_reasons)
+        return _choose(f"a {kind} {jnp.dtype(dtype)} matmul", recipe, device, requested, unsupported_reasons)
     (_, w), (_, w_again), along_tokens = recipe.matmuls
     if any(each.format.per_row for each in (w, w_again, *along_tokens)):
-        raise ValueError(f"A {kind} product has row scales for its tokens only, unlike recipe {recipe.name!r}.")
+        raise ValueError(f"A {kind} matmul has row scales for its tokens only, unlike recipe {recipe.name!r}.")
     splits_tiles = block % scale_tiles.ROWS and any(storage("blackwell", each).is_tiled for each in recipe.quantizers)
     unsupported_reasons = {"blackwell": f"scales sparse blocks of {scale_tiles.ROWS} only"} if splits_tiles else {}
     return _choose(f"recipe {recipe.name!r}", recipe, device, requested, unsupported_reasons)

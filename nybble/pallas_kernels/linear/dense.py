@@ -85,7 +85,7 @@ class Quantization:
         grouping: Grouping | None = None,
     ) -> Operands:
         if self.recipe.matmuls or self.backend not in ("xla", "reference", "reference_folded"):
-            x = first_order_only(f"A product in {self.recipe.name!r} on backend {self.backend!r}", x)
+            x = first_order_only(f"A matmul in {self.recipe.name!r} on backend {self.backend!r}", x)
         if not self.recipe.matmuls:
             x = computed(x)
             return Operand(x) if wanted[0] else None, Operand(x, k_first=True) if wanted[1] else None

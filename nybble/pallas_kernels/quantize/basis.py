@@ -58,7 +58,7 @@ _in_basis.defvjp(_forward, _backward)
 
 def _transform(arrays: list[jax.Array], size: int, clipping: Format | None, transposed: bool) -> jax.Array:
     """Transforms the first array. Under `clipping`, it first zeroes the elements where the second was clipped."""
-    arrays = first_order_only("A quantised product", arrays)
+    arrays = first_order_only("A quantised matmul", arrays)
     matrices = [each.reshape(-1, each.shape[-1]) for each in arrays]
     grid = len(matrices[0]) // SIDE, matrices[0].shape[1] // ALIGNMENT
 

@@ -33,7 +33,7 @@ def _as_operand(value: object) -> object:
 _OperandOrFormat = Annotated[_Operand, BeforeValidator(_as_operand, json_schema_input_type=str | _Operand)] | None
 
 
-class _Product(Section):
+class _Matmul(Section):
     """One of a linear layer's three matmuls. A key that is null keeps the base recipe's value."""
 
     rotation: int | None = None
@@ -51,17 +51,17 @@ class _Product(Section):
         return left, right
 
 
-class _Fprop(_Product):
+class _Fprop(_Matmul):
     x: _OperandOrFormat = None
     w: _OperandOrFormat = None
 
 
-class _Dgrad(_Product):
+class _Dgrad(_Matmul):
     dy: _OperandOrFormat = None
     w: _OperandOrFormat = None
 
 
-class _Wgrad(_Product):
+class _Wgrad(_Matmul):
     x: _OperandOrFormat = None
     dy: _OperandOrFormat = None
 

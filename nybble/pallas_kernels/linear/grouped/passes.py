@@ -23,7 +23,7 @@ def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: 
     if recipe.matmuls:
         (x, _), (dy, _), along_tokens = recipe.matmuls
         if any(each.format.square for each in (x, dy, *along_tokens)):
-            raise ValueError(f"A grouped product has square tiles for its weights only, unlike recipe {recipe.name!r}.")
+            raise ValueError(f"A grouped matmul has square tiles for its weights only, unlike recipe {recipe.name!r}.")
     return backends.choose_own_backend("grouped", recipe, dtype, device, requested)
 
 
