@@ -15,7 +15,7 @@ from nybble.train.storage.remote import Remote
 RESERVE_2_GIB = """
 import jax
 
-from nybble.train import staging
+from nybble.train.checkpoints import staging
 from nybble.train.errors import UserError
 
 try:
