@@ -55,10 +55,10 @@ def test_near_bases_are_pooled_and_the_others_kept(format):
     np.testing.assert_array_equal(values(shared_scales, 32), values(own, 32))
 
 
-def test_pooling_costs_even_the_worst_row_little():
-    """Adam makes each row matter, however small. This one has the least maximum that pools, and loses all else."""
+def test_sharing_scales_costs_even_the_worst_row_little():
+    """Adam makes each row matter, however small. This one has the least maximum that shares a scale, and loses all else."""
     x = np.full((2, folding.K_BLOCK), 2.0**-10, np.float32)
-    x[:, 0] = 448, 240 / 2**folding.REACH
+    x[:, 0] = 448, 240 / 2**folding.MAX_BASE_RISE
     shared_scales = values(folding.encode_folded(x, FORMATS["mxfp8"], None, shared_scales=True), folding.K_BLOCK)
     assert not shared_scales[1, 1:].any() and relative_error(shared_scales[1], x[1]) < 3e-3
 
