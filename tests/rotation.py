@@ -9,6 +9,13 @@ import time
 import pytest
 
 
+def variations(*cases):
+    """Marks these cases of a parametrised test as `exhaustive`. A tuple holds the values of several parameters."""
+    return [
+        pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.exhaustive) for case in cases
+    ]
+
+
 def pytest_addoption(parser):
     parser.addoption("--rotate", metavar="COMMIT", help="Run the tests in an order that is drawn from this hash.")
     parser.addoption("--rotate-seconds", type=float, default=60, help="With --rotate, start no test after this long.")

@@ -5,6 +5,7 @@ import pytest
 from attention_cases import by_definition
 from flax import nnx
 from helpers import normal, relative_error
+from rotation import variations
 
 from nybble.layers import Attention, LatentAttention
 from nybble.layers.rope import Rope
@@ -32,11 +33,17 @@ def latent_attention_from_its_cache(weights, x):
     return np.concatenate(heads, 1) @ kernels["out"]
 
 
-@pytest.mark.parametrize("q_rank", [None, 10])
+@pytest.mark.parametrize("q_rank", [*variations(None), 10])
 def test_latent_attention(q_rank):
     layer, x = LatentAttention(20, 3, q_rank=q_rank, **SIZES, rngs=nnx.Rngs(0)), normal(2, 9, 20)
     weights = nnx.to_pure_dict(nnx.state(layer))
-    assert relative_error(layer(x), [latent_attention_from_its_cache(weights, np.asarray(row)) for row in x]) < 1e-5
+    assert (
+        relative_error(
+            nnx.jit(LatentAttention.__call__)(layer, x),
+            [latent_attention_from_its_cache(weights, np.asarray(row)) for row in x],
+        )
+        < 1e-5
+    )
 
 
 @pytest.mark.exhaustive
@@ -52,8 +59,13 @@ def test_latent_attention_trains_in_low_precision_on_a_mesh():
 def test_attention_passes_its_options_on_and_learns_its_sinks():
     options = {"causal": False, "window": 3, "soft_cap": 2.0}
     layer, x = Attention(16, 2, sinks=True, **options, rngs=nnx.Rngs(0)), normal(2, 9, 16)
-    q, k, v = jnp.unstack(layer.qkv(x).reshape(2, 9, 2, 3, 8), axis=3)
-    q, k = (Rope(1e4).rotate(heads, jnp.arange(9)[None]) for heads in (q, k))
-    expected = layer.out(by_definition(q, k, v, jnp.zeros(2), **options)[0].reshape(x.shape))
-    assert relative_error(layer(x), expected) < 1e-5
-    assert nnx.grad(lambda layer: layer(x).var())(layer)["sinks"][...].all()
+
+    @nnx.jit
+    def expected(layer):
+        q, k, v = jnp.unstack(layer.qkv(x).reshape(2, 9, 2, 3, 8), axis=3)
+        q, k = (Rope(1e4).rotate(heads, jnp.arange(9)[None]) for heads in (q, k))
+        return layer.out(by_definition(q, k, v, jnp.zeros(2), **options)[0].reshape(x.shape))
+
+    gradients, actual = nnx.jit(nnx.grad(lambda layer: ((y := layer(x)).var(), y), has_aux=True))(layer)
+    assert relative_error(actual, expected(layer)) < 1e-5
+    assert gradients["sinks"][...].all()

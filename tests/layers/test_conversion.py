@@ -150,7 +150,7 @@ def flax_masks(length):
     ("causal", "window", "length", "dtype"),
     [
         (True, None, 9, jnp.float32),
-        pytest.param(False, 20, 150, jnp.float32, marks=pytest.mark.slow),
+        pytest.param(False, 20, 150, jnp.float32, marks=pytest.mark.exhaustive),
         pytest.param(True, None, 300, jnp.bfloat16, marks=pytest.mark.gpu),
     ],
 )

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from flax import nnx
 from helpers import normal, relative_error
+from rotation import variations
 
 import nybble
 from nybble import Quantizer, Recipe
@@ -61,7 +62,7 @@ def test_no_format_shares_a_scale_between_tokens_in_evaluation():
     assert RECIPES["fp8_per_token"].fprop[0].format == FORMATS["fp8_per_token"]
 
 
-@pytest.mark.parametrize("recipe", LEAKY, ids=lambda recipe: recipe.name)
+@pytest.mark.parametrize("recipe", [*LEAKY[:2], *variations(*LEAKY[2:])], ids=lambda recipe: recipe.name)
 def test_a_linear_layer_is_as_accurate_as_in_training_which_keeps_its_recipe(recipe):
     layer = Linear(40, 32, recipe=recipe, rngs=nnx.Rngs(0))
     exact = np.float64(X) @ np.float64(layer.kernel[...])
@@ -73,6 +74,7 @@ def test_a_linear_layer_is_as_accurate_as_in_training_which_keeps_its_recipe(rec
     assert 0.6 < relative_error(evaluate(X), exact) / relative_error(compiled(layer)(X), exact) < 1.15
 
 
+@slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -165,6 +167,7 @@ def test_a_transformer_on_packed_documents(recipe, options):
 def test_validation_on_a_mesh(layout):
     """Only the first tokens of one row have targets, so their loss is all that the step returns."""
     model = f"{meshes.MIXED} precision.recipe=fp8 precision.overrides.head=fp8 model.moe.capacity_factor=0.5"
+    model += " model.layers=1 model.moe.dense_layers=0"
     program, state, batch = meshes.on_mesh(model, layout)
     is_watched = (np.arange(len(batch.inputs))[:, None] == 0) & (np.arange(batch.inputs.shape[1]) < 12)
     batch = batch._replace(targets=np.where(is_watched, batch.targets, -1))

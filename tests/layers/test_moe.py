@@ -9,6 +9,7 @@ import pytest
 from flax import nnx
 from helpers import assert_trees_close, assert_trees_close_and_unscaled, mean_of_trees, normal
 from jax.ad_checkpoint import print_saved_residuals
+from rotation import variations
 
 import nybble
 from nybble.framework.routing import round_tokens
@@ -66,7 +67,7 @@ def with_gradients(function, layer, x):
         {"score": "sigmoid", "groups": 3, "top_groups": 2, "scale": 2.5, "shared_experts": 2},
         {"capacity_factor": 0.8, "normalize": False},
         {"token_rounding": True},
-        {"experts": 1, "top_k": 1, "normalize": False, "score": "sigmoid"},
+        *variations({"experts": 1, "top_k": 1, "normalize": False, "score": "sigmoid"}),
     ],
     ids=lambda options: "-".join(options),
 )
@@ -79,9 +80,8 @@ def test_the_output_and_every_gradient_equal_a_loop(options):
 @pytest.mark.parametrize(
     ("recipe", "noise"),
     [
-        ("mxfp8", 0.06),
-        pytest.param("quartet", 0.13, marks=slow),
-        *(pytest.param(*case, marks=exhaustive) for case in [("nvfp4", 0.13), ("fp8_per_token", 0.11)]),
+        pytest.param("mxfp8", 0.06, marks=slow),
+        *variations(("quartet", 0.13), ("nvfp4", 0.13), ("fp8_per_token", 0.11)),
     ],
 )
 def test_in_low_precision(recipe, noise):
@@ -105,8 +105,8 @@ def test_in_low_precision(recipe, noise):
 @pytest.mark.parametrize(
     ("recipe", "tokens", "sizes", "options"),
     [
-        pytest.param("bf16", 100, (128, 128, 2, 1), {"normalize": False}, marks=exhaustive),
-        pytest.param("mxfp8", 100, (128, 128, 2, 1), {"normalize": False}, marks=slow),
+        pytest.param("bf16", 100, (128, 128, 2, 1), {"normalize": False}, marks=slow),
+        pytest.param("mxfp8", 100, (128, 128, 2, 1), {"normalize": False}, marks=exhaustive),
         *[pytest.param(name, 3000, (640, 384, 16, 3), {}, marks=gpu) for name in ("bf16", "mxfp8", "nvfp4")],
         pytest.param("fp8_per_token", 700, (200, 100, 5, 2), {}, marks=gpu),
         pytest.param("bf16", 3000, (200, 100, 16, 3), {"token_rounding": True}, marks=gpu),
@@ -122,6 +122,7 @@ def test_the_hopper_kernels(recipe, tokens, sizes, options):
     assert_trees_close(run("hopper"), run("reference_folded"), {"bf16": 5e-3, "nvfp4": 2e-2}.get(recipe, 3e-2))
 
 
+@slow
 def test_padding_is_neither_routed_nor_counted():
     def run(pads):
         layer = build(bias_rate=0.1, z_loss=0.1, capacity_factor=1.0, shared_experts=1)
@@ -194,7 +195,7 @@ def test_the_backward_pass_keeps_one_array_of_rows_and_never_adds_by_scattering(
     assert "scatter-add" not in str(jax.make_jaxpr(jax.grad(loss, (0, 1)))(parameters, x))
 
 
-@pytest.mark.parametrize("transform", ["vmap", "remat", "shard_map"])
+@pytest.mark.parametrize("transform", [*variations("vmap", "remat"), "shard_map"])
 def test_transformations(transform):
     def transformed(layer, x):
         if transform == "shard_map":

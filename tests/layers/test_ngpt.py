@@ -69,7 +69,7 @@ def test_training_in_nvfp4_learns_and_keeps_the_weights_on_the_sphere():
         assert all(np.allclose(np.linalg.norm(matrix, axis=axis), 1, atol=1e-5) for matrix in matrices)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_mesh_changes_no_gradient():
     meshes.assert_equals_one_device(NGPT, meshes.mesh(tensor=2, pipeline=2))
 

@@ -39,8 +39,8 @@ def test_the_gradient_covers_removed_blocks_only_when_asked(dense_gradient):
     ("recipe", "backend", "block", "sizes", "tolerance"),
     [
         ("bf16", "reference", 32, (9, 64, 96), 1e-2),
-        ("mxfp8", "reference_folded", 32, (9, 64, 96), 3e-2),
-        pytest.param("bf16", "hopper", 64, (9, 128, 128), 1e-2, marks=slow),
+        pytest.param("mxfp8", "reference_folded", 32, (9, 64, 96), 3e-2, marks=slow),
+        pytest.param("bf16", "hopper", 64, (9, 128, 128), 1e-2, marks=pytest.mark.exhaustive),
         *(
             pytest.param(recipe, "hopper", block, (3000, 1024, 2560), tolerance, marks=gpu)
             for recipe, tolerance in (("bf16", 1e-2), ("mxfp8", 3e-2))

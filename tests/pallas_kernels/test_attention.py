@@ -122,7 +122,7 @@ def test_the_hopper_kernels_on_packed_documents(check):
     ("sizes", "heads", "deterministic"),
     [
         pytest.param((64, 64), (2, 2), True, marks=exhaustive),
-        ((128, 128), (3, 1), True),
+        pytest.param((128, 128), (3, 1), True, marks=exhaustive),
         ((192, 128), (2, 2), False),
         pytest.param((256, 256), (2, 1), False, marks=exhaustive),
         pytest.param((80, 40), (4, 2), False, marks=exhaustive),
@@ -134,7 +134,7 @@ def test_heads(check, backend, sizes, heads, deterministic):
     check(backend, arguments, deterministic=deterministic, segment_ids=PACKED[:1, 100:350])
 
 
-@pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=slow)])
+@pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=exhaustive)])
 def test_soft_cap_sinks_and_scale(check, backend):
     arguments = *inputs(384, heads=(2, 1)), jnp.array([3.0, -1.0])
     check(backend, arguments, soft_cap=4.0, scale=0.3, segment_ids=SCATTERED)
@@ -185,6 +185,7 @@ def test_a_deterministic_backward_repeats_itself():
         jax.tree.map(np.testing.assert_array_equal, run(*arguments), first)
 
 
+@slow
 def test_the_reference_needs_memory_linear_in_length():
     def temporary_bytes(length):
         shape = jax.ShapeDtypeStruct((1, length, 2, 16), jnp.float32)

@@ -63,7 +63,7 @@ def test_any_magnitude():
         assert_trees_close(*jax.tree.map(lambda x, head=head: x[:, :, head], results), 5e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_an_infinity_reaches_just_the_queries_that_see_it():
     q, k, v = inputs(384, jnp.bfloat16, heads=(3, 3), batch=1)
     q = q.at[0, [150, 380], 0, 1].set(jnp.inf)  # The second is padding.

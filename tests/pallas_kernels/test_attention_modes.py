@@ -22,8 +22,9 @@ exhaustive = pytest.mark.exhaustive
 def everywhere(kernels):
     """The reference in each of these kernels' precisions, and on a GPU the kernels themselves."""
     on_gpu = [pytest.param(*kernel, jnp.bfloat16, marks=gpu) for kernel in kernels]
-    cases = [(precision, "reference", jnp.float32) for precision in dict(kernels)] + on_gpu
-    return pytest.mark.parametrize(("precision", "backend", "dtype"), cases)
+    marks = {"bf16": exhaustive, "nvfp4": exhaustive, "nvfp4_full": slow}
+    cases = [pytest.param(name, "reference", jnp.float32, marks=marks.get(name, ())) for name in dict(kernels)]
+    return pytest.mark.parametrize(("precision", "backend", "dtype"), cases + on_gpu)
 
 
 def cast(x, dtype):
@@ -111,8 +112,9 @@ def test_the_hopper_kernels_round_as_the_reference_does(precision, backend, leng
 
 def test_mxfp8_rounds_heads_as_folded_mxfp8_does():
     q, k, v = inputs(100, sizes=(128, 128))
-    as_mxfp8 = (nybble.quantize(x, "mxfp8").dequantize() for x in (q, k))
-    assert relative_error(nybble.attention(q, k, v, precision="mxfp8"), nybble.attention(*as_mxfp8, v)) < 1e-5
+    as_mxfp8 = map(jax.jit(lambda x: nybble.quantize(x, "mxfp8").dequantize()), (q, k))
+    attend = jax.jit(nybble.attention, static_argnames="precision")
+    assert relative_error(attend(q, k, v, precision="mxfp8"), attend(*as_mxfp8, v)) < 1e-5
 
 
 @everywhere([("bf16", "hopper"), *KERNELS])
@@ -128,7 +130,7 @@ def test_later_tokens_change_no_bit_of_earlier_outputs(precision, backend, dtype
 
 
 @everywhere(KERNELS)
-@pytest.mark.parametrize("lengths", [(37, 91), pytest.param((300, 340), marks=slow)], ids=str)
+@pytest.mark.parametrize("lengths", [pytest.param((37, 91), marks=exhaustive), (300, 340)], ids=str)
 def test_one_documents_magnitude_leaves_the_next_alone(precision, lengths, backend, dtype):
     bound = {"mxfp8": 0.06, "nvfp4": 0.2, "nvfp4_full": 0.25}[precision]
     first, ids = lengths[0], documents(list(zip((1, 2), lengths, strict=True)))

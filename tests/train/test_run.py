@@ -329,6 +329,7 @@ def test_comparing_a_recipe_of_ones_own_under_a_schedule(run, unbroken, tmp_path
     assert not (tmp_path / "compare/fp8").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("without_compile_cache")
 def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, monkeypatch):
     prepared = []
@@ -337,5 +338,5 @@ def test_a_run_keeps_its_step_and_prepares_for_its_first_save(run, tmp_path, mon
         "nybble.train.checkpoints.Checkpoints.prepare", lambda _, state: prepared.append(int(state.step))
     )
     for enabled in ("false", "true"):
-        run(tmp_path / enabled, "run.steps=1", "data.valid=null", f"checkpoint.enabled={enabled}")
+        run(tmp_path / enabled, "run.steps=1", "mesh.data=1", "data.valid=null", f"checkpoint.enabled={enabled}")
     assert prepared == [0] and len(list((tmp_path / "steps").iterdir())) == 1

@@ -85,12 +85,7 @@ def test_a_run_on_a_mesh_starts_from_a_model_and_is_evaluated_and_exported(pretr
     settings = [f"model.init_from={pretrained}", f"run.dir={tmp_path / 'run'}", "run.steps=2", "validation.every=1"]
     settings += ["mesh.fsdp=2", "mesh.tensor=2", "precision.recipe=bf16", "data.train=builtin:stdlib-valid"]
     settings += ["log.sample_tokens=5"]
-    enabled = jax.config.jax_enable_compilation_cache
-    jax.config.update("jax_enable_compilation_cache", False)
-    try:
-        train(load_config("quickstart", [*settings, *data]))
-    finally:
-        jax.config.update("jax_enable_compilation_cache", enabled)
+    train(load_config("quickstart", [*settings, *data]))
     first, last = (json.loads(row)["valid_loss"] for row in (tmp_path / "run/metrics.jsonl").read_text().splitlines())
     assert first == pytest.approx(before, rel=1e-5) and last < first  # The first step's rate is zero.
     shutil.rmtree(pretrained)

@@ -47,7 +47,9 @@ def by_definition(direction):
     return (0.2 * max(matrix.shape) ** 0.5 * left * values @ right).reshape(direction.shape)
 
 
-@pytest.mark.parametrize("model", [MIXED, pytest.param(LATENT, marks=exhaustive)], ids=["mixed", "latent"])
+@pytest.mark.parametrize(
+    "model", [pytest.param(MIXED, marks=slow), pytest.param(LATENT, marks=exhaustive)], ids=["mixed", "latent"]
+)
 def test_each_hidden_matrix_is_orthogonalised_by_itself_and_the_rest_left_to_adamw(model):
     first, second, third = train(model)
     before, after, earlier, later = map(

@@ -94,7 +94,6 @@ def test_each_schedule_with_uneven_stages(model, layout):
 
 
 @slow
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("model", "more"),
     [pytest.param(DENSE, {}, marks=exhaustive), (MIXED, {"expert": 4, "expert_tensor": 2, "schedule": "interleaved"})],
@@ -131,10 +130,11 @@ def test_options_of_the_model(model, layout):
 def test_no_token_is_dropped_when_all_choose_one_expert(layout):
     """Its device needs several rounds. Of two that store it under FSDP, the one with the padded rows needs fewer."""
     model = f"{MIXED} model.moe.top_k=1 model.moe.normalize=false model.moe.bias_rate=0.01 data.seq_len=128"
+    model += " model.layers=1 model.moe.dense_layers=0 model.moe.shared_experts=0"
 
     def first_step(layout):
         built, state, batch = on_mesh(model, layout)
-        router = state.buffers["blocks"][1]["mlp"]
+        router = state.buffers["blocks"][0]["mlp"]
         router["bias"] = jax.device_put(np.float32([0, 0, 9, 0]), router["bias"].sharding)
         state, metrics = jax.device_get(built.train_step(state, batch))
         np.testing.assert_array_equal(metrics["moe_load"], [[0, 0, batch.is_token.sum(), 0]])
@@ -175,7 +175,11 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
     ("model", "layout"),
     [
         (f"{ONE_MIXTURE} precision.recipe=mxfp8", mesh(fsdp=2, tensor=2, expert=2, microbatches=2)),
-        (f"{WIDE} model.layers=1 precision.recipe=mxfp8 model.loss_chunk=100", mesh(fsdp=2, tensor=2)),
+        pytest.param(
+            f"{WIDE} model.layers=1 precision.recipe=mxfp8 model.loss_chunk=100",
+            mesh(fsdp=2, tensor=2),
+            marks=exhaustive,
+        ),
         pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
         pytest.param(f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2), marks=exhaustive),
         (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
@@ -264,6 +268,7 @@ def test_offloading_frees_the_gpu_and_changes_no_result(offload):
     assert peak < 0.9 * usual_peak
 
 
+@slow
 def test_a_mesh_starts_from_the_same_weights_and_no_device_holds_them_all():
     built = program(MIXED, mesh(fsdp=2, pipeline=2, expert=2))
     state = built.initial_state()
@@ -285,6 +290,7 @@ def test_what_is_legal_but_costly_is_pointed_out(overrides, note):
     assert note in said
 
 
+@slow
 def test_no_device_draws_a_whole_matrix():
     built = program(MIXED, "model.width=52 model.head_dim=8", mesh(fsdp=4, expert=2))
     shardings = jax.tree.map(lambda leaf: leaf.sharding, built.abstract_state)
@@ -298,11 +304,11 @@ def test_no_device_draws_a_whole_matrix():
     [
         ("mesh.tensor=4", r"cannot divide the key-value heads, 2, among 4 devices\. mesh.tensor could be 1, 2\."),
         ("mesh.tensor=2 precision.recipe=mxfp8", r"32, among 2 devices, each with whole blocks of 32\. .* be 1\."),
-        ("mesh.context=2 precision.attention=mxfp8", "cannot divide a row, 32, among 2 devices, each with whole"),
+        ("mesh.context=2 precision.attention=mxfp8", "cannot divide a sequence, 32, among 2 devices, each with whole"),
         ('mesh.tensor=2 precision.overrides={"head":"nvfp4"}', "cannot divide the outputs of head, 67, among 2"),
-        ("mesh.context=2 model.window=4", "mesh.context_method = ulysses does"),
+        ("mesh.context=2 model.window=4", "mesh.context_method = ulysses takes any mask"),
         ("mesh.pipeline=4", "4 chunks, and the model only 2 layers. mesh.pipeline could be 1, 2."),
-        ("mesh.pipeline=2 mesh.chunk_layers=[1,2]", "adds up to 3, and model.layers is 2"),
+        ("mesh.pipeline=2 mesh.chunk_layers=[1,2]", "adds up to 3, and the model has 2 layers"),
         ("mesh.pipeline=2 mesh.chunk_layers=[2]", "has 1 entries, and the pipeline 2 chunks"),
         ("mesh.interleave=2", "needs schedule interleaved"),
         ("mesh.data=2 mesh.expert=2", "the model has none"),

@@ -38,7 +38,7 @@ def first_step(*overrides):
 @pytest.mark.parametrize(
     "split",
     [
-        ("data.microbatches=4",),
+        pytest.param(("data.microbatches=4",), marks=pytest.mark.slow),
         pytest.param(("mesh.fsdp=4", "model.scan=true", "model.remat=matmuls"), marks=pytest.mark.exhaustive),
         pytest.param(
             ("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2", "model.remat=full"), marks=pytest.mark.exhaustive
@@ -64,6 +64,7 @@ def test_each_device_rounds_its_own_tokens():
     assert relative_error(*(each[1]["blocks"][0]["mlp"]["up"]["kernel"] for each in (on_two, whole))) > 0.1
 
 
+@pytest.mark.slow
 def test_the_bias_moves_against_the_load_of_real_tokens():
     _, buffers, metrics = first_step("model.moe.capacity_factor=1.0")
     np.testing.assert_array_equal(metrics["moe_load"].sum(1), [2 * 174] * 2)
@@ -72,6 +73,7 @@ def test_the_bias_moves_against_the_load_of_real_tokens():
     assert 0 < metrics["moe_dropped"] < 0.5 and 1.3 < metrics["moe_entropy"] < np.log(4)
 
 
+@pytest.mark.slow
 def test_the_auxiliary_losses_reach_the_router_but_not_the_reported_loss():
     with_them = first_step("model.moe.capacity_factor=1.0")
     without = first_step("model.moe.capacity_factor=1.0", "model.moe.balance_loss=0", "model.moe.z_loss=0")
@@ -88,6 +90,7 @@ def test_dense_layers_are_mixed_in_and_experts_take_overrides():
     assert {"experts nvfp4 x1", "experts bf16 x3"} <= set(built.backends)
 
 
+@pytest.mark.slow
 def test_the_router_stays_in_float32():
     built = program("model.dtype=bfloat16", "model.layers=1")
     router = built.gradients(built.initial_state(), BATCH)[1]["blocks"][0]["mlp"]["router"]

@@ -75,6 +75,7 @@ def test_a_skipped_last_update_is_made_up_for():
     assert metrics["sparsity"] == 5 / 8
 
 
+@slow
 def test_two_four_refreshes_decays_and_finishes_dense():
     model = f"{TWO_FOUR} {ONE} sparsity.masked_decay=100 optimizer.beta1=0 optimizer.clip_norm=1e-6 optimizer.lr=0.2"
     states, metrics = zip(*steps(model, 4), strict=True)
@@ -98,7 +99,7 @@ def test_two_four_refreshes_decays_and_finishes_dense():
             BLOCKS, mesh(fsdp=4, microbatches=2, offload_optimizer="true") + " model.scan=true", marks=exhaustive
         ),
         (BLOCKS, mesh(tensor=2, pipeline=2) + " model.remat=matmuls"),
-        (TWO_FOUR, mesh(tensor=2, fsdp=2)),
+        pytest.param(TWO_FOUR, mesh(tensor=2, fsdp=2), marks=exhaustive),
         pytest.param(f"{TWO_FOUR} data.microbatches=2", mesh(fsdp=2, pipeline=2), marks=exhaustive),
     ],
     ids=["blocks, fsdp", "blocks, tensor and pipeline", "2:4, tensor and fsdp", "2:4, fsdp and pipeline"],
@@ -144,8 +145,11 @@ def test_training_uses_the_hopper_kernels(recipe):
         ("sparsity.block=128", "Sparse blocks of 128 do not divide a layer of 64 by 128"),
         ("sparsity.two_four=true", "takes no target"),
         ("sparsity.end=null sparsity.start=300", "defaults to 200"),
-        ("model.moe.experts=4", "every block of this model is a mixture"),
-        ("model.ffn=96 mesh.tensor=2", "outputs of blocks/0/mlp/up, 96, among 2 devices, each with whole blocks of 32"),
+        ("model.moe.experts=4", "has no layer that it could prune"),
+        (
+            "model.ffn=96 mesh.tensor=2",
+            "inputs of blocks/0/mlp/down, 96, among 2 devices, each with whole blocks of 32",
+        ),
         ("precision.recipe=fp8_blockwise", "scales 128 elements together"),
     ],
 )

@@ -54,8 +54,8 @@ def test_cross_entropy_agrees_with_optax():
     "split",
     [
         ("data.microbatches=4",),
-        ("mesh.data=4",),
-        ("mesh.fsdp=4", "model.scan=true", "model.remat=full"),
+        pytest.param(("mesh.data=4",), marks=pytest.mark.exhaustive),
+        pytest.param(("mesh.fsdp=4", "model.scan=true", "model.remat=full"), marks=pytest.mark.slow),
         ("mesh.data=2", "mesh.fsdp=2", "data.microbatches=2"),
     ],
     ids=str,
