@@ -55,15 +55,21 @@ def test_logits(extras):
     model = transformer(qk_norm=extras, tie_embeddings=extras)
     nnx.update(model, jax.tree.map(lambda leaf: leaf * (1 + 0.2 * normal(*leaf.shape)), nnx.state(model)))
     weights = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), nnx.to_pure_dict(nnx.state(model)))
-    assert relative_error(model(TOKENS), [llama_in_numpy(weights, row, extras) for row in TOKENS]) < 1e-5
+    assert (
+        relative_error(
+            nnx.jit(Transformer.__call__)(model, TOKENS), [llama_in_numpy(weights, row, extras) for row in TOKENS]
+        )
+        < 1e-5
+    )
 
 
 def test_packed_documents_equal_separate_ones():
     model, lengths = transformer(), (5, 11)
     segment_ids = np.tile(np.repeat([1, 2], lengths), (2, 1))
     positions = np.tile(np.concatenate([np.arange(length) for length in lengths]), (2, 1))
-    separate = jnp.concatenate([model(TOKENS[:, :5]), model(TOKENS[:, 5:])], 1)
-    assert relative_error(model(TOKENS, segment_ids, positions), separate) < 1e-5
+    run = nnx.jit(Transformer.__call__)
+    separate = np.concatenate([run(model, TOKENS[:, :5]), run(model, TOKENS[:, 5:])], 1)
+    assert relative_error(run(model, TOKENS, segment_ids, positions), separate) < 1e-5
 
 
 @pytest.mark.parametrize(("scan", "remat"), [(True, "none"), (True, "full"), (False, "matmuls")])
@@ -80,6 +86,7 @@ def test_remat_policies_save_less_and_less():
     assert saved("none") > saved("matmuls") > saved("full")
 
 
+@pytest.mark.slow
 def test_overrides_reach_the_layers_under_scan():
     options = {"layers": 4, "recipe": "mxfp8", "overrides": {"blocks/0": "bf16", "blocks/-1/mlp/down": "bf16"}}
     model = transformer(scan=True, **options)
@@ -111,7 +118,8 @@ def test_an_id_beyond_the_vocabulary_is_not_another_token():
 def test_linear_stands_alone():
     layer, x = nybble.layers.Linear(40, 24, recipe="nvfp4", use_bias=True, rngs=nnx.Rngs(0)), normal(6, 40)
     layer.bias[...] = normal(24)
-    assert relative_error(layer(x), nybble.matmul(x, layer.kernel[...], "nvfp4") + layer.bias[...]) < 1e-6
+    actual, product = nnx.jit(lambda layer, x: (layer(x), nybble.matmul(x, layer.kernel[...], "nvfp4")))(layer, x)
+    assert relative_error(actual, product + layer.bias[...]) < 1e-6
     stock = nnx.Linear(40, 24, rngs=nnx.Rngs(0))
     assert jax.tree.structure(nnx.state(layer)) == jax.tree.structure(nnx.state(stock))
 

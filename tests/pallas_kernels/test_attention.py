@@ -112,6 +112,7 @@ def test_a_mask_of_blocks_for_each_key_value_head_in_low_precision(precision):
     assert_trees_close(with_gradients(ours, *arguments), with_gradients(reference, *arguments), 8e-3)
 
 
+@exhaustive
 @pytest.mark.usefixtures("hopper")
 def test_the_hopper_kernels_on_packed_documents(check):
     check("hopper", inputs(256, heads=(2, 1), sizes=(128, 128), batch=1), segment_ids=PACKED[:1, 20:276])
@@ -122,8 +123,8 @@ def test_the_hopper_kernels_on_packed_documents(check):
     ("sizes", "heads", "deterministic"),
     [
         pytest.param((64, 64), (2, 2), True, marks=exhaustive),
-        pytest.param((128, 128), (3, 1), True, marks=exhaustive),
-        ((192, 128), (2, 2), False),
+        ((128, 128), (3, 1), True),
+        pytest.param((192, 128), (2, 2), False, marks=exhaustive),
         pytest.param((256, 256), (2, 1), False, marks=exhaustive),
         pytest.param((80, 40), (4, 2), False, marks=exhaustive),
     ],

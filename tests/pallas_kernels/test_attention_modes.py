@@ -86,7 +86,8 @@ SINKS = {"segment_ids": None, "sinks": [3.0, -1.0]}
         pytest.param("mxfp8", "hopper", 384, (2, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("nvfp4", "hopper", 384, (2, 1), (64, 64), {}, marks=exhaustive),
         pytest.param("nvfp4_full", "hopper", 384, (1, 1), (64, 64), {}, marks=exhaustive),
-        pytest.param("mxfp8", "hopper_fp8", 384, (2, 1), (64, 64), {}, marks=slow),
+        pytest.param("mxfp8", "hopper_fp8", 384, (1, 1), (64, 64), {}, marks=slow),
+        pytest.param("mxfp8", "hopper_fp8", 384, (2, 1), (64, 64), {}, marks=exhaustive),
         *(pytest.param(*kernel, 4092, (8, 4), (128, 128), {}, marks=gpu) for kernel in KERNELS),
         pytest.param("mxfp8", "hopper_fp8", 384, (1, 1), (128, 128), {"causal": False}, marks=exhaustive),
         pytest.param(
@@ -150,9 +151,12 @@ def test_one_documents_magnitude_leaves_the_next_alone(precision, lengths, backe
     assert 0.01 < relative_error(alone[0], exact[0]) < bound
 
 
+@slow
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("which", range(3), ids=list("qkv"))
 def test_infinity_is_not_laundered(precision, which):
     arguments = inputs(256, heads=(1, 1), batch=1)
     arguments[which] = arguments[which].at[0, 200 if which == 0 else 5, 0, 3].set(jnp.inf)
-    assert not jnp.isfinite(nybble.attention(*arguments, precision=precision)[0, 200]).all()
+    assert not np.isfinite(
+        jax.jit(nybble.attention, static_argnames="precision")(*arguments, precision=precision)[0, 200]
+    ).all()

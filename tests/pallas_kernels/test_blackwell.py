@@ -35,7 +35,9 @@ def as_gathered(x, format):
 
 
 @interpreted
-@pytest.mark.parametrize("format", ["mxfp8", "nvfp4", pytest.param("mxfp4", marks=exhaustive)])
+@pytest.mark.parametrize(
+    "format", ["mxfp8", pytest.param("nvfp4", marks=slow), pytest.param("mxfp4", marks=exhaustive)]
+)
 def test_the_quantiser_writes_the_references_bytes(format):
     x, tiled = hostile(77, 200, dtype=BF16), Request(storage("blackwell", nybble.Quantizer(format)))
     actual = jax.jit(lambda x: list(quantize(x, tiled, tiled, in_kernel=True)))(x)
@@ -47,7 +49,11 @@ def test_the_quantiser_writes_the_references_bytes(format):
 @interpreted
 @pytest.mark.parametrize(
     ("format", "rows", "depth", "columns"),
-    [("mxfp8", 200, 600, 250), ("nvfp4", 100, 200, 300), pytest.param("mxfp4", 1, 130, 1, marks=exhaustive)],
+    [
+        ("mxfp8", 200, 600, 250),
+        pytest.param("nvfp4", 100, 200, 300, marks=exhaustive),
+        pytest.param("mxfp4", 1, 130, 1, marks=exhaustive),
+    ],
 )
 def test_the_scaled_product(format, rows, depth, columns):
     """Wide tiles whose ring wraps round, and narrow ones that take turns in two accumulators."""
@@ -76,8 +82,8 @@ def test_all_three_products(recipe):
 @pytest.mark.parametrize(
     ("kind", "recipe", "block"),
     [
-        pytest.param(GroupedPasses, "bf16", None, marks=exhaustive),
-        (GroupedPasses, "mxfp8", None),
+        (GroupedPasses, "bf16", None),
+        pytest.param(GroupedPasses, "mxfp8", None, marks=exhaustive),
         pytest.param(LinearPasses, "mxfp8", 128, marks=exhaustive),
         (LinearPasses, "bf16", 64),
     ],

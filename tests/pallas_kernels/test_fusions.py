@@ -96,6 +96,7 @@ def test_a_gradient_goes_through_the_slopes_as_it_is_loaded(shape, dtype):
     assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, derivatives))
 
 
+@slow
 @pytest.mark.parametrize(
     ("shape", "backend"),
     [
@@ -121,7 +122,9 @@ def test_the_epilogue_gives_the_activation_and_slopes_of_the_product(shape, back
 
 
 @pytest.mark.parametrize(
-    "shape", [pytest.param((128, 128, 128), marks=slow), pytest.param((2304, 1280, 1664), marks=gpu)], ids=str
+    "shape",
+    [pytest.param((128, 128, 128), marks=pytest.mark.exhaustive), pytest.param((2304, 1280, 1664), marks=gpu)],
+    ids=str,
 )
 def test_a_whole_mlp(shape):
     tokens, width, ffn = shape

@@ -35,7 +35,7 @@ def operand(rows, depth, dtype, k_block, seed):
         (128, 384, 256, (BF16, BF16), None, F32),
         (128, 256, 128, (E4M3, E4M3), 128, F32),
         pytest.param(384, 1152, 256, (E5M2, E4M3), None, F32, marks=slow),
-        pytest.param(256, 256, 384, (BF16, BF16), None, jnp.float16, marks=slow),
+        pytest.param(256, 256, 384, (BF16, BF16), None, jnp.float16, marks=pytest.mark.exhaustive),
         pytest.param(4096, 2816, 3200, (E4M3, E4M3), K_BLOCK, F32, marks=gpu),
         pytest.param(3200, 2048, 4096, (E4M3, E5M2), None, BF16, marks=gpu),
         pytest.param(4096, 1408, 3200, (E4M3, E4M3), 128, F32, marks=gpu),

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, both_passes, hostile, normal
+from rotation import variations
 
 import nybble
 from nybble.framework.recipes import RECIPES
@@ -97,7 +98,7 @@ SKEWED = 9000, 1100, 1536, [0, 1, 63, 64, 65, 5000, 0, 127, 128, 129, 1025, 512,
 @pytest.mark.parametrize(
     ("recipe", "backend", "case", "dtype"),
     [
-        ("bf16", "hopper", (400, 100, 256, [0, 259, 0, 68, 5]), BF16),
+        pytest.param("bf16", "hopper", (400, 100, 256, [0, 259, 0, 68, 5]), BF16, marks=exhaustive),
         pytest.param("mxfp8", "hopper", SMALL, BF16, marks=slow),
         pytest.param("mxfp8", "hopper", (800, 128, 256, [660, 140]), F32, marks=exhaustive),
         pytest.param("bf16", "hopper", (7, 20, 30, [3, 4]), BF16, marks=exhaustive),
@@ -117,7 +118,7 @@ def test_the_hopper_kernels(recipe, backend, case, dtype):
     check(recipe, backend, *case, dtype)
 
 
-@pytest.mark.parametrize("recipe", ["bf16", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["bf16", *variations("nvfp4")])
 @pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=gpu)])
 def test_all_groups_empty(recipe, backend):
     results = grouped([0, 0, 0], recipe, backend, *arguments(160, 40, 24, [0, 0, 0], BF16))
@@ -125,7 +126,7 @@ def test_all_groups_empty(recipe, backend):
 
 
 @pytest.mark.parametrize("backend", ["reference", pytest.param("hopper", marks=gpu)])
-@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", *variations("nvfp4")])
 def test_a_nan_stays_in_its_group(recipe, backend):
     sizes = [70, 30, 60]
     dy, x, w = arguments(160, 40, 24, sizes, BF16)
@@ -168,6 +169,7 @@ def test_swiglu_in_the_epilogue(recipe):
     assert_trees_close(activation, gate / (1 + np.exp(-gate)) * value, 2e-3)
 
 
+@slow
 def test_a_cast_to_sixteen_bits_is_not_skipped():
     """XLA would skip it on a GPU, and then round the unrounded values."""
     x, w, sizes = normal(160, 64), normal(2, 64, 32, seed=1), jnp.array([100, 60])

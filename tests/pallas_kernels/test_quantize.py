@@ -72,7 +72,7 @@ STORAGES = [
     case("mxfp8", fold=True, shared_scales=True),
     case("mxfp8", slow),
     case("nvfp4", stochastic=True),
-    case("nvfp4_16x16", slow),
+    case("nvfp4_16x16", exhaustive),
     case("fp8_blockwise", slow),
     case("nvfp4", exhaustive),
     case("fp8", slow),
@@ -128,6 +128,7 @@ def test_non_finite_values_stay_non_finite(storage):
             np.testing.assert_array_equal(values(actual), values(expected))
 
 
+@slow
 def test_rotation_is_exact_where_its_sums_are():
     """Small integers sum without rounding in any order, so the rotated tensor is known and the codes must match."""
     x = jnp.asarray(np.random.default_rng(0).integers(-100, 100, (150, 128)), jnp.bfloat16)
@@ -152,7 +153,7 @@ def test_rotation_of_any_values(dtype):
 @pytest.mark.parametrize(
     "storage",
     [
-        case("nvfp4_4over6"),
+        case("nvfp4_4over6", slow),
         case("nvfp4_eden", slow, stochastic=True, rotation=128, fresh_signs=True),
         case("mxfp4_unclipped", exhaustive, fold=True, stochastic=True, rotation=32, fresh_signs=True),
     ],

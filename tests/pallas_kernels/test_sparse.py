@@ -84,7 +84,7 @@ LARGE = 3000, 5000, 2200
 @pytest.mark.parametrize(
     ("recipe", "backend", "shape", "block", "dtype"),
     [
-        pytest.param("bf16", "hopper", (200, 380, 300), 128, BF16, marks=slow),
+        pytest.param("bf16", "hopper", (200, 380, 300), 128, BF16, marks=exhaustive),
         pytest.param("bf16", "hopper", (70, 160, 96), 32, BF16, marks=exhaustive),
         pytest.param("mxfp8", "hopper", (70, 448, 128), 64, BF16, marks=slow),
         *(

@@ -22,7 +22,7 @@ IDS = documents([(1, 300), (2, 1), (3, 723)], [(1, 900), (-1, 124)])
 @pytest.mark.parametrize(
     ("backend", "precision", "tolerance"),
     [
-        ("reference", "bf16", 1e-2),
+        pytest.param("reference", "bf16", 1e-2, marks=slow),
         pytest.param("hopper", "bf16", 1e-2, marks=gpu),
         pytest.param("hopper", "nvfp4", 2e-2, marks=gpu),
         pytest.param("hopper_fp8", "mxfp8", 2e-2, marks=gpu),

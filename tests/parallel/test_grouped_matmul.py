@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, both_passes, normal
+from rotation import variations
 
 import nybble
 from nybble.framework.formats import FORMATS
@@ -21,7 +22,7 @@ X, W = normal(16, 8), normal(4, 8, 6, seed=1)
 @pytest.mark.parametrize(
     ("dtype", "tolerance"), [(jnp.float32, 1e-5), pytest.param(jnp.bfloat16, 5e-3, marks=pytest.mark.gpu)]
 )
-@pytest.mark.parametrize("transform", ["vmap", "scan", "remat", "shard_map", "sharded weights"])
+@pytest.mark.parametrize("transform", ["vmap", *variations("scan", "remat"), "shard_map", "sharded weights"])
 def test_transformations(transform, dtype, tolerance):
     mesh = jax.make_mesh((min(2, jax.device_count()),), ("data",), (jax.sharding.AxisType.Explicit,))
     product = functools.partial(nybble.grouped_matmul, recipe="bf16")

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, both_passes, normal, relative_error
+from rotation import variations
 
 import nybble
 from nybble.framework import hadamard
@@ -45,7 +46,7 @@ def test_each_product_quantises_along_its_own_contraction(recipe, activations, w
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("recipe", "weights"), [("fp8", "fp8"), ("nvfp4", "nvfp4_16x16")])
+@pytest.mark.parametrize(("recipe", "weights"), [("fp8", "fp8"), *variations(("nvfp4", "nvfp4_16x16"))])
 def test_a_per_token_recipe_changes_the_forward_product_alone(recipe, weights):
     x = X * 2.0 ** np.arange(-25, 25)[:, None]
     y, *gradients = passes(f"{recipe}_per_token")(DY, x, W)
@@ -119,9 +120,9 @@ def test_scan_and_remat_change_nothing():
         ("bf16", True, jax.P("fsdp")),
         ("mxfp8", True, jax.P(None, "fsdp")),
         ("fp8", True, jax.P()),
-        ("fp8_per_token", True, jax.P()),
-        ("nvfp4", True, jax.P("fsdp")),
-        pytest.param("nvfp4", False, jax.P(), marks=pytest.mark.slow),
+        *variations(("fp8_per_token", True, jax.P())),
+        pytest.param("nvfp4", True, jax.P("fsdp"), marks=pytest.mark.slow),
+        pytest.param("nvfp4", False, jax.P(), marks=pytest.mark.exhaustive),
     ],
 )
 def test_sharded_equals_one_device(recipe, keyed, w_spec):
@@ -164,5 +165,6 @@ def test_bad_arguments(x, w, recipe, error, message):
 @pytest.mark.parametrize("recipe", ["mxfp8", "fp8_blockwise", "fp8_per_token", "nvfp4_per_token", "fp8", "nvfp4"])
 def test_only_a_tensor_scale_lets_later_tokens_change_earlier_outputs(recipe):
     x, w = normal(64, 128), normal(128, 32, seed=1)
-    before, after = (nybble.matmul(rows, w, recipe)[:40] for rows in (x, x.at[40:].multiply(1000)))
+    product = jax.jit(functools.partial(nybble.matmul, recipe=recipe))
+    before, after = (product(rows, w)[:40] for rows in (x, x.at[40:].multiply(1000)))
     assert bool((before == after).all()) == (recipe not in ("fp8", "nvfp4"))

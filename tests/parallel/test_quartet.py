@@ -67,6 +67,7 @@ def test_hostile_values(recipe):
         assert jnp.isnan(dx[3]).all() and jnp.isnan(dw[:, 5]).all()
 
 
+@pytest.mark.slow
 def test_without_a_key_both_operands_still_share_their_signs():
     assert_trees_close(passes("quartet2")(None, DY, X, W), exact_products("quartet2"), 0.16)
 

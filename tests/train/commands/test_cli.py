@@ -69,7 +69,7 @@ def test_a_run_that_is_killed_and_interrupted_ends_as_an_unbroken_one(process_op
     # NVFP4 rounds stochastically, so this checks that its noise resumes too.
     settings = ["precision.recipe=nvfp4", "model.layers=1", "run.steps=40", "checkpoint.every=10", "log.every=1"]
     command = [*COMMAND, "train", "quickstart", *settings, "validation.every=20", "validation.batches=2"]
-    command += ["log.sample_tokens=0", "model.width=32", "model.ffn=32"]
+    command += ["log.sample_tokens=0", "model.width=32", "model.ffn=32", "data.batch_size=4"]
     subprocess.run([*command, "run.dir=unbroken"], check=True, **process_options)
 
     # Step 21 follows the start of a save, so that kill tends to fall inside it.

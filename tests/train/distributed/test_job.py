@@ -90,6 +90,7 @@ def test_machines_with_other_data_do_not_train(on_two_machines, tmp_path):
     assert "error: process 1 differs from process 0 in its training data" in outputs[0]
 
 
+@pytest.mark.exhaustive
 def test_a_mistake_in_the_leader_ends_the_job_with_one_message(tmp_path):
     with RunFolder(machine(tmp_path) / "run"):
         status, output = launch(tmp_path, 2)

@@ -79,6 +79,7 @@ def in_a_copy(project, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(project, tmp_path / "copy"))
 
 
+@pytest.mark.slow
 def test_eval_reads_the_whole_text_and_needs_nothing_but_the_checkpoint(capsys):
     loss = evaluate("run", [])
     assert "over 80 tokens" in capsys.readouterr().out  # Three words and the end token follow each start token.

@@ -110,7 +110,7 @@ def test_bad_configs(override, message):
         program(override)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_resumed_run_keeps_its_biases_and_logs_the_load(tmp_path):
     def rows(folder, *stops):
         for steps in stops:
