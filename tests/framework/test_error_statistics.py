@@ -1,13 +1,14 @@
 import numpy as np
 import pytest
 from helpers import hostile
+from rotation import variations
 
 import nybble
 from nybble.framework.error_statistics import measure_errors
 from nybble.framework.formats import FORMATS
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "fp8", "nvfp4_per_token", "mxfp4_unclipped"])
+@pytest.mark.parametrize("format", ["nvfp4", "fp8", *variations("nvfp4_per_token", "mxfp4_unclipped")])
 def test_the_sums_are_those_of_a_round_trip(format):
     x = hostile(40, 100) * 1e25
     found, rounded = measure_errors(x, FORMATS[format], None, None), np.float64(nybble.quantize(x, format).dequantize())

@@ -89,11 +89,11 @@ def test_a_block_in_a_users_shard_map_never_writes_its_norms(compile_for):
 
 
 # CI runs the slow ones on the newest JAX, and the rest on the oldest.
-@pytest.mark.parametrize("columns", [896, pytest.param(1152, marks=slow)])
-def test_kernels_that_were_compiled_alone_are_not_compiled_again(gpus, capfd, monkeypatch, columns):
+@pytest.mark.parametrize(("rows", "columns"), [(384, 896), pytest.param(1408, 1152, marks=slow)])
+def test_kernels_that_were_compiled_alone_are_not_compiled_again(gpus, capfd, monkeypatch, rows, columns):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     here = jax.NamedSharding(jax.sharding.Mesh(gpus[:1], "x"), jax.P())
-    x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=here) for shape in [(384, 128), (128, columns)])
+    x, w = (jax.ShapeDtypeStruct(shape, jnp.bfloat16, sharding=here) for shape in [(rows, 128), (128, columns)])
     with jax.default_device(gpus[0]):
         lowered = jax.jit(functools.partial(nybble.matmul, recipe="mxfp8")).trace(x, w).lower()
         for compile_kernel in kernel_compilers(lowered):

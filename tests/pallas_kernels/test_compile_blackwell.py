@@ -44,7 +44,7 @@ def check(compile_for, recipe, product, shapes, specs=None):
     [
         ("mxfp8", 16384, 4096, 14336),
         ("nvfp4", 16384, 4096, 14336),
-        pytest.param("quartet", 300, 700, 1100, marks=slow),
+        pytest.param("quartet", 300, 700, 1100, marks=exhaustive),
         pytest.param("quartet2", 4096, 1024, 1152, marks=exhaustive),
         pytest.param("fp8", 2048, 1024, 640, marks=exhaustive),
     ],
@@ -84,10 +84,11 @@ def test_a_block_sparse_mlp(compile_for, recipe, block):
 
 
 @slow
-def test_llama3_8b_on_eight(gpus, monkeypatch):
+@pytest.mark.parametrize("layers", [2, pytest.param(32, marks=[exhaustive, pytest.mark.long])])
+def test_llama3_8b_on_eight(gpus, monkeypatch, layers):
     """cuDNN compiles only on a GPU, so a sum of its inputs stands in for attention."""
     monkeypatch.setattr(cudnn, "attend", lambda _, __, q, k, v, ids: q + jnp.repeat(k + v, q.shape[2] // k.shape[2], 2))
-    config = load_config("llama3_8b", ["data.train=builtin:random"])
+    config = load_config("llama3_8b", ["data.train=builtin:random", f"model.layers={layers}"])
     with jax.default_device(gpus[0]):
         program = Program(config, config.model.vocab_size, gpus)
         compiled = Compiled.of(program.compile({"xla_backend_optimization_level": 0}))

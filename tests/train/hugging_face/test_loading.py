@@ -28,6 +28,7 @@ def change_tensors(folder, changes):
 
 
 @pytest.mark.exhaustive
+@pytest.mark.long  # It downloads the model, which CI must not depend on.
 def test_smollm2_gives_the_published_losses(reference_data):
     golden = json.loads((reference_data / "golden/smollm2_loss.json").read_text())
     model = nybble.from_pretrained(golden["model"], dtype=jnp.float32, scan=True)
