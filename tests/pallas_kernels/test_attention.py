@@ -123,7 +123,7 @@ def test_the_hopper_kernels_on_packed_documents(check):
     ("sizes", "heads", "deterministic"),
     [
         pytest.param((64, 64), (2, 2), True, marks=exhaustive),
-        ((128, 128), (3, 1), True),
+        pytest.param((128, 128), (3, 1), True, marks=exhaustive),
         pytest.param((192, 128), (2, 2), False, marks=exhaustive),
         pytest.param((256, 256), (2, 1), False, marks=exhaustive),
         pytest.param((80, 40), (4, 2), False, marks=exhaustive),

@@ -41,7 +41,7 @@ def linear_shapes(m, k, n):
         ("nvfp4", "auto", (16384, 4096, 14336), jnp.bfloat16, "m64n256k16.f32.bf16.bf16"),
         pytest.param("nvfp4", "auto", (100, 100, 300), jnp.float32, "m64n128k16.f32.bf16.bf16", marks=exhaustive),
         pytest.param("fp8", "auto", (2048, 1024, 640), jnp.float16, "m64n128k32.f32.e5m2.e4m3", marks=exhaustive),
-        pytest.param("quartet", "auto", (8192, 2048, 7168), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=slow),
+        pytest.param("quartet", "auto", (8192, 2048, 7168), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=exhaustive),
         pytest.param("quartet2", "auto", (8192, 2048, 5120), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=slow),
         ("fp8_blockwise", "auto", (2048, 1024, 1536), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3"),
     ],
@@ -68,6 +68,7 @@ def test_an_mlp_never_writes_its_gates_their_gradient_or_its_weights_in_16_bits(
     assert "ex2.approx" in ptx
 
 
+@exhaustive
 def test_a_block_in_a_users_shard_map_never_writes_its_norms(compile_for):
     graph, state = nnx.split(
         nnx.eval_shape(lambda: nybble.layers.Block(4096, 8, 2304, head_dim=128, recipe="mxfp8", rngs=nnx.Rngs(0)))
@@ -103,7 +104,7 @@ def test_kernels_that_were_compiled_alone_are_not_compiled_again(gpus, capfd, mo
     assert "nybble" not in capfd.readouterr().out
 
 
-@slow
+@exhaustive
 def test_under_vmap_and_remat(compile_for):
     product = jax.vmap(jax.checkpoint(functools.partial(nybble.matmul, recipe="mxfp8")))
     _, ptx = compile_for(both_passes(product), [(3, *shape) for shape in linear_shapes(256, 640, 384)], jnp.bfloat16)
@@ -164,7 +165,7 @@ def test_experts_under_fsdp(compile_for, recipe):
     [
         ("bf16", 128, False),
         ("mxfp8", 128, True),
-        pytest.param("mxfp8", 32, False, marks=slow),
+        pytest.param("mxfp8", 32, False, marks=exhaustive),
         *(pytest.param(*case, marks=exhaustive) for case in [("bf16", 32, True), ("nvfp4", 64, True)]),
     ],
 )
@@ -262,7 +263,7 @@ def test_packed_attention_on_fp8_cores(compile_for, shape):
         pytest.param("mesh", 384, {}, marks=slow),
         ("shard_map", 512, {}),
         pytest.param("vmap and remat", 640, FP8, marks=exhaustive),
-        ("shard_map", 768, FP8),
+        pytest.param("shard_map", 768, FP8, marks=exhaustive),
     ],
     ids=str,
 )

@@ -61,7 +61,7 @@ def test_grouped_products(compile_for, recipe):
     check(compile_for, recipe, product, [(5003, 1280), (5003, 2048), (9, 2048, 1280)])
 
 
-@slow
+@exhaustive
 def test_experts_under_fsdp(compile_for):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES["mxfp8"], "auto", swiglu=w is up) for w in (up, down))
