@@ -56,7 +56,7 @@ def test_near_bases_are_pooled_and_the_others_kept(format):
 
 
 def test_sharing_scales_costs_even_the_worst_row_little():
-    """Adam makes each row matter, however small. This one has the least maximum that shares a scale, and loses all else."""
+    """Adam makes each row matter, however small. This has the least maximum that shares a scale, and loses the rest."""
     x = np.full((2, folding.K_BLOCK), 2.0**-10, np.float32)
     x[:, 0] = 448, 240 / 2**folding.MAX_BASE_RISE
     shared_scales = values(folding.encode_folded(x, FORMATS["mxfp8"], None, shared_scales=True), folding.K_BLOCK)
