@@ -167,7 +167,6 @@ def test_a_transformer_on_packed_documents(recipe, options):
 def test_validation_on_a_mesh(layout):
     """Only the first tokens of one row have targets, so their loss is all that the step returns."""
     model = f"{meshes.MIXED} precision.recipe=fp8 precision.overrides.head=fp8 model.moe.capacity_factor=0.5"
-    model += " model.layers=1 model.moe.dense_layers=0"
     program, state, batch = meshes.on_mesh(model, layout)
     is_watched = (np.arange(len(batch.inputs))[:, None] == 0) & (np.arange(batch.inputs.shape[1]) < 12)
     batch = batch._replace(targets=np.where(is_watched, batch.targets, -1))
