@@ -166,7 +166,9 @@ class _Warpgroup:
 
         def load_tile(tile: Tile, slot: jax.Array) -> jax.Array:
             data = [tile.own(x.data, 2) for x in (a, b)]
-            slot = load_steps(tile, data, tile.first_k, tile.steps - tile.tail_steps, slot)
+            # Scaled operands start at an even K, but Mosaic copies 4-bit codes only if it can see that.
+            first_k = tile.first_k if a.block_scales is None else tile.first_k & -2
+            slot = load_steps(tile, data, first_k, tile.steps - tile.tail_steps, slot)
             return (
                 slot if tails is None else load_steps(tile, [x.at[tile.group] for x in tails], 0, tile.tail_steps, slot)
             )
