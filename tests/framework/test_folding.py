@@ -22,7 +22,7 @@ def blocks_of_every_size(rows=64, columns=1100):
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp8_floor", "mxfp8_e5m2", "mxfp4"])
 @pytest.mark.parametrize(("shared_scales", "least"), [(False, 2.0**-13), (True, 2.0**-8)])
-def test_only_values_far_below_their_span_change(format, shared_scales, least):
+def test_only_values_far_below_their_k_block_change(format, shared_scales, least):
     x = blocks_of_every_size()
     exact = np.asarray(nybble.quantize(x, format).dequantize())
     folded = values(folding.encode_folded(x, FORMATS[format], None, shared_scales), x.shape[1])
@@ -44,7 +44,7 @@ def test_rounding_once_is_the_shift_where_that_is_lossless_and_never_worse():
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
-def test_near_bases_are_pooled_and_the_others_kept(format):
+def test_near_bases_are_shared_and_the_others_kept(format):
     exponents = np.resize([0, -1, -5, -6, -20], 70) - 10 * (np.arange(70) >= folding.SHARED_SCALE_ROWS)
     x = np.ones((70, 32), np.float32) * np.exp2(exponents, dtype=np.float32)[:, None]
     x[5, 0], x[10, 0] = np.nan, np.inf

@@ -68,7 +68,7 @@ def test_the_scaled_product(format, rows, depth, columns):
 @pytest.mark.parametrize(
     "recipe", ["nvfp4", *(pytest.param(name, marks=exhaustive) for name in ("quartet", "quartet2", "fp8"))]
 )
-def test_all_three_products(recipe):
+def test_all_three_matmuls(recipe):
     arguments = normal(70, 120, seed=1), hostile(70, 100, dtype=BF16).astype(jnp.float32), normal(100, 120, seed=2)
     actual, expected = (
         both_passes(functools.partial(nybble.matmul, recipe=recipe, key=jax.random.key(1), backend=backend))(*arguments)
@@ -88,7 +88,7 @@ def test_all_three_products(recipe):
         (LinearPasses, "bf16", 64),
     ],
 )
-def test_grouped_and_sparse_products_pass_their_own_check(monkeypatch, kind, recipe, block):
+def test_grouped_and_sparse_matmuls_pass_their_own_check(monkeypatch, kind, recipe, block):
     monkeypatch.setattr(self_check, "SHAPE", (110, 256 if block else 128, 256))
     monkeypatch.setattr(self_check, "_TOLERANCE", 1e-3)
     self_check.check(kind(RECIPES[recipe], "blackwell"), block)

@@ -137,7 +137,7 @@ GROUPED_PARKED_BYTES = 128  # Where a tile lies is read from a table, and must o
 @pytest.mark.parametrize(
     ("recipe", "rows"), [("bf16", 5003), ("mxfp8", 6000), pytest.param("nvfp4", 7000, marks=exhaustive)], ids=str
 )
-def test_grouped_products(compile_for, recipe, rows):
+def test_grouped_matmuls(compile_for, recipe, rows):
     def product(x, w):
         return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), recipe)
 
@@ -169,7 +169,7 @@ def test_experts_under_fsdp(compile_for, recipe):
         *(pytest.param(*case, marks=exhaustive) for case in [("bf16", 32, True), ("nvfp4", 64, True)]),
     ],
 )
-def test_block_sparse_products(compile_for, recipe, block, swiglu):
+def test_block_sparse_matmuls(compile_for, recipe, block, swiglu):
     def product(x, w):
         mask = w[::block, :1536:block] > 0
         if swiglu:

@@ -49,12 +49,12 @@ def check(compile_for, recipe, product, shapes, specs=None):
         pytest.param("fp8", 2048, 1024, 640, marks=exhaustive),
     ],
 )
-def test_dense_products(compile_for, recipe, m, k, n):
+def test_dense_matmuls(compile_for, recipe, m, k, n):
     check(compile_for, recipe, functools.partial(nybble.matmul, recipe=recipe), [(m, n), (m, k), (k, n)])
 
 
 @pytest.mark.parametrize("recipe", ["bf16", pytest.param("nvfp4", marks=exhaustive)])
-def test_grouped_products(compile_for, recipe):
+def test_grouped_matmuls(compile_for, recipe):
     def product(x, w):
         return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), recipe)
 

@@ -91,7 +91,7 @@ def test_the_gradients_of_a_norm_and_the_stream_that_it_branches_off(shape, dtyp
     [((128, 256), BF16), pytest.param((2304, 1664), BF16, marks=gpu), pytest.param((896, 640), jnp.float16, marks=gpu)],
     ids=str,
 )
-def test_a_gradient_goes_through_the_slopes_as_it_is_loaded(shape, dtype):
+def test_a_gradient_goes_through_the_swiglu_derivatives_as_it_is_loaded(shape, dtype):
     _, derivatives = jax.jit(swiglu_with_derivatives)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
     assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, derivatives))
 
@@ -106,7 +106,7 @@ def test_a_gradient_goes_through_the_slopes_as_it_is_loaded(shape, dtype):
     ],
     ids=str,
 )
-def test_the_epilogue_gives_the_activation_and_slopes_of_the_product(shape, backend):
+def test_the_epilogue_gives_the_activation_and_its_derivatives(shape, backend):
     (m, k, n), passes = shape, LinearPasses(MXFP8, backend)
     x = (hostile(m, k, dtype=BF16) / 16).at[3, 5].set(jnp.nan)
     a, b = operands(x, backend)[0], operands(normal(k, n, seed=1, dtype=BF16) / 8, backend)[1]
@@ -163,7 +163,7 @@ def test_a_users_own_projection_in_a_block_is_given_an_array():
 @pytest.mark.parametrize(
     ("role", "expected"), [(Role.INPUT, [False, False]), (Role.WEIGHT, [True, True]), (Role.GRADIENT, [False, True])]
 )
-def test_just_the_second_operands_pool_their_bases(role, expected):
+def test_just_the_second_operands_share_their_bases(role, expected):
     sizes = 2.0 ** (jnp.arange(64) % 2)
     found = operands(jnp.outer(sizes, sizes), "reference_folded", role)
     assert [len(np.unique(each.k_block_scales)) == 1 for each in found] == expected

@@ -86,7 +86,7 @@ def test_spare_rows_take_no_tokens_scale():
     assert not grouped([70, 30], "fp8_per_token", "reference", dy, x, w)[0][100:].any()
 
 
-def test_spans_start_afresh_in_each_group():
+def test_k_blocks_start_afresh_in_each_group():
     check("mxfp8", "reference_folded", 900, 40, 24, [130, 700, 70], F32)
 
 

@@ -38,7 +38,7 @@ def matmul(recipe, backend):
         pytest.param("quartet2", "hopper", ["reference"], marks=exhaustive),
     ],
 )
-def test_all_three_products(recipe, backend, references, shape):
+def test_all_three_matmuls(recipe, backend, references, shape):
     m, k, n = shape
     arguments = normal(m, n, seed=1), hostile(m, k, dtype=jnp.bfloat16).astype(jnp.float32), normal(k, n, seed=2)
     actual = both_passes(matmul(recipe, backend))(*arguments)

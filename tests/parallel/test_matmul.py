@@ -36,7 +36,7 @@ def rounded(x, format, axis):
         ("fp8_blockwise", "fp8_blockwise", "fp8_128x128", "fp8_blockwise"),
     ],
 )
-def test_each_product_quantises_along_its_own_contraction(recipe, activations, weights, gradients):
+def test_each_matmul_quantises_along_its_own_contraction(recipe, activations, weights, gradients):
     expected = (
         rounded(X, activations, 1) @ rounded(W, weights, 0),
         rounded(DY, gradients, 1) @ rounded(W, weights, 1).T,
@@ -47,7 +47,7 @@ def test_each_product_quantises_along_its_own_contraction(recipe, activations, w
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "weights"), [("fp8", "fp8"), *variations(("nvfp4", "nvfp4_16x16"))])
-def test_a_per_token_recipe_changes_the_forward_product_alone(recipe, weights):
+def test_a_per_token_recipe_changes_the_forward_matmul_alone(recipe, weights):
     x = X * 2.0 ** np.arange(-25, 25)[:, None]
     y, *gradients = passes(f"{recipe}_per_token")(DY, x, W)
     expected = rounded(x, f"{recipe}_per_token", 1) @ rounded(W, weights, 0)

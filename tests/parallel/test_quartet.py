@@ -74,7 +74,7 @@ def test_without_a_key_both_operands_still_share_their_signs():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_sparse_product_estimates_the_same(recipe):
+def test_a_sparse_matmul_estimates_the_same(recipe):
     dy, x, w, mask = normal(40, 256, seed=1), normal(40, 256), normal(256, 256, seed=2), np.array([[1, 0], [1, 1]]) > 0
     sparse = nybble.BlockSparse.from_dense(w, mask)
 

@@ -92,7 +92,7 @@ def test_a_rotation_does_not_overflow_float16(product, recipe):
     assert np.isfinite(actual[1]).all()
 
 
-def test_a_basis_widens_float16_within_every_product_alone():
+def test_a_basis_widens_float16_within_every_matmul_alone():
     for product in PRODUCTS.values():
         traced = jax.make_jaxpr(lambda x, w, product=product: product(x, w, "quartet", None))
         jaxpr = traced(jnp.zeros((32, 128), jnp.float16), jnp.zeros((128, 128), jnp.float16))

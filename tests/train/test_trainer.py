@@ -179,6 +179,7 @@ def test_it_runs_under_an_event_loop_and_in_a_thread_with_callbacks_that_evaluat
     assert sizes[1] is None and sizes[2] != sizes[3] == pytest.approx(jnp.abs(model(jnp.ones(6))).sum().item())
 
 
+@pytest.mark.slow
 def test_a_stock_language_model_takes_the_recipe_the_default_loss_and_measurements(capsys):
     class Bigram(nnx.Module):
         def __init__(self, rngs):

@@ -47,7 +47,7 @@ def test_each_axis_alone_on_a_dense_model(layout):
 
 @exhaustive
 @pytest.mark.parametrize("layout", [mesh(**axis) for axis in (*AXES[2:], {"context": 4}, {"data": 4, "expert": 4})])
-def test_each_axis_alone_on_a_mixture(layout):
+def test_each_axis_alone_on_an_moe_model(layout):
     assert_equals_one_device(MIXED, layout)
 
 
