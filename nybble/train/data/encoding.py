@@ -36,7 +36,7 @@ def encode(
                 chunk = _encode_text(pieces, tokenizer, in_document)
                 if start is not None:
                     chunk = chunk._replace(tokens=_with_starts(chunk.tokens, previous, start, end))
-                in_document, previous = not pieces[-1].ends_document, np.append(previous, chunk.tokens[-1:])[-1]
+                in_document, previous = not pieces[-1].ends_document, np.hstack([previous, chunk.tokens[-1:]])[-1]
                 yield chunk
         elif kind is Completion:
             for pairs in _groups(_only(Completion, run), lambda pair: 2 * len(pair.prompt) + len(pair.answer)):

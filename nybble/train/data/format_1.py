@@ -106,7 +106,7 @@ def _chunks(files: Sequence[File], config: DataConfig, tokenizer: Tokenizer) -> 
 
 def _text(piece: Piece, tokenizer: Tokenizer) -> cache.Chunk:
     (ids,) = tokenizer.encode_batch([piece.text])
-    return cache.Chunk(np.append(ids, tokenizer.end_token) if piece.ends_document else ids, piece.ends_document)
+    return cache.Chunk(np.hstack([ids, tokenizer.end_token]) if piece.ends_document else ids, piece.ends_document)
 
 
 def _records(path: File, config: DataConfig) -> Iterator[Piece | Mapping[str, Any]]:
@@ -129,7 +129,7 @@ def _records(path: File, config: DataConfig) -> Iterator[Piece | Mapping[str, An
 def _example(text: str, spans: list[tuple[int, int]], tokenizer: Tokenizer) -> cache.Chunk:
     (ids,) = tokenizer.encode_batch([text])
     if not len(ids) or ids[-1] != tokenizer.end_token:
-        ids = np.append(ids, tokenizer.end_token)
+        ids = np.hstack([ids, tokenizer.end_token])
     *cuts, _ = itertools.chain.from_iterable(spans)
     heads = (tokenizer.encode_batch([text[:cut]])[0][: len(ids)] for cut in cuts)
     edges = [int(np.argmax(np.append(ids[: len(head)] != head, True))) for head in heads]

@@ -191,7 +191,7 @@ def _encode_pairs(pairs: Sequence[Completion], tokenizer: Tokenizer) -> list[tup
 def _finish(tokens: np.ndarray, spans: list[tuple[int, int]], tokenizer: Tokenizer) -> Example:
     """Closes the last answer with the end token, unless it has one."""
     if spans[-1][0] == len(tokens) or tokens[-1] != tokenizer.end_token:
-        tokens = np.append(tokens, tokenizer.end_token)
+        tokens = np.hstack([tokens, tokenizer.end_token])
     is_answer = np.zeros(len(tokens), bool)
     for start, end in [*spans[:-1], (spans[-1][0], len(tokens))]:
         is_answer[start:end] = True
