@@ -53,7 +53,7 @@ def test_dense_matmuls(compile_for, recipe, m, k, n):
     check(compile_for, recipe, functools.partial(nybble.matmul, recipe=recipe), [(m, n), (m, k), (k, n)])
 
 
-@pytest.mark.parametrize("recipe", ["bf16", pytest.param("nvfp4", marks=exhaustive)])
+@pytest.mark.parametrize("recipe", ["nvfp4", pytest.param("bf16", marks=exhaustive)])
 def test_grouped_matmuls(compile_for, recipe):
     def product(x, w):
         return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), recipe)
@@ -63,12 +63,12 @@ def test_grouped_matmuls(compile_for, recipe):
 
 @exhaustive
 def test_experts_under_fsdp(compile_for):
-    def mixture(x, up, down):
+    def moe_layer(x, up, down):
         kernels = (Kernels(w, RECIPES["mxfp8"], "auto", swiglu=w is up) for w in (up, down))
         return apply_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
-    _, ptx = check(compile_for, "mxfp8", mixture, shapes, [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2)
+    _, ptx = check(compile_for, "mxfp8", moe_layer, shapes, [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2)
     assert "ex2.approx" in ptx  # SwiGLU is in a kernel.
 
 
