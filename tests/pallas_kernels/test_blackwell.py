@@ -84,6 +84,7 @@ def test_all_three_matmuls(recipe):
     [
         (GroupedPasses, "bf16", None),
         pytest.param(GroupedPasses, "mxfp8", None, marks=exhaustive),
+        pytest.param(GroupedPasses, "nvfp4", None, marks=exhaustive),
         pytest.param(LinearPasses, "mxfp8", 128, marks=exhaustive),
         (LinearPasses, "bf16", 64),
     ],
