@@ -217,7 +217,6 @@ def _strip(storage: Storage, strip: Strip, inputs: _Inputs, outputs: tuple[Ref, 
             found.append(scale)
         if storage.is_tiled:
             blackwell.store_scales(format, found, scale_output, strip.first_row, lax.div(column, block))
-        if storage.is_tiled:  # The column is even, but Mosaic copies 4-bit codes only if it can see that.
-            column &= -2
+            column &= -2  # It is even already, but Mosaic copies 4-bit codes only if it can see that.
         for part, piece in enumerate(mosaic.split_columns(jnp.concatenate(results, 1), width)):
             mosaic.store(piece, strip.staging, data.at[strip.rows, pl.ds(column + part * width, width)])
