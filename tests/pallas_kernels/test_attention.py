@@ -13,7 +13,7 @@ import nybble
 from nybble.pallas_kernels import sharing
 from nybble.pallas_kernels.attention import choose_backend
 from nybble.pallas_kernels.attention.call import Call, Options
-from nybble.pallas_kernels.attention.hopper.scheduler import Worklist
+from nybble.pallas_kernels.attention.scheduler import Worklist
 from nybble.pallas_kernels.devices import Device
 
 BF16 = jnp.bfloat16

@@ -14,7 +14,7 @@ import nybble
 from nybble.framework.masks import Band, Segments, visible
 from nybble.framework.padding import round_up
 from nybble.pallas_kernels import devices
-from nybble.pallas_kernels.attention.hopper.scheduler import Geometry, Item, plan
+from nybble.pallas_kernels.attention.scheduler import Geometry, Item, plan
 
 UNEVEN = list(enumerate((3000, 200, 1500, 92, 700, 2100, 600), 1))
 CAUSAL = Geometry.of(Band(True, None), 8192, 8192)

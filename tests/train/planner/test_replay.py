@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from nybble.pallas_kernels.attention.hopper import scheduler
+from nybble.pallas_kernels.attention import scheduler
 from nybble.parallel.pipeline.schedules import Schedule, Stages
 from nybble.train.planner.replay import replay
 from nybble.train.planner.replay.depth import Depth

@@ -1,1 +1,1 @@
-"""FlashAttention-style kernels for Hopper, in 16 bits and in FP8, with their tile sizes and tile scheduler."""
+"""FlashAttention-style kernels for Hopper, in 16 bits and in FP8, with their tile sizes."""

@@ -15,7 +15,7 @@ from nybble.pallas_kernels.attention.hopper import backward_qkv, encode, tiles
 from nybble.pallas_kernels.attention.hopper.backward_rounded_dv import rounded_dv
 from nybble.pallas_kernels.attention.hopper.forward import forward as forward_kernel
 from nybble.pallas_kernels.attention.hopper.rounding import rounded_tiles
-from nybble.pallas_kernels.attention.hopper.scheduler import Geometry, classify_tiles
+from nybble.pallas_kernels.attention.scheduler import Geometry, classify_tiles
 from nybble.pallas_kernels.devices import Device
 
 

@@ -32,10 +32,10 @@ from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call, Codes, Operands, Statistics
 from nybble.pallas_kernels.attention.hopper.dq_sums import DqSums
 from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, Values, rounded_tiles
-from nybble.pallas_kernels.attention.hopper.scheduler import Geometry, Item, Worklist, plan
-from nybble.pallas_kernels.attention.hopper.softmax import Logits, RowMask, exponent_shift
 from nybble.pallas_kernels.attention.hopper.tiles import BackwardTiles
-from nybble.pallas_kernels.attention.hopper.token_metadata import TokenMetadata
+from nybble.pallas_kernels.attention.scheduler import Geometry, Item, Worklist, plan
+from nybble.pallas_kernels.attention.softmax import Logits, RowMask, exponent_shift
+from nybble.pallas_kernels.attention.token_metadata import TokenMetadata
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block, JointStaging, launch

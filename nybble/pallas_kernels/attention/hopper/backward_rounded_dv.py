@@ -20,8 +20,8 @@ from nybble.framework.attention_modes import BLOCK
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call, Operands
 from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, round_weights
-from nybble.pallas_kernels.attention.hopper.scheduler import Geometry, Item, plan
-from nybble.pallas_kernels.attention.hopper.softmax import NOTHING_SEEN, Logits, RowMask, exponent_shift
+from nybble.pallas_kernels.attention.scheduler import Geometry, Item, plan
+from nybble.pallas_kernels.attention.softmax import NOTHING_SEEN, Logits, RowMask, exponent_shift
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.mosaic.ring import Ring
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, Block, JointStaging, launch

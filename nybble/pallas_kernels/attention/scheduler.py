@@ -1,4 +1,4 @@
-"""The tile scheduler of Hopper's attention kernels: which tiles they visit, and in what order.
+"""The tile scheduler of our attention kernels: which tiles they visit, and in what order.
 
 A work item is 128 tokens of one head, which stay resident in shared memory while steps of the other side's tokens
 stream past: keys past queries or, for the gradients of keys and values, queries past keys. An item covers only the

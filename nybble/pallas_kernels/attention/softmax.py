@@ -1,4 +1,4 @@
-"""The softmax in Hopper's attention kernels: from raw scores to masked logits, and the online softmax, in base 2."""
+"""The softmax in our attention kernels: from raw scores to masked logits, and the online softmax, in base 2."""
 
 import dataclasses
 import functools
@@ -17,7 +17,7 @@ from nybble.framework import floats
 from nybble.framework.masks import PADDING
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call
-from nybble.pallas_kernels.attention.hopper.scheduler import Geometry, Item
+from nybble.pallas_kernels.attention.scheduler import Geometry, Item
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 
 LOG2_E = math.log2(math.e)
