@@ -11,6 +11,10 @@ import pytest
 _ARCHITECTURES = []
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sm-103", action="store_true", help="Compile the tests marked sm_100 for a B300 instead.")
+
+
 @functools.cache
 def _imaginary(gpu, count):
     from nybble.train.errors import UserError
@@ -33,7 +37,8 @@ def gpus(request):
     from nybble.train.schedule.cluster import GPUS, Gpu
 
     if request.node.get_closest_marker("sm_100"):
-        return _imaginary(Gpu("NVIDIA B200", 180 * 10**9, 8e12, major=10, cores=148), 8)
+        kind, minor = ("NVIDIA B300", 3) if request.config.getoption("--sm-103") else ("NVIDIA B200", 0)
+        return _imaginary(Gpu(kind, 180 * 10**9, 8e12, major=10, minor=minor, cores=148), 8)
     return _imaginary(GPUS["h100"], 4)
 
 
@@ -57,6 +62,9 @@ def compile_for(gpus, capfd, monkeypatch):
         # At the register limit ptxas parks a few addresses outside the loops. A spilled tile is hundreds of bytes.
         assert max(map(int, re.findall(r"(\d+) bytes spill stores", ptx))) <= parked_bytes
         assert "serialized" not in ptx
+        assert set(re.findall(r"\.target (\w+)", ptx)) == {
+            f"sm_{gpus[0].compute_capability.replace('.', '').rstrip('a')}a"
+        }
         return hlo, ptx
 
     return run

@@ -5,6 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import pytest
+import tensor_cores
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from private_jax import ignore_races_on_registers, interpreter_found_races
@@ -97,29 +98,6 @@ def _release_after_loads(ring, slot):
     ring.release(slot)
 
 
-def _copy_scales(tiles, destination):
-    """The layout as the PTX manual gives it. The interpreter has no scaled products, so only a GPU tests that."""
-    row, block = jnp.indices(destination.shape)
-    plgpu.async_store_tmem(destination, tiles[...][row // 128, block // 4, row % 32, row % 128 // 32 * 4 + block % 4])
-    plgpu.commit_tmem()
-
-
-def _tensor_core_product(total, a, b, accumulate, a_scale=None, b_scale=None, unscaled=plgpu.tcgen05_mma):
-    if a_scale is None:
-        unscaled(total, a, b, accumulate=accumulate)
-        return
-    left, right, *scales, before = (
-        each.astype(jnp.float32) for each in (a[...], b[...].T, *map(plgpu.async_load_tmem, (a_scale, b_scale, total)))
-    )
-    plgpu.wait_load_tmem()
-    plgpu.commit_smem()  # Unlike the tensor core's, these reads need a fence before TMA refills the stage.
-    left, right = (
-        x * scale.repeat(x.shape[1] // scale.shape[1], 1) for x, scale in zip((left, right), scales, strict=True)
-    )
-    plgpu.async_store_tmem(total, jnp.where(accumulate, before, 0) + left @ right.T)
-    plgpu.commit_tmem()
-
-
 def pytest_itemcollected(item):
     """`-k on_a_gpu` selects every test that executes kernels where there is a GPU.
 
@@ -166,8 +144,7 @@ def blackwell(monkeypatch):
     if devices.current().is_blackwell:
         yield
         return
-    monkeypatch.setattr(plgpu, "async_copy_scales_to_tmem", _copy_scales)
-    monkeypatch.setattr(plgpu, "tcgen05_mma", _tensor_core_product)
+    tensor_cores.extend_interpreter(monkeypatch)
     monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=jnp.float32))
     monkeypatch.setattr(private_jax, "as_mma_operand", lambda x: x)
     monkeypatch.setattr(private_jax, "scatter", _scatter)

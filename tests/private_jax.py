@@ -22,3 +22,11 @@ def ignore_races_on_registers(monkeypatch):
                 check(self, thread, clock, key, *arguments, **options)
 
         monkeypatch.setattr(race_detection_state.GPURaceDetectionState, name, filtered)
+
+
+def interpreter_parts():
+    """The Mosaic GPU interpreter's modules that `tensor_cores.py` extends, and the primitives that they interpret."""
+    from jax._src.pallas.mosaic_gpu import primitives
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret, shared_memory
+
+    return gpu_callbacks, jaxpr_interpret.JaxprInterpreter, shared_memory, primitives

@@ -16,6 +16,11 @@ class Device:
     """Whether the device is absent, so that code can be compiled for it but not run."""
 
     @property
+    def has_kernels(self) -> bool:
+        """Whether our GEMMs and their fusions run on it."""
+        return self.is_hopper or self.is_blackwell
+
+    @property
     def is_hopper(self) -> bool:
         return self.compute_capability == (9, 0)
 

@@ -39,7 +39,7 @@ def check(compile_for, recipe, product, shapes, specs=None):
     hlo, ptx = compile_for(both_passes(product), shapes, jnp.bfloat16, specs, parked_bytes=0)
     products = [kernel for kernel in ptx.split(".entry ") if "tcgen05.mma" in kernel]
     assert products and all(INSTRUCTIONS[recipe] in kernel for kernel in products)
-    assert ".target sm_100a" in ptx and "wgmma" not in ptx
+    assert "wgmma" not in ptx
     return hlo, ptx
 
 

@@ -17,7 +17,7 @@ _DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "{kind}"
 gpu_device_info {{
-  cuda_compute_capability {{ major: {major} feature_extension: ACCELERATED_FEATURES }}
+  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}
   core_count: {cores}  fpus_per_core: 128  clock_rate_ghz: 1.9  max_blocks_per_multiprocessor: 32
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   registers_per_block_limit: 65536  registers_per_core_limit: 65536

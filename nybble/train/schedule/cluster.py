@@ -34,7 +34,8 @@ class Gpu:
     """How many times longer our GEMMs take while a collective holds 16 multiprocessors."""
     attention_slowdown: float = 1.17
     major: int = 9
-    """The major number of its compute capability."""
+    minor: int = 0
+    """The two numbers of its compute capability."""
     cores: int = 132
 
     @property
