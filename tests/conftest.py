@@ -10,6 +10,8 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 # An interpreted warpgroup blocks one of XLA's threads while it waits at a barrier, so a thread per core can deadlock.
 os.environ.setdefault("PJRT_NPROC", "16")
+# The interpreter's matmuls are small, and between them BLAS's idle threads would spin on the other worker's core.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # On a GPU, timing the candidates for each of XLA's own products takes longer than the tests that run them.
 if Path("/dev/nvidiactl").exists() and "xla_gpu_autotune_level" not in os.environ.get("XLA_FLAGS", ""):
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
@@ -33,6 +35,11 @@ def pytest_collection_modifyitems(items):
     for worker in range(workers):
         head = worker * count // workers
         items[head:head] = long[worker::workers]
+
+
+def pytest_sessionfinish():
+    """pytest ends with several full collections, which would each walk every program that JAX has cached."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

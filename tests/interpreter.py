@@ -8,7 +8,7 @@ import pytest
 import tensor_cores
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from private_jax import ignore_races_on_registers, interpreter_found_races
+from private_jax import ignore_races_on_registers, interpreter_found_races, pass_numpy_to_callbacks
 
 from nybble.framework import activations
 from nybble.pallas_kernels import devices, mosaic, sharing
@@ -165,6 +165,7 @@ def _interpret(monkeypatch, device):
     # It does not lay buffers out, so two views of one would not agree. Nor does it round rows down as TMA does.
     monkeypatch.setattr(mosaic.AnyRow, "allocate", lambda *type: mosaic.AnyRow([mosaic.swizzled(*type)], type[0]))
     ignore_races_on_registers(monkeypatch)
+    pass_numpy_to_callbacks(monkeypatch)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
         jax.effects_barrier()

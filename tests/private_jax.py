@@ -30,3 +30,18 @@ def interpreter_parts():
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret, shared_memory
 
     return gpu_callbacks, jaxpr_interpret.JaxprInterpreter, shared_memory, primitives
+
+
+def pass_numpy_to_callbacks(monkeypatch):
+    """The interpreter makes a callback for each access to memory, and JAX would put its arguments on a device first."""
+    import jax
+    import numpy as np
+    from jax._src import callback as callbacks
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    def call(*arguments, callback, **_):
+        return jax.tree.map(np.asarray, callback(*map(np.array, arguments)))
+
+    to_int = shared_memory._to_int
+    monkeypatch.setattr(shared_memory, "_to_int", lambda x: x.item() if isinstance(x, np.ndarray) else to_int(x))
+    monkeypatch.setattr(callbacks, "io_callback_impl", call)
