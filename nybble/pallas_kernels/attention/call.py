@@ -6,10 +6,12 @@ import numbers
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework.attention_modes import BLOCK, Mode, get_mode
-from nybble.framework.masks import Band, Segments
+from nybble.framework.masks import PADDING, Band, Segments
+from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.mosaic import Ref
 
 ATTENTION_OUTPUT_NAME = "attention_output"
@@ -94,6 +96,14 @@ class Operands(NamedTuple):
     """bool[batch, key-value heads or 1, block of queries, block of keys]."""
     codes: tuple[Codes, Codes] | None = None
     """In an 8-bit mode, Q with a scale for each token, and K with one for each block."""
+
+    def widened(self, head_size: int, value_size: int) -> "Operands":
+        """Pads the heads to a kernel's sizes, and gives all padding tokens the same segment id."""
+        q, k, v, rounded_v, segments, *_ = self
+        q, k, v = pad_to_multiple(q, head_size), pad_to_multiple(k, head_size), pad_to_multiple(v, value_size)
+        rounded_v = None if rounded_v is None else pad_to_multiple(rounded_v, value_size)
+        segments = jax.tree.map(lambda ids: jnp.maximum(ids, PADDING), segments)
+        return self._replace(q=q, k=k, v=v, rounded_v=rounded_v, segments=segments)
 
 
 class Statistics(NamedTuple):

@@ -4,8 +4,8 @@ A work item is 128 tokens of one head, which stay resident in shared memory whil
 stream past: keys past queries or, for the gradients of keys and values, queries past keys. An item covers only the
 steps from the first to the last that its mask lets through, and names a range of them that are clear, meaning that they
 need no mask at all. Under a block mask or in an 8-bit mode it has a list of its steps instead, and iterates over that.
-The rounded steps come first. Where the forward pass's consumers run freely, an item has 64 tokens for each of them, and
-its list says what each is to do in each step.
+The rounded steps come first. Where the forward pass's consumers run freely, an item has 64 or 128 tokens for each of
+them, and its list says what each is to do in each step.
 
 Each thread block takes the next item of one list whenever it is free. Putting the longest items first evens out the
 load. But the items in flight must also read the same tokens, or these do not stay in the L2 cache. So only a section of
@@ -31,7 +31,7 @@ from nybble.framework.padding import split_last_axis
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
 from nybble.pallas_kernels.mosaic.durations import ATTENTION_FLOPS
-from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, Block
+from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS, Block
 
 _CLEAR, _PARTIAL, _HIDDEN = range(3)
 _KIND_BITS = 6  # An entry of a list is a step, above two bits for each consumer's kind.
@@ -213,17 +213,18 @@ def plan_by_consumer(
     block_mask: jax.Array | None,
     rounded: _Array | None,
     consumers: int,
+    rows: int = WARPGROUP_ROWS,
 ) -> Worklist:
-    """The same for resident queries and steps of 128 keys, with items of 64 queries for each consumer.
+    """The same for resident queries and steps of 128 keys, with items of so many `rows` for each consumer.
 
     A step that is rounded for some of an item's consumers and not for others is listed twice. An item may be empty.
     """
     xp: ModuleType = np if segment_ids is None and block_mask is None else jnp
-    needed, clear = (each[:, None] for each in classify_tiles(geometry, segment_ids, TILE_ROWS, WARPGROUP_ROWS))
-    needed = needed if block_mask is None else needed & jnp.repeat(block_mask, CONSUMERS, 2)
+    needed, clear = (each[:, None] for each in classify_tiles(geometry, segment_ids, TILE_ROWS, rows))
+    needed = needed if block_mask is None else needed & jnp.repeat(block_mask, TILE_ROWS // rows, 2)
     steps, kinds = np.arange(needed.shape[-1]), xp.where(needed, xp.where(clear, _CLEAR, _PARTIAL), _HIDDEN)
     if rounded is not None:
-        rounded, steps = xp.repeat(rounded[:, None], CONSUMERS, 2), np.tile(steps, 2)
+        rounded, steps = xp.repeat(rounded[:, None], TILE_ROWS // rows, 2), np.tile(steps, 2)
         kinds = xp.concatenate([xp.where(rounded, kinds, _HIDDEN), xp.where(rounded, _HIDDEN, kinds)], -1)
     kinds = xp.pad(kinds, [(0, 0), (0, 0), (0, -kinds.shape[2] % consumers), (0, 1)], constant_values=_HIDDEN)
     kinds = kinds.reshape(*kinds.shape[:2], -1, consumers, len(steps) + 1)
@@ -232,10 +233,9 @@ def plan_by_consumer(
     lists = xp.take_along_axis(entries, xp.argsort(~listed, stable=True), -1)
     rounded_steps = listed[..., : len(steps) - needed.shape[-1]].sum(-1)
     fields = xp.stack(xp.broadcast_arrays(0, listed.sum(-1), 0, 0, 0, 0, rounded_steps), -1)
-    rows = consumers * WARPGROUP_ROWS
-    items, heads_per_mask = _in_order(xp, batch, heads, fields, rows, _ROUNDS_OF_QUERIES, 1)
+    items, heads_per_mask = _in_order(xp, batch, heads, fields, consumers * rows, _ROUNDS_OF_QUERIES, 1)
     scores = batch * heads * _scores(geometry, TILE_ROWS)
-    return Worklist(items, jnp.asarray(lists, jnp.int32), rows, 1, heads_per_mask, scores)
+    return Worklist(items, jnp.asarray(lists, jnp.int32), consumers * rows, 1, heads_per_mask, scores)
 
 
 def _scores(geometry: Geometry, step: int) -> int:

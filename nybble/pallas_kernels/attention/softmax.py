@@ -17,8 +17,9 @@ from nybble.framework import floats
 from nybble.framework.masks import PADDING
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call
+from nybble.pallas_kernels.attention.registers import WGMMA, Registers
 from nybble.pallas_kernels.attention.scheduler import Geometry, Item
-from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref
+from nybble.pallas_kernels.mosaic import Ref
 
 LOG2_E = math.log2(math.e)
 
@@ -65,13 +66,16 @@ class RowMask:
     geometry: Geometry
     ids: jax.Array | None
     has_hidden_steps: bool
+    registers: Registers
 
     @classmethod
-    def load(cls, item: Item, first_row: jax.Array, geometry: Geometry, ids: Ref) -> "RowMask":
+    def load(
+        cls, item: Item, first_row: jax.Array, geometry: Geometry, ids: Ref, registers: Registers = WGMMA
+    ) -> "RowMask":
         if ids is not None:
-            ids = mosaic.load_rows(ids.at[item.batch, pl.ds(first_row, WARPGROUP_ROWS)])
+            ids = registers.load_rows(ids.at[item.batch, pl.ds(first_row, registers.rows)])
             ids = jnp.where(ids == PADDING, PADDING - 1, ids)  # This keeps padding from seeing padding.
-        return cls(first_row, geometry, ids, item.listed is not None)
+        return cls(first_row, geometry, ids, item.listed is not None, registers)
 
     def apply(
         self,
@@ -87,7 +91,7 @@ class RowMask:
         `then` is applied to the result inside each branch, where ptxas cannot move a later wait ahead of it.
         `release` is called as soon as `column_ids` may be overwritten.
         """
-        (height, width, least, greatest, _), shape = self.geometry, scores.shape
+        (height, width, least, greatest, _), shape, registers = self.geometry, scores.shape, self.registers
         bounded_below, bounded_above = least > 1 - width or self.has_hidden_steps, greatest < height - 1
 
         def show(scores: jax.Array) -> Any:
@@ -98,18 +102,18 @@ class RowMask:
             return show(scores)
 
         def hide(scores: jax.Array) -> Any:
-            rows = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS,), 0, layout=mosaic.PER_ROW)
+            rows = plgpu.broadcasted_iota(jnp.int32, (registers.rows,), 0, layout=registers.per_row)
             diagonal = rows + (self.first_row - first_column)
-            columns = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=mosaic.MATRIX)
-            # Two bits of a column depend on the thread. The rest is a compile-time constant, and takes no register.
-            constant, of_thread, tests = columns & ~0b110, columns & 0b110, []
+            columns = plgpu.broadcasted_iota(jnp.int32, shape, 1, layout=registers.layout)
+            # The part of a column that is a compile-time constant takes no register.
+            constant, of_thread, tests = columns & ~registers.thread_bits, columns & registers.thread_bits, []
             if bounded_below:
-                tests.append(constant <= mosaic.along_rows(diagonal - least, shape) - of_thread)
+                tests.append(constant <= registers.along_rows(diagonal - least, shape) - of_thread)
             if bounded_above:
-                tests.append(constant >= mosaic.along_rows(diagonal - greatest, shape) - of_thread)
+                tests.append(constant >= registers.along_rows(diagonal - greatest, shape) - of_thread)
             if self.ids is not None:
-                theirs = mosaic.load_columns(column_ids)
-                tests.append(mosaic.along_columns(theirs, shape) == mosaic.along_rows(self.ids, shape))
+                theirs = registers.load_columns(column_ids)
+                tests.append(registers.along_columns(theirs, shape) == registers.along_rows(self.ids, shape))
             # Without the barrier, LLVM would convert integers before the branch, and hold two tiles.
             scores = lax.optimization_barrier(scores).astype(jnp.float32)
             scores = jnp.where(functools.reduce(jnp.logical_and, tests), scores, -jnp.inf)
@@ -125,7 +129,8 @@ NOTHING_SEEN = -1e30
 
 _NEGLIGIBLE = 30.0  # A block this many binades below a row's largest weight is beneath float32's notice.
 _NEGLIGIBLE_VALUES = 50.0  # So is one whose values are this far below the largest that the row has seen.
-_CHAINS = 8  # A thread holds two of every eight columns, so it reduces each row in two independent chains.
+_MOST_LAG = 8.0  # In binades. Float16 holds weights of this size too.
+_CHAINS = 8  # Each row is reduced in this many independent chains, of which a thread of `WGMMA` holds two.
 
 
 class Softmax(NamedTuple):
@@ -143,18 +148,27 @@ class Softmax(NamedTuple):
     """The running maximum, where that is not the unit itself."""
     value_units: tuple[jax.Array, jax.Array] | None = None
     """The binary logarithms of the last scale of V's codes, in which the output is held too, and of the largest."""
+    registers: Registers = WGMMA
 
     @classmethod
-    def start(cls, sink: jax.Array | None) -> "Softmax":
-        unit, shape = mosaic.filled(NOTHING_SEEN, (WARPGROUP_ROWS,), mosaic.PER_ROW), (WARPGROUP_ROWS, _CHAINS)
+    def start(cls, sink: jax.Array | None, registers: Registers = WGMMA) -> "Softmax":
+        unit, shape = mosaic.filled(NOTHING_SEEN, (registers.rows,), registers.per_row), (registers.rows, _CHAINS)
         if sink is None:
-            return cls(unit, mosaic.filled(0, shape))
+            return cls(unit, mosaic.filled(0, shape, registers.layout), registers=registers)
         unit = jnp.maximum(unit, sink * LOG2_E)
-        return cls(unit, mosaic.along_rows(jnp.exp2(sink * LOG2_E - unit) / _CHAINS, shape))
+        return cls(unit, registers.along_rows(jnp.exp2(sink * LOG2_E - unit) / _CHAINS, shape), registers=registers)
 
     def add(self, scores: jax.Array, maxima: jax.Array, scale: jax.Array | float) -> "Softmax":
         """Takes in a step whose weights are not rounded."""
         return self._in_unit(jnp.maximum(self.unit, maxima * scale), scores, scale)
+
+    def add_lazily(self, scores: jax.Array, scale: float) -> "Softmax":
+        """The same, but a row keeps its unit until a weight would exceed 2^8, so that `decay` is usually 1.
+
+        That is FlashAttention-4's conditional rescaling. Each row decides alone, so no other token changes its bits.
+        """
+        top = row_maxima(scores) * scale
+        return self._in_unit(jnp.where(top > self.unit + _MOST_LAG, top, self.unit), scores, scale)
 
     def narrowed(self, dtype: DTypeLike) -> "Softmax":
         """The barrier keeps the casts and the sums among the exponentials, which leave issue slots free."""
@@ -162,7 +176,7 @@ class Softmax(NamedTuple):
 
     def for_blocks(self, of_codes: bool) -> "Softmax":
         """Returns the state that `add_block` takes."""
-        least = mosaic.filled(-floats.BIAS, self.unit.shape, mosaic.PER_ROW)
+        least = mosaic.filled(-floats.BIAS, self.unit.shape, self.registers.per_row)
         return self._replace(peak=self.unit, value_units=(least, least) if of_codes else None)
 
     def add_block(
@@ -190,7 +204,8 @@ class Softmax(NamedTuple):
         """Returns the state that `add` takes, with the `decay` that brings the output to it."""
         change = self.unit - self.peak
         decay = jnp.exp2(change if self.value_units is None else change + self.value_units[0])
-        return Softmax(self.peak, mosaic.scale_rows(self.sums, jnp.exp2(change)), decay=decay)
+        sums = self.registers.scale_rows(self.sums, jnp.exp2(change))
+        return Softmax(self.peak, sums, decay=decay, registers=self.registers)
 
     @property
     def total(self) -> jax.Array:
@@ -201,10 +216,11 @@ class Softmax(NamedTuple):
         return self.unit * math.log(2) + jnp.log(self.total)
 
     def _in_unit(self, unit: jax.Array, scores: jax.Array, scale: jax.Array | float) -> "Softmax":
-        weights = jnp.exp2(mosaic.scale_rows(scores.astype(jnp.float32), scale) - mosaic.along_rows(unit, scores.shape))
+        scale_rows, along_rows = self.registers.scale_rows, self.registers.along_rows
+        weights = jnp.exp2(scale_rows(scores.astype(jnp.float32), scale) - along_rows(unit, scores.shape))
         decay = jnp.exp2(self.unit - unit)
-        sums = functools.reduce(jnp.add, mosaic.split_columns(weights, _CHAINS), mosaic.scale_rows(self.sums, decay))
-        return Softmax(unit, sums, weights, decay)
+        sums = functools.reduce(jnp.add, mosaic.split_columns(weights, _CHAINS), scale_rows(self.sums, decay))
+        return Softmax(unit, sums, weights, decay, registers=self.registers)
 
 
 def row_maxima(scores: jax.Array) -> jax.Array:

@@ -342,3 +342,18 @@ def bind_cpu_collectives(host: str) -> None:
         return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(coordination_client(), hostname=host))
 
     register_backend_factory("cpu", make_client, priority=0, fail_quietly=False)
+
+
+def any_row(flags: jax.Array, layout: Any) -> jax.Array:
+    """Whether any of a warpgroup's flags is set, of which `layout` gives each thread one. It is a barrier too."""
+    scalar = plgpu.ShapeDtypeStruct((), np.dtype(np.int32), plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=scalar)
+    def vote(_: Any, flags: Any) -> Any:
+        code = "{ .reg .pred flag; setp.ne.s32 flag, $1, 0; bar.red.popc.u32 $0, $2, 128, flag; }"
+        operands = *_elements(flags), mgpu.utils.warpgroup_barrier_idx(sync=False)
+        word = ir.IntegerType.get_signless(32)
+        count: Any = mgpu.utils.inline_ptx(code, *operands, result_types=word, has_side_effects=True)
+        return mgpu.FragmentedArray.splat(count, (), is_signed=True)
+
+    return vote(flags.astype(np.int32)) > 0

@@ -7,14 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from nybble.framework.attention_modes import BLOCK
-from nybble.framework.masks import PADDING
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.attention import reference
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
 from nybble.pallas_kernels.attention.hopper import backward_qkv, encode, tiles
 from nybble.pallas_kernels.attention.hopper.backward_rounded_dv import rounded_dv
 from nybble.pallas_kernels.attention.hopper.forward import forward as forward_kernel
-from nybble.pallas_kernels.attention.hopper.rounding import rounded_tiles
+from nybble.pallas_kernels.attention.rounding import rounded_tiles
 from nybble.pallas_kernels.attention.scheduler import Geometry, classify_tiles
 from nybble.pallas_kernels.devices import Device
 
@@ -39,7 +38,7 @@ def prepare(call: Call, given: Operands) -> Operands:
         return reference.prepare(call, given)
     if not call.rounds_values(given.v.shape[1]):
         return given
-    (q, k, *_) = widened = _widen(call, given)
+    (q, k, *_) = widened = given.widened(*_sizes(call))
     of_queries, of_keys = _encoded_blocks(call, widened)
     codes = encode.encode_heads(q, dtype, True, of_queries), encode.encode_heads(k, dtype, False, of_keys)
     return given._replace(codes=codes)
@@ -57,7 +56,7 @@ def _encoded_blocks(call: Call, operands: Operands) -> tuple[jax.Array | None, j
 def forward(
     call: Call, operands: Operands, sinks: jax.Array | None, round_weights: bool = True
 ) -> tuple[jax.Array, jax.Array]:
-    operands = _widen(call, operands)
+    operands = operands.widened(*_sizes(call))
     value_codes = operands.codes and encode.encode_values(operands.v, _encoded_blocks(call, operands)[1])
     chosen = tiles.forward_kernel(_sizes(call), value_codes is not None, operands.rounded_v is not None)
     if not round_weights:  # The operands have been rounded already.
@@ -71,7 +70,7 @@ def backward(
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns dq, dk and dv."""
     sizes, rounds_dv = _sizes(call), call.mode.attn_qat and operands.rounded_v is not None
-    operands, dout = _widen(call, operands), pad_to_multiple(dout, sizes[1])
+    operands, dout = operands.widened(*sizes), pad_to_multiple(dout, sizes[1])
     kernels = tiles.backward_kernels(
         sizes, separate=rounds_dv or call.options.deterministic, has_codes=operands.codes is not None
     )
@@ -91,13 +90,3 @@ def _sizes(call: Call) -> tuple[int, int]:
     sizes = tiles.padded_sizes(call.head_size, call.value_size)
     assert sizes is not None
     return sizes
-
-
-def _widen(call: Call, operands: Operands) -> Operands:
-    """Pads the heads to the kernels' sizes, and gives all padding tokens the same segment id."""
-    (q, k, v, rounded_v, segments, block_mask, codes), (head_size, value_size) = operands, _sizes(call)
-    q, k, v = pad_to_multiple(q, head_size), pad_to_multiple(k, head_size), pad_to_multiple(v, value_size)
-    rounded_v = None if rounded_v is None else pad_to_multiple(rounded_v, value_size)
-    return Operands(
-        q, k, v, rounded_v, jax.tree.map(lambda ids: jnp.maximum(ids, PADDING), segments), block_mask, codes
-    )

@@ -31,8 +31,9 @@ from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call, Codes, Operands, Statistics
 from nybble.pallas_kernels.attention.hopper.dq_sums import DqSums
-from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, Values, rounded_tiles
+from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, Values
 from nybble.pallas_kernels.attention.hopper.tiles import BackwardTiles
+from nybble.pallas_kernels.attention.rounding import rounded_tiles
 from nybble.pallas_kernels.attention.scheduler import Geometry, Item, Worklist, plan
 from nybble.pallas_kernels.attention.softmax import Logits, RowMask, exponent_shift
 from nybble.pallas_kernels.attention.token_metadata import TokenMetadata

@@ -19,7 +19,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework.attention_modes import BLOCK
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Call, Operands
-from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks, round_weights
+from nybble.pallas_kernels.attention.hopper.rounding import RoundedBlocks
+from nybble.pallas_kernels.attention.rounding import round_weights
 from nybble.pallas_kernels.attention.scheduler import Geometry, Item, plan
 from nybble.pallas_kernels.attention.softmax import NOTHING_SEEN, Logits, RowMask, exponent_shift
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref

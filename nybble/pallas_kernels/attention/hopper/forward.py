@@ -30,8 +30,8 @@ from nybble.framework.masks import Segments
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention import scheduler
 from nybble.pallas_kernels.attention.call import Call, Codes, Operands
-from nybble.pallas_kernels.attention.hopper.rounding import round_weights, rounded_tiles
 from nybble.pallas_kernels.attention.hopper.tiles import ForwardTiles
+from nybble.pallas_kernels.attention.rounding import round_weights, rounded_tiles
 from nybble.pallas_kernels.attention.scheduler import Geometry, Item, Worklist
 from nybble.pallas_kernels.attention.softmax import Logits, RowMask, Softmax, row_maxima
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Ref, Scratch, private_jax, warpgroups
