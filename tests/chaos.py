@@ -56,6 +56,7 @@ def _run(arguments, folder, cache, environment, fault):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     log = os.open("log", os.O_WRONLY)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(log, stream.fileno())

@@ -35,11 +35,13 @@ def train(
 ) -> None:
     """Train a model. A second start resumes from the newest checkpoint."""
     from nybble.train.distributed import job
+    from nybble.train.distributed.signals import keeping_interrupts
     from nybble.train.trainer import Trainer
 
     survive_lost_output()
     try:
-        with job.joined():  # So that only one process of a job reports a mistake in the config.
+        # The job is joined first, so that only one of its processes reports a mistake in the config.
+        with job.joined(), keeping_interrupts():
             if dry_run:
                 from nybble.train.commands.dry_run import describe_start
 

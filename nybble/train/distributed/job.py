@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from typing import NoReturn
 
 import jax
 
 from nybble.pallas_kernels.mosaic.private_jax import bind_cpu_collectives, coordination_client
 from nybble.train.distributed import cluster, launch, output, processes
+from nybble.train.distributed.signals import keeping_interrupts
 from nybble.train.distributed.watchdog import whereabouts
 from nybble.train.errors import CRASHED, REFUSED, outcome
 
@@ -43,13 +43,16 @@ def joined() -> Iterator[None]:
     if not jax.distributed.is_initialized():
         _connect(membership)
     ending = _Ending(membership.process_id)
-    signal.signal(signal.SIGINT, _interrupt_once)
-    try:
-        with _within:
-            yield
-        processes.wait_for_all()
-    except BaseException as error:
-        ending.fail(error)
+    # A launcher that was started in the background hands down an ignored SIGINT, and yet passes the signal on.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with keeping_interrupts():
+        try:
+            with _within:
+                yield
+            processes.wait_for_all()
+        except BaseException as error:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            ending.fail(error)
     ending.succeed()
 
 
@@ -59,12 +62,6 @@ def _connect(membership: cluster.Membership) -> None:
     jax.distributed.initialize(**dataclasses.asdict(membership))
     if membership.coordinator_bind_address:
         bind_cpu_collectives(cluster.LOOPBACK)
-
-
-def _interrupt_once(*_: object) -> NoReturn:
-    """Ctrl-C arrives twice, from the terminal and from the launcher, and the second would cut the cleanup short."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    raise KeyboardInterrupt
 
 
 def _silence() -> None:

@@ -1,16 +1,21 @@
 """The signals that a job's processes and their launcher obey."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
 import threading
+import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 
 STOPS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP
 """The signals that make a run save a checkpoint and exit."""
 PEER_IS_GONE = signal.SIGUSR2
 """The signal that makes a process print its stack and exit, once another process of the job has ended."""
+ECHO_SECONDS = 2
+"""A second SIGINT within this time is the same Ctrl-C, which arrives from the terminal and from the launcher."""
 
 
 @contextlib.contextmanager
@@ -30,22 +35,42 @@ def handling(numbers: Iterable[int], handler: Callable[[int], object]) -> Iterat
             signal.signal(number, earlier)
 
 
+class _Interrupts:
+    """A handler for Ctrl-C that raises KeyboardInterrupt, and sends the signal again if that is dropped."""
+
+    def __init__(self) -> None:
+        self.is_over, self._raised_at = False, -math.inf
+
+    def __call__(self, _: int) -> None:
+        if time.monotonic() - self._raised_at > ECHO_SECONDS:
+            self._raised_at = time.monotonic()
+            raise self._watched(KeyboardInterrupt())
+
+    def _watched(self, error: BaseException) -> BaseException:
+        # A built-in exception takes no weak reference, but a set that it holds does.
+        weakref.finalize(vars(error).setdefault("_witness", set()), self._dropped).atexit = False
+        return error
+
+    def _dropped(self) -> None:
+        self._raised_at = -math.inf
+        if not self.is_over:  # Sent at once, it would be dropped again, here.
+            threading.Timer(0.05, lambda: self.is_over or os.kill(os.getpid(), signal.SIGINT)).start()
+
+
 @contextlib.contextmanager
 def keeping_interrupts() -> Iterator[None]:
-    """Within this, a Ctrl-C that Python drops is sent again.
+    """Within this, one Ctrl-C raises one KeyboardInterrupt, unless the program ignores it or has its own handler.
 
-    Python drops any exception from a finaliser or a garbage collector's callback, and tracing runs many of those.
+    Python drops any exception from a finaliser or a garbage collector's callback, and so does C code that only asks
+    whether an attribute exists. Tracing runs many of both.
     """
-    previous = sys.unraisablehook
-
-    def hook(dropped: "sys.UnraisableHookArgs") -> None:
-        if dropped.exc_type is KeyboardInterrupt:  # Sent at once, it would be dropped again, here.
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
-        else:
-            previous(dropped)
-
-    sys.unraisablehook = hook
-    try:
+    if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
+        return
+    interrupts, report = _Interrupts(), sys.unraisablehook
+    sys.unraisablehook = lambda dropped: dropped.exc_type is KeyboardInterrupt or report(dropped)
+    try:
+        with handling([signal.SIGINT], interrupts):
+            yield
     finally:
-        sys.unraisablehook = previous
+        interrupts.is_over, sys.unraisablehook = True, report

@@ -17,10 +17,7 @@ import jax
 
 from nybble.pallas_kernels.mosaic.private_jax import coordination_client
 from nybble.train.distributed import processes
-from nybble.train.distributed.signals import STOPS, handling
-
-_ECHO_SECONDS = 2
-"""A second SIGINT within this time is the same Ctrl-C, which arrives from the terminal and from the launcher."""
+from nybble.train.distributed.signals import ECHO_SECONDS, STOPS, handling
 
 _serials = itertools.count()
 
@@ -63,7 +60,7 @@ class Stops:
                 # A handler cannot use a buffered file. The same Ctrl-C may have ended the reader of a pipe.
                 with contextlib.suppress(OSError):
                     os.write(2, b"Stopping after this step. Ctrl-C again ends the run without saving it.\n")
-        elif number == signal.SIGINT and time.monotonic() - self._first_heard > _ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._first_heard > ECHO_SECONDS:
             raise KeyboardInterrupt
 
     def _announce(self, number: int) -> None:
