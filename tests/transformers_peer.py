@@ -1,5 +1,8 @@
 """What transformers makes of small models. It runs as a program, in an environment that has PyTorch.
 
+PyTorch is slow to start, so the program takes many commands, each a JSON list on a line of its input. It answers each
+with a line that holds null or a traceback.
+
 `make FOLDER...` writes a random model of the family that each folder is named after, with its logits, the tokens that
 it generates and, as a second model, its gradients. It also writes the family's default config.
 `see FOLDER` writes a random multimodal Gemma 3, with its logits for a text.
@@ -16,6 +19,7 @@ for the model `base` with `adapter` or, if there is none, for the model `policy`
 import collections
 import json
 import sys
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -227,4 +231,10 @@ if __name__ == "__main__":
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, CompressedTensorsConfig
 
     commands = make, see, read, chat, unpack, multiply, adapt, prefer
-    {command.__name__: command for command in commands}[sys.argv[1]](*map(Path, sys.argv[2:]))
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for name, *arguments in map(json.loads, sys.stdin):
+        try:
+            {command.__name__: command for command in commands}[name](*map(Path, arguments))
+            print(json.dumps(None), file=answers, flush=True)
+        except Exception:
+            print(json.dumps(traceback.format_exc()), file=answers, flush=True)

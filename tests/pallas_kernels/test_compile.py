@@ -52,7 +52,9 @@ def linear_shapes(m, k, n):
         pytest.param(
             "quartet2", "auto", (8192, 2048, 5120), jnp.bfloat16, "m64n256k16.f32.bf16.bf16", marks=exhaustive
         ),
-        ("fp8_blockwise", "auto", (2048, 1024, 1536), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3"),
+        pytest.param(
+            "fp8_blockwise", "auto", (2048, 1024, 1536), jnp.bfloat16, "m64n128k32.f32.e4m3.e4m3", marks=exhaustive
+        ),
     ],
 )
 def test_both_passes(compile_for, recipe, backend, shape, dtype, instruction):

@@ -255,7 +255,9 @@ def test_a_wrong_factor_or_one_wrong_row_is_a_fault():
 
 # Case 113 has one group of a constant size. CI compiles the slow cases on the newest JAX, and the others on the oldest.
 @pytest.mark.compile
-@pytest.mark.parametrize("seed", [7, 8, 113, pytest.param(6, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "seed", [7, 8, pytest.param(6, marks=pytest.mark.slow), pytest.param(113, marks=pytest.mark.exhaustive)]
+)
 def test_a_sample_compiles(gpus, seed):
     case = draw(seed)
     with jax.default_device(gpus[0]):

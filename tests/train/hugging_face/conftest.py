@@ -1,3 +1,4 @@
+import json
 import subprocess
 
 import pytest
@@ -11,10 +12,13 @@ def peer(request):
         pytest.skip("needs transformers: pass --transformers-python=INTERPRETER")
 
     def call(*arguments):
-        result = subprocess.run([python, transformers_peer.__file__, *arguments], capture_output=True, text=True)
-        assert result.returncode == 0, result.stderr
+        print(json.dumps(list(map(str, arguments))), file=process.stdin, flush=True)
+        assert (error := json.loads(process.stdout.readline())) is None, error
 
-    return call
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([python, transformers_peer.__file__], **pipes) as process:
+        yield call
+        process.kill()
 
 
 @pytest.fixture

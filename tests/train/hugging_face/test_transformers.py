@@ -55,8 +55,6 @@ def logits(model):
     ],
 )
 def test_each_family_both_ways(peer, tmp_path, monkeypatch, families, from_scratch):
-    """One test, since PyTorch takes long to start."""
-
     @nnx.jit
     def differentiate(model):
         def loss(model):

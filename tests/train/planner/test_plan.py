@@ -196,10 +196,10 @@ TENSOR_4 = "mesh.fsdp=32 mesh.tensor=4 data.microbatches=8 model.remat=none"
 EXPERT_8 = "mesh.fsdp=32 mesh.expert=8 data.microbatches=8 model.remat=none"
 LAYOUTS = [
     ("llama3_8b", 8, "", 0.03, FSDP),
-    ("llama3_70b", 256, "", 0.11, FSDP),
     ("llama3_70b", 256, TENSOR_4, 0.19, FSDP),
     ("qwen3_30b_a3b", 64, "", 0.11, FSDP),
     *variations(
+        ("llama3_70b", 256, "", 0.11, FSDP),
         ("qwen3_30b_a3b", 64, EXPERT_8, 0.16, FSDP | {"ragged-all-to-all u8", "ragged-all-to-all bf16"}),
         ("mixtral_8x22b", 256, "", 0.32, FSDP),
     ),
@@ -211,7 +211,7 @@ LAYOUTS = [
 @pytest.mark.parametrize(
     ("preset", "count", "keys", "most_exposed", "traffic"),
     LAYOUTS,
-    ids=["8b", "70b", "70b-tensor", "qwen", "qwen-expert", "mixtral"],
+    ids=["8b", "70b-tensor", "qwen", "70b", "qwen-expert", "mixtral"],
 )
 def test_a_large_preset_hides_its_traffic_and_replays_as_planned(gpus, preset, count, keys, most_exposed, traffic):
     compiled = CompiledPlan.of(load_config(preset, [*WITHOUT_DATA, *keys.split()]), Cluster(GPUS["h100"], count))
