@@ -1,12 +1,14 @@
-"""The gated activations. SwiGLU lowers inside kernels too, and the others are left to XLA.
+"""The gated activations, as values that a GEMM's epilogue takes.
 
-Under a recipe with `narrow_slopes`, SwiGLU saves its derivatives in 8 bits for the backward pass. They take half the
+Under a recipe with `narrow_slopes`, they save their derivatives in 8 bits for the backward pass. Those take half the
 memory of the gates and values, and the gradient through them is one multiplication for each element.
 """
 
+import abc
 import dataclasses
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -18,38 +20,66 @@ from nybble.framework.padding import join_last_axes, pad_to_multiple, split_last
 
 type Activation = Callable[[jax.Array], jax.Array]
 """Takes an array whose last axis holds the gates and then the values, and returns one of half that width. It must be
-hashable, and give zero for zeros."""
+hashable, and give zero for zeros. XLA applies it, unless it is a `GatedActivation`."""
+
+type Logistic = Callable[[jax.Array], jax.Array]
 
 
-def gated(gate: jax.Array, value: jax.Array) -> jax.Array:
-    """Returns silu(gate) * value, computed in float32."""
-    return (jax.nn.silu(gate.astype(jnp.float32)) * value.astype(jnp.float32)).astype(gate.dtype)
+class GatedActivation(abc.ABC):
+    """An `Activation` whose arithmetic, which is in float32, lowers inside kernels too."""
 
+    name: ClassVar[str]
 
-def gated_with_derivatives(
-    gate: jax.Array, value: jax.Array, logistic: Callable[[jax.Array], jax.Array] = jax.nn.sigmoid
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Returns silu(gate) * value, and its float32 derivatives with respect to the gate and to the value."""
-    wide_gate, wide_value = gate.astype(jnp.float32), value.astype(jnp.float32)
-    sigmoid = logistic(wide_gate)
-    silu = wide_gate * sigmoid
-    return (silu * wide_value).astype(gate.dtype), (sigmoid + silu * (1 - sigmoid)) * wide_value, silu
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.gated(*jnp.split(x, 2, -1))
 
+    def gated(self, gate: jax.Array, value: jax.Array) -> jax.Array:
+        wide = self.with_derivatives(gate.astype(jnp.float32), value.astype(jnp.float32), jax.nn.sigmoid)[0]
+        return wide.astype(gate.dtype)
 
-def swiglu(x: jax.Array) -> jax.Array:
-    """Applies SwiGLU to an array whose last axis holds the gates and then the values."""
-    return gated(*jnp.split(x, 2, -1))
-
-
-def geglu(x: jax.Array) -> jax.Array:
-    """Returns gelu(gate) * value, with GELU's tanh approximation, computed in float32."""
-    gate, value = jnp.split(x.astype(jnp.float32), 2, -1)
-    return (jax.nn.gelu(gate, approximate=True) * value).astype(x.dtype)
+    @abc.abstractmethod
+    def with_derivatives(
+        self, gate: jax.Array, value: jax.Array, logistic: Logistic
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns the activation of float32 arrays, and its derivatives with respect to the gate and to the value."""
 
 
 @dataclasses.dataclass(frozen=True)
-class ClampedSwiglu:
-    """gpt-oss's activation: (value + 1) * gate * sigmoid(alpha * gate), computed in float32.
+class Swiglu(GatedActivation):
+    """silu(gate) * value."""
+
+    name = "swiglu"
+
+    def gated(self, gate: jax.Array, value: jax.Array) -> jax.Array:
+        return (jax.nn.silu(gate.astype(jnp.float32)) * value.astype(jnp.float32)).astype(gate.dtype)
+
+    def with_derivatives(
+        self, gate: jax.Array, value: jax.Array, logistic: Logistic
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        sigmoid = logistic(gate)
+        silu = gate * sigmoid
+        return silu * value, (sigmoid + silu * (1 - sigmoid)) * value, silu
+
+
+@dataclasses.dataclass(frozen=True)
+class Geglu(GatedActivation):
+    """gelu(gate) * value, with GELU's tanh approximation. That is a logistic, since 1 + tanh(x) = 2 sigmoid(2 x)."""
+
+    name = "geglu"
+
+    def with_derivatives(
+        self, gate: jax.Array, value: jax.Array, logistic: Logistic
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        linear, square = 2 * math.sqrt(2 / math.pi), gate * gate
+        cubic = 0.044715 * linear
+        sigmoid = logistic(gate * (linear + cubic * square))
+        gelu = gate * sigmoid
+        return gelu * value, (sigmoid + gelu * (1 - sigmoid) * (linear + 3 * cubic * square)) * value, gelu
+
+
+@dataclasses.dataclass(frozen=True)
+class ClampedSwiglu(GatedActivation):
+    """gpt-oss's activation: (value + 1) * gate * sigmoid(alpha * gate).
 
     The gate is first clamped from above by `limit`, and the value from both sides.
     """
@@ -57,13 +87,22 @@ class ClampedSwiglu:
     alpha: float = 1.702
     limit: float = 7.0
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        gate, value = jnp.split(x.astype(jnp.float32), 2, -1)
-        # 16-bit inputs often equal the limit, where `jnp.clip` would halve their gradients.
-        gate = jnp.where(gate > self.limit, self.limit, gate)
-        value = jnp.where(jnp.abs(value) > self.limit, jnp.sign(value) * self.limit, value)
-        return ((value + 1) * gate * jax.nn.sigmoid(self.alpha * gate)).astype(x.dtype)
+    name = "clamped_swiglu"
 
+    def with_derivatives(
+        self, gate: jax.Array, value: jax.Array, logistic: Logistic
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        # 16-bit inputs often equal the limit, where `jnp.clip` would halve their gradients.
+        is_high, is_far = gate > self.limit, jnp.abs(value) > self.limit
+        gate = jnp.where(is_high, self.limit, gate)
+        shifted = jnp.where(is_far, jnp.clip(value, -self.limit, self.limit), value) + 1
+        sigmoid = logistic(self.alpha * gate)
+        swish = gate * sigmoid
+        slope = sigmoid + self.alpha * swish * (1 - sigmoid)
+        return swish * shifted, jnp.where(is_high, 0, slope * shifted), jnp.where(is_far, 0, swish)
+
+
+swiglu, geglu = Swiglu(), Geglu()
 
 DERIVATIVE_BLOCK = 128
 DERIVATIVE_FORMAT = Format(E4M3, DERIVATIVE_BLOCK, Scaling.E8M0_UP)
@@ -81,8 +120,8 @@ def from_register_order(x: jax.Array) -> jax.Array:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class SwigluDerivatives:
-    """SwiGLU's derivatives in 8 bits. The fields are arrays outside a kernel, and Pallas references within."""
+class GatedDerivatives:
+    """An activation's derivatives in 8 bits. The fields are arrays outside a kernel, and Pallas references within."""
 
     codes: Any
     """[tokens, 2 * features] in register order: by the gates and then by the values, each padded to whole blocks."""
@@ -100,21 +139,23 @@ class SwigluDerivatives:
         by_part = derivatives.reshape(*runs.shape[:2], 2, -1)[..., :run]
         return (by_part * runs).reshape(len(gradient), -1).astype(gradient.dtype)
 
-    def padded(self, multiple: int) -> "SwigluDerivatives":
+    def padded(self, multiple: int) -> "GatedDerivatives":
         """Pads the tokens with zeros."""
         codes, scales = pad_to_multiple(self.codes, multiple, 1), pad_to_multiple(self.scales, multiple)
-        return SwigluDerivatives(codes, scales, self.interleaved)
+        return GatedDerivatives(codes, scales, self.interleaved)
 
-    def first(self, tokens: int) -> "SwigluDerivatives":
-        return SwigluDerivatives(self.codes[:tokens], self.scales[:, :tokens], self.interleaved)
+    def first(self, tokens: int) -> "GatedDerivatives":
+        return GatedDerivatives(self.codes[:tokens], self.scales[:, :tokens], self.interleaved)
 
 
-def swiglu_with_derivatives(x: jax.Array, interleaved: bool = False) -> tuple[jax.Array, SwigluDerivatives]:
-    """Returns the SwiGLU of x[tokens, 2 * features], which holds gates and values, and its 8-bit derivatives."""
+def activate_with_derivatives(
+    x: jax.Array, activation: GatedActivation = swiglu, interleaved: bool = False
+) -> tuple[jax.Array, GatedDerivatives]:
+    """Returns the activation of x[tokens, 2 * features], which holds gates and values, and its 8-bit derivatives."""
     runs = split_last_axis(floats.as_stored(x), 2 * DERIVATIVE_BLOCK if interleaved else x.shape[1])
-    gates, values = jnp.split(runs, 2, -1)
-    activation, *derivatives = gated_with_derivatives(gates, values)
+    gates, values = (each.astype(jnp.float32) for each in jnp.split(runs, 2, -1))
+    active, *derivatives = activation.with_derivatives(gates, values, jax.nn.sigmoid)
     codes, scales, _ = encode(jnp.stack(derivatives, 2), DERIVATIVE_FORMAT)
     assert scales is not None
     codes = to_register_order(codes.reshape(len(x), -1).astype(DERIVATIVE_FORMAT.element.dtype))
-    return join_last_axes(activation), SwigluDerivatives(codes, scales.reshape(len(x), -1).T, interleaved)
+    return join_last_axes(active.astype(x.dtype)), GatedDerivatives(codes, scales.reshape(len(x), -1).T, interleaved)

@@ -9,25 +9,27 @@ from jax.ad_checkpoint import checkpoint_name
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Input, Stream, as_branch
 from nybble.pallas_kernels.linear.dense import Quantization
-from nybble.pallas_kernels.mosaic import ALIGNMENT
+from nybble.pallas_kernels.mosaic import ALIGNMENT, HALF_TILE
 from nybble.parallel.epilogues import WithResidual
 from nybble.parallel.matmul_passes import OUTPUT_NAME
 from nybble.parallel.regions import is_on_one_device
 
 
-def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array) -> bool:
+def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: int = ALIGNMENT) -> bool:
     """Whether all of the layer's result for `x` leaves one of Hopper's GEMM kernels, with no padding and no more work.
 
-    The epilogue will also read the `others`.
+    The epilogue will also read the `others`, and needs the outputs to be a `multiple`.
     """
-    if type(layer) is not Linear or layer.bias is not None or layer.kernel.ndim > 2 or layer.split.inputs:
+    if type(layer) is not Linear or layer.kernel.ndim > 2 or layer.split.inputs:
+        return False
+    if layer.bias is not None and not layer.fuses_bias(x):
         return False
     value, recipe = as_branch(x).value, layer.active_recipe
     has_more_work = recipe.basis or any(each.format.per_row for each in recipe.quantizers)
     if not recipe.matmuls or has_more_work or (layer.adapter is not None and not layer.fuses_adapter(x)):
         return False
-    sizes = math.prod(value.shape[:-1]), layer.split.shape(layer.kernel)[1]  # type: ignore[arg-type]
-    fits = value.size > 0 and not any(size % ALIGNMENT for size in sizes)
+    tokens, outputs = math.prod(value.shape[:-1]), layer.split.shape(layer.kernel)[1]  # type: ignore[arg-type]
+    fits = value.size > 0 and tokens % ALIGNMENT == outputs % multiple == 0
     is_narrow = value.dtype.itemsize == 2 and layer.dtype in (None, value.dtype)
     is_local = is_on_one_device(value, layer.kernel[...], *others)
     return fits and is_narrow and is_local and _runs_on_hopper(layer.passes(value.dtype))
@@ -42,7 +44,7 @@ def add_projection(
 ) -> Stream:
     """Returns residual + layer(x, key)."""
     is_alike = residual.dtype == as_branch(x).value.dtype
-    if not (is_alike and isinstance(layer, Linear) and can_extend_epilogue(layer, x, residual)):
+    if not (is_alike and isinstance(layer, Linear) and can_extend_epilogue(layer, x, residual, multiple=HALF_TILE)):
         return Stream(residual + layer(x, key))  # type: ignore[operator]
     total, squares = layer.multiply(x, key, WithResidual(jax.lax.stop_gradient(residual), follows_attention))
     total, squares = checkpoint_name((total, squares[..., 0]), OUTPUT_NAME)

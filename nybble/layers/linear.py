@@ -42,7 +42,7 @@ from nybble.parallel.matmul_passes import OUTPUT_NAME
 from nybble.parallel.mesh import Axes
 from nybble.parallel.partitioning import OutSharding, is_sharded, result_spec
 from nybble.parallel.quantized_shards import QuantizedShards
-from nybble.parallel.regions import reshard, spec_of
+from nybble.parallel.regions import is_on_one_device, reshard, spec_of
 from nybble.parallel.structure import DENSE, Structure
 from nybble.parallel.weights import UNSPLIT, Split
 
@@ -220,9 +220,8 @@ class Linear(Projection):
         y, _ = self.multiply(x, key, out_sharding=out_sharding)
         if self.adapter is not None and not self.fuses_adapter(x):
             y += self.adapter(jnp.asarray(as_branch(x).value, y.dtype))
-        if self.bias is not None:
-            by_part = self.bias[...].reshape(*self.kernel.shape[1:-1], -1)
-            y += self.split.outputs.local_slice(by_part, by_part.ndim - 1).ravel().astype(y.dtype)
+        if self.bias is not None and not self.fuses_bias(x):
+            y += self._own_bias().astype(y.dtype)
         return checkpoint_name(y, OUTPUT_NAME)
 
     def operations(self) -> Iterable[Operation]:
@@ -243,14 +242,29 @@ class Linear(Projection):
             return False
         return can_fuse_adapter(self.passes(x.dtype))
 
+    def fuses_bias(self, x: Input) -> bool:
+        """Whether the layer has a bias that `multiply` includes, for this input. cuBLAS adds that of a plain matmul."""
+        if self.bias is None or type(self) is not Linear or self.kernel.ndim > 2 or self.split.inputs:
+            return False
+        x = jnp.asarray(as_branch(x).value, self.dtype)
+        is_local = x.size > 0 and is_on_one_device(x, self.kernel[...], self.bias[...])
+        return bool(self.active_recipe.matmuls) and is_local and self.passes(x.dtype).adds_bias
+
+    def _own_bias(self) -> jax.Array:
+        assert self.bias is not None
+        by_part = self.bias[...].reshape(*self.kernel.shape[1:-1], -1)
+        return self.split.outputs.local_slice(by_part, by_part.ndim - 1).ravel()
+
     def multiply(
         self, x: Input, key: jax.Array | None, structure: Structure | None = None, out_sharding: OutSharding = None
     ) -> tuple[jax.Array, Any]:
-        """Returns the result without a bias or an unfused adapter, and whatever else the structure gives."""
+        """Returns the result without an unfused bias or adapter, and whatever else the structure gives."""
         value, source = as_branch(x)
         x, structure = jnp.asarray(value, self.dtype), structure or self.structure
         if self.adapter is not None and self.fuses_adapter(x):
             structure = dataclasses.replace(structure, adapter=LowRank(*self.adapter.factors(x.dtype)))
+        if self.fuses_bias(x):
+            structure = dataclasses.replace(structure, bias=self._own_bias().astype(jnp.float32))
         source = source if source is not None and source.dtype == x.dtype else None
         options = MatmulOptions(
             self.active_recipe, self.backend, self.split, structure, self.probe_number, amax=self.static_scales

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
-from nybble.framework.activations import DERIVATIVE_BLOCK, Activation, swiglu
+from nybble.framework.activations import DERIVATIVE_BLOCK, Activation, GatedActivation, swiglu
 from nybble.framework.recipes import Recipe
 from nybble.layers.layer import Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
@@ -26,7 +26,8 @@ class MLP(Layer):
     Given 32, 64 or 128 as its `sparsity`, both are a `BlockSparseLinear` with such blocks, and `up` applies the
     activation itself. Given "2:4", they have the numerics of that.
 
-    Another `activation` may take SwiGLU's place. XLA then applies it, between the two matmuls.
+    Another `activation` may take SwiGLU's place. The GEMMs' epilogues apply a `GatedActivation` wherever they would
+    SwiGLU, and XLA applies any other function.
     """
 
     tensor_parallel = {"up": "column", "down": "row"}
@@ -46,7 +47,7 @@ class MLP(Layer):
         common: dict[str, Any] = {"recipe": recipe, "backend": backend, "kernel_init": kernel_init, "rngs": rngs}
         self.activation = activation
         if isinstance(sparsity, int):
-            if activation is not swiglu:
+            if activation != swiglu:
                 raise ValueError("A block-sparse MLP has SwiGLU built in, so it cannot take another activation.")
             self.up: Linear = BlockSparseLinear(width, ffn, block=sparsity, swiglu=True, **common)
             self.down: Linear = BlockSparseLinear(ffn, width, block=sparsity, **common)
@@ -65,8 +66,12 @@ class MLP(Layer):
         return activation if _only_multiplies(self.down, activation) else activation.value, subkey(key, 1)
 
     def operations(self) -> Iterable[Operation]:
-        """`up` counts on keeping SwiGLU's 8-bit derivatives. Another activation keeps inputs of twice that size."""
-        is_wider = self.activation is not swiglu and is_plain_linear(self.up) and self.up.recipe.narrow_slopes
+        """`up` counts on keeping 8-bit derivatives. An activation that XLA applies keeps inputs of twice that size."""
+        is_wider = (
+            not isinstance(self.activation, GatedActivation)
+            and is_plain_linear(self.up)
+            and self.up.recipe.narrow_slopes
+        )
         return [Work(saved=self.up.kernel.shape[-1])] if is_wider else []
 
     def _activate(self, x: Input, key: jax.Array | None) -> Branch:
@@ -79,12 +84,13 @@ class MLP(Layer):
         return Branch(jax.checkpoint(self.activation)(y))  # Only the input is kept for the backward pass.
 
     def _with_narrow_slopes(self, x: Input) -> Structure | None:
-        """Returns the structure under which `up` applies SwiGLU and saves its derivatives in 8 bits, if it may."""
-        if not (self.activation is swiglu and _only_multiplies(self.up, x) and self.up.active_recipe.narrow_slopes):
+        """Returns the structure under which `up` applies the activation and saves 8-bit derivatives, if it may."""
+        suits = _only_multiplies(self.up, x) and self.up.active_recipe.narrow_slopes
+        if not (suits and isinstance(self.activation, GatedActivation)):
             return None
         if isinstance(self.up, BlockSparseLinear):
             return dataclasses.replace(self.up.structure, narrow_slopes=True) if self.up.swiglu else None
-        return Gated()
+        return Gated(self.activation)
 
 
 def _only_multiplies(layer: Linear, x: Input) -> bool:

@@ -47,7 +47,7 @@ class ExpertProjection(Projection):
         self,
         shape: tuple[int, int, int],
         *,
-        swiglu: bool,
+        gated: bool,
         use_bias: bool = False,
         recipe: str | Recipe,
         backend: str,
@@ -55,8 +55,8 @@ class ExpertProjection(Projection):
         rngs: nnx.Rngs,
     ) -> None:
         keys = jax.random.split(rngs.params(), shape[0])
-        super().__init__(Initial.of(kernel_init, keys, shape[1:]), 2 if swiglu else 1, recipe, backend)
-        self.swiglu = swiglu
+        super().__init__(Initial.of(kernel_init, keys, shape[1:]), 2 if gated else 1, recipe, backend)
+        self.gated = gated
         self.bias = nnx.Param(jnp.zeros((shape[0], shape[2]))) if use_bias else nnx.data(None)
 
     def own_bias(self) -> jax.Array | None:
@@ -75,9 +75,7 @@ class ExpertProjection(Projection):
             )
         if self.bias is not None and self.bias.ndim != 2:
             raise TypeError(f"The bias of experts is [experts, outputs], not {list(self.bias.shape)}.")
-        plain = Kernels(
-            self.matrix(dtype), self.active_recipe, self.backend, self.swiglu, self.split, self.prequantized
-        )
+        plain = Kernels(self.matrix(dtype), self.active_recipe, self.backend, self.gated, self.split, self.prequantized)
         adapter = None if self.adapter is None else self.adapter.factors(dtype)
         return plain._replace(
             probe=self.probe_number, is_frozen=self.is_frozen, adapter=adapter, amax=self.static_scales
@@ -110,7 +108,7 @@ class MoE(HasMode):
         bias_rate: The step of `update_bias`.
         bias: Whether the router has a bias even at a `bias_rate` of 0, which then keeps it as it is.
         use_bias: Whether the router's logits and the routed experts' projections have biases that are parameters.
-        activation: Takes the place of SwiGLU. XLA then applies it, between the experts' two matmuls.
+        activation: Takes the place of SwiGLU, as in `MLP`.
     """
 
     has_statistics = True
@@ -164,8 +162,8 @@ class MoE(HasMode):
         self.router = nnx.Param(Initial.of(kernel_init, rngs.params(), (width, experts)).value)
         self.bias = RouterBias(jnp.zeros(experts)) if bias or bias_rate else nnx.data(None)
         self.logit_bias = nnx.Param(jnp.zeros(experts), weight_decay=False) if use_bias else nnx.data(None)
-        self.up = ExpertProjection((experts, width, 2 * ffn), swiglu=True, use_bias=use_bias, **common)
-        self.down = ExpertProjection((experts, ffn, width), swiglu=False, use_bias=use_bias, **common)
+        self.up = ExpertProjection((experts, width, 2 * ffn), gated=True, use_bias=use_bias, **common)
+        self.down = ExpertProjection((experts, ffn, width), gated=False, use_bias=use_bias, **common)
         common["activation"] = activation
         self.shared = MLP(width, shared_experts * (shared_ffn or ffn), **common) if shared_experts else nnx.data(None)
         if shared_gate and not shared_experts:

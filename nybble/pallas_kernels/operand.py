@@ -35,6 +35,9 @@ class Operand:
     """Replaces `k_block_scales` for tensor cores that apply scales, laid out and padded as `scale_tiles.py` says."""
     low_rank: jax.Array | None = None
     """[rows, rank]: a few more elements along K, unquantised and under no scale. Only 8-bit operands have them."""
+    bias: jax.Array | None = None
+    """float32[rows], under no scale. The right operand's is added to each row of the product, times that row's entry of
+    the left operand's, if it has one. No operand has both this and row scales."""
     k_block: int | None = dataclasses.field(default=None, metadata={"static": True})
     k_first: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `data` is [K, rows] instead, which tensor cores can read in 16 bits but not in 8."""
@@ -59,6 +62,9 @@ class Operand:
 
     def with_low_rank(self, part: jax.Array) -> "Operand":
         return dataclasses.replace(self, low_rank=pad_to_multiple(part, self.rows, 1))
+
+    def with_bias(self, bias: jax.Array) -> "Operand":
+        return dataclasses.replace(self, bias=pad_to_multiple(bias.astype(jnp.float32), self.rows))
 
     def padded(self, multiple: int) -> "Operand":
         k_block_scales = None if self.k_block_scales is None else pad_to_multiple(self.k_block_scales, multiple)

@@ -258,10 +258,10 @@ def multiply_shards(
     x, w, structure, of_x, of_w = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
     up, of_x = (of_x, None) if isinstance(of_x, UpProjection) else (None, of_x)
     arguments = x, w, structure, Sources(of_x, of_w, sources.prequantized), seeds
-    if up and passes.bounds_swiglu_gradient(call.shape[0], jnp.result_type(x, w), seeds):
+    if up and passes.bounds_gated_gradient(call.shape[0], jnp.result_type(x, w), seeds):
         return multiply_mlp((up.call, call), up.arguments, arguments[1:])
     y, activation = multiply(call, *arguments)
-    is_source = structure.ends_in_swiglu and passes.bounds_swiglu_gradient(y.shape[-1], y.dtype, seeds)
+    is_source = structure.ends_in_activation and passes.bounds_gated_gradient(y.shape[-1], y.dtype, seeds)
     return y, UpProjection(call, arguments) if is_source else activation
 
 

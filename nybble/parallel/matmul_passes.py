@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
-from nybble.framework.activations import SwigluDerivatives
+from nybble.framework.activations import GatedDerivatives
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.linear.low_rank import LowRank, for_wgrad
@@ -32,7 +32,7 @@ from nybble.parallel.weights import Split
 OUTPUT_NAME = "linear_output"
 """The name by which `jax.checkpoint` policies know a linear layer's output."""
 OPERANDS_NAME = "linear_operands"
-"""Their name for what its backward pass reads of the activations: wgrad's quantised input, and SwiGLU's derivatives."""
+"""Their name for what its backward pass reads of the activations: wgrad's quantised input, and 8-bit derivatives."""
 PIECE_COLUMNS = 2048
 """A narrower piece of a matmul would leave multiprocessors idle."""
 _MOST_PIECES = 4
@@ -57,7 +57,7 @@ class Saved(NamedTuple):
 
     x: OperandShard
     w: OperandShard
-    derivatives: SwigluDerivatives | None
+    derivatives: GatedDerivatives | None
     narrow: jax.Array | None
     """x @ a, if the structure has an adapter."""
     structure: Structure
@@ -118,6 +118,7 @@ def forward(
     left, right = by_token.gather_beside_own(), w_forward.gather()
     if structure.adapter:
         left, right = structure.adapter.in_fprop(call.passes, call.narrow_matmul, left, right)
+    right = right if structure.bias is None else right.with_bias(structure.bias)
 
     def fprop(w: Operand, columns: int) -> PyTree:
         *found, derivatives = structure.fprop(call.passes, left, w, (math.prod(tokens), columns), dtype)
@@ -213,10 +214,11 @@ def wgrad(call: Call, saved: Saved, dy: OperandShard, dnarrow: jax.Array | None)
 
 def _backward(call: Call, saved: Saved, cotangents: Result) -> PyTree:
     dy, _ = cotangents
-    gradients = backward(
-        call, saved, quantize_gradient(call, saved, dy), gathered_shape(dy, call.split.scatters_tokens)
-    )
-    return *jax.tree.map(lambda each: vary_like(each, dy), gradients), None, None
+    tokens = gathered_shape(dy, call.split.scatters_tokens)
+    dx, dw, dstructure = backward(call, saved, quantize_gradient(call, saved, dy), tokens)
+    if saved.structure.bias is not None:
+        dstructure = dataclasses.replace(dstructure or saved.structure, bias=jnp.sum(as_matrix(dy), 0, jnp.float32))
+    return *jax.tree.map(lambda each: vary_like(each, dy), (dx, dw, dstructure)), None, None
 
 
 multiply.defvjp(forward, _backward)

@@ -32,7 +32,7 @@ from nybble.parallel.structure import Structure
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class UpProjection:
-    """A matmul that ends in SwiGLU, as the source of the next one's input.
+    """A matmul that ends in an activation, as the source of the next one's input.
 
     If the next one can, it runs both with `multiply_mlp`. Nothing then uses the first call's result, and it is dropped.
     """
@@ -60,7 +60,7 @@ def _backward(calls: tuple[Call, Call], saved: PyTree, cotangents: Result) -> tu
     (up, down), (dy, _) = saved, cotangents
     by_token, by_feature = quantize_gradient(calls[1], down, dy)
     left, right = dgrad_operands(calls[1], down, by_token)
-    hidden = down.structure.dgrad_through_swiglu(calls[1].passes, left, right, up.derivatives)
+    hidden = down.structure.dgrad_through_activation(calls[1].passes, left, right, up.derivatives, calls[1].shape[0])
     of_down = wgrad(calls[1], down, by_feature, left.low_rank)
     tokens = gathered_shape(dy, calls[1].split.scatters_tokens)
     of_up = backward(calls[0], up, (OperandShard(hidden[0]), OperandShard(hidden[1])), tokens)

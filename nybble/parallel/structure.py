@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
-from nybble.framework.activations import SwigluDerivatives
+from nybble.framework.activations import GatedActivation, GatedDerivatives, swiglu
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Recipe
 from nybble.framework.sparsity import two_four
 from nybble.framework.sparsity.block_sparse import join_blocks
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.gemm import gemm_through_swiglu
+from nybble.pallas_kernels.gemm import gemm_through_activation
 from nybble.pallas_kernels.linear import backends, sparse
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.linear.low_rank import LowRank
@@ -36,8 +36,8 @@ class Output(NamedTuple):
     y: jax.Array
     activation: jax.Array | None = None
     """The activation of y, if the GEMM's epilogue computed it."""
-    derivatives: SwigluDerivatives | None = None
-    """The activation's derivatives, if y is itself the SwiGLU of the matmul's result."""
+    derivatives: GatedDerivatives | None = None
+    """The activation's derivatives, if y is itself the activation of the matmul's result."""
 
 
 @jax.tree_util.register_dataclass
@@ -46,12 +46,14 @@ class Structure:
     """A dense weight, and the base of the others. Each matmul takes its operands, and its result's shape and dtype."""
 
     @property
-    def ends_in_swiglu(self) -> bool:
-        """Whether the result is the SwiGLU of the matmul's, whose derivatives are then saved in 8 bits."""
+    def ends_in_activation(self) -> bool:
+        """Whether the result is an activation of the matmul's, whose derivatives are then saved in 8 bits."""
         return False
 
     adapter: LowRank | None = dataclasses.field(default=None, kw_only=True)
     """An adapter that is part of the matmuls, if `can_fuse_adapter` allows. Only a dense weight takes one."""
+    bias: jax.Array | None = dataclasses.field(default=None, kw_only=True)
+    """float32[N], which the GEMM adds, if `adds_bias` allows. K must not be split, and no activation may follow."""
 
     @property
     def input_is_kept(self) -> bool:
@@ -88,11 +90,11 @@ class Structure:
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         return passes.multiply(dy, w, shape, dtype)
 
-    def dgrad_through_swiglu(
-        self, passes: LinearPasses, dy: Operand, w: Any, derivatives: SwigluDerivatives
+    def dgrad_through_activation(
+        self, passes: LinearPasses, dy: Operand, w: Any, derivatives: GatedDerivatives, features: int
     ) -> tuple[Operand, Operand]:
-        """Returns the quantised gradient of the gates and values whose SwiGLU was this layer's input."""
-        return gemm_through_swiglu(dy, w, derivatives, in_kernel=passes.in_kernel)
+        """Returns the quantised gradient of the gates and values whose activation was this layer's input."""
+        return gemm_through_activation(dy, w, derivatives, features, in_kernel=passes.in_kernel)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
         return passes.weight_gradient(x, dy, shape, dtype)
@@ -104,14 +106,16 @@ DENSE = Structure()
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Gated(Structure):
-    """Returns the SwiGLU of the matmul, whose columns are gates and then values. K must not be split over devices."""
+    """Returns the activation of the matmul, whose columns are gates and then values. K must not be split."""
+
+    activation: GatedActivation = dataclasses.field(default=swiglu, metadata={"static": True})
 
     @property
-    def ends_in_swiglu(self) -> bool:
+    def ends_in_activation(self) -> bool:
         return True
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
-        activation, derivatives = passes.with_swiglu(x, w, shape, dtype)
+        activation, derivatives = passes.with_activation(x, w, shape, dtype, self.activation)
         return Output(activation, derivatives=derivatives)
 
 
@@ -161,7 +165,7 @@ class Masked(Structure):
     """Whether the result is their SwiGLU, as that of `Gated` is. The blocks must then be those of the derivatives."""
 
     @property
-    def ends_in_swiglu(self) -> bool:
+    def ends_in_activation(self) -> bool:
         return self.narrow_slopes
 
     @property
@@ -171,21 +175,21 @@ class Masked(Structure):
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
         gemm, weight = SparseGemm(passes.in_kernel), Weight.in_place(self._pattern(self.mask), w)
         if self.narrow_slopes:
-            activation, derivatives = gemm.with_swiglu_derivatives(x, weight, shape[0], dtype)
+            activation, derivatives = gemm.with_derivatives(x, weight, shape[0], dtype)
             return Output(activation, derivatives=derivatives)
         if self.swiglu:
-            return Output(*gemm.with_swiglu(x, weight, shape[0], dtype))
+            return Output(*gemm.with_activation(x, weight, shape[0], dtype))
         return Output(gemm.by_weight(x, weight, shape[0], dtype))
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
         return SparseGemm(passes.in_kernel).by_weight(dy, weight, shape[0], dtype)
 
-    def dgrad_through_swiglu(
-        self, passes: LinearPasses, dy: Operand, w: Any, derivatives: SwigluDerivatives
+    def dgrad_through_activation(
+        self, passes: LinearPasses, dy: Operand, w: Any, derivatives: GatedDerivatives, features: int
     ) -> tuple[Operand, Operand]:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
-        return SparseGemm(passes.in_kernel).through_swiglu(dy, weight, derivatives)
+        return SparseGemm(passes.in_kernel).through_activation(dy, weight, derivatives)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
         blocks = SparseGemm(passes.in_kernel).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from helpers import hostile, normal, relative_error
 
-from nybble.framework.activations import swiglu, swiglu_with_derivatives
+from nybble.framework.activations import activate_with_derivatives, swiglu
 
 
 @jax.jit
 def through_slopes(x, gradient):
-    activation, derivatives = swiglu_with_derivatives(x)
+    activation, derivatives = activate_with_derivatives(x)
     return activation, derivatives.chain(gradient)
 
 

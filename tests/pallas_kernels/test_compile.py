@@ -74,7 +74,7 @@ def test_a_loop_accumulates_weight_gradients_in_place(compile_for, is_grouped):
         def add(index, total):
             accumulator = Accumulator(total, index % 3, index < 3)
             if is_grouped:
-                return grouped_kernel.by_k(a, b, groups, False, jnp.float32, accumulator)
+                return grouped_kernel.by_k(a, b, groups, False, jnp.float32, accumulator.total.shape[-2:], accumulator)
             return add_gemm(accumulator, a, b, in_kernel=True)
 
         return jax.lax.fori_loop(0, 12, add, total)
@@ -189,7 +189,7 @@ def test_grouped_matmuls(compile_for, recipe, rows):
 @pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
 def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
-        kernels = (Kernels(w, RECIPES[recipe], "auto", swiglu=w is up) for w in (up, down))
+        kernels = (Kernels(w, RECIPES[recipe], "auto", gated=w is up) for w in (up, down))
         return apply_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)[0]
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]

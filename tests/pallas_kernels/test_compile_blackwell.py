@@ -80,7 +80,7 @@ def test_experts_under_fsdp(compile_for):
     recipe = dataclasses.replace(RECIPES["mxfp8"], narrow_slopes=False)  # Only Hopper's epilogue writes derivatives.
 
     def moe_layer(x, up, down):
-        kernels = (Kernels(w, recipe, "auto", swiglu=w is up) for w in (up, down))
+        kernels = (Kernels(w, recipe, "auto", gated=w is up) for w in (up, down))
         return apply_experts(x, x[:, :8] > 1, x[:, 8:16].astype(jnp.float32), Router(8, 2), *kernels, key=None)[0]
 
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]

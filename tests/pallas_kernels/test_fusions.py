@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_passes, hostile, normal, relative_error
 
 from nybble.framework import straight_through
-from nybble.framework.activations import swiglu_with_derivatives
+from nybble.framework.activations import activate_with_derivatives, swiglu
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, Block, RMSNorm, Transformer
 from nybble.layers.norm import Stream, branch_off
@@ -99,7 +99,7 @@ def test_the_gradients_of_a_norm_and_the_stream_that_it_branches_off(shape, dtyp
 )
 def test_a_gradient_goes_through_the_swiglu_derivatives_as_it_is_loaded(shape, dtype):
     """With 192 features, the derivatives are padded and their gradient is not."""
-    _, derivatives = jax.jit(swiglu_with_derivatives)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
+    _, derivatives = jax.jit(activate_with_derivatives)(3 * normal(shape[0], 2 * shape[1], dtype=dtype))
     assert_quantised_as_its_value(Chained(hostile(*shape, dtype=dtype) / 64, derivatives))
 
 
@@ -117,8 +117,8 @@ def test_the_epilogue_gives_the_activation_and_its_derivatives(shape, backend):
     (m, k, n), passes = shape, LinearPasses(MXFP8, backend)
     x = (hostile(m, k, dtype=BF16) / 16).at[3, 5].set(jnp.nan)
     a, b = operands(x, backend)[0], operands(normal(k, n, seed=1, dtype=BF16) / 8, backend)[1]
-    activation, derivatives = jax.jit(lambda a, b: passes.with_swiglu(a, b, (m, n), BF16))(a, b)
-    expected, of_product = jax.jit(lambda a, b: swiglu_with_derivatives(passes.multiply(a, b, (m, n), BF16)))(a, b)
+    activation, derivatives = jax.jit(lambda a, b: passes.with_activation(a, b, (m, n), BF16, swiglu))(a, b)
+    expected, of_product = jax.jit(lambda a, b: activate_with_derivatives(passes.multiply(a, b, (m, n), BF16)))(a, b)
     ones = jnp.ones((m, n // 2))
     for ours, theirs in ((activation, expected), (derivatives.chain(ones), of_product.chain(ones))):
         ours, theirs = np.float32(ours), np.float32(theirs)

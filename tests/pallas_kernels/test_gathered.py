@@ -1,6 +1,7 @@
 """A GEMM that begins with a device's own rows gives the bits that one launch does."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,8 @@ import pytest
 from helpers import normal
 from rotation import variations
 
-from nybble.pallas_kernels.gemm import gemm, gemm_with_swiglu, kernel
+from nybble.framework.activations import swiglu
+from nybble.pallas_kernels.gemm import gemm, gemm_with_activation, kernel
 from nybble.pallas_kernels.gemm.gathered import Gathered, launches
 from nybble.pallas_kernels.operand import Operand
 
@@ -19,13 +21,16 @@ def operand(rows, k, seed):
     return Operand(normal(rows, k, seed=seed).astype(jnp.float8_e4m3fn), scales, k_block=384)
 
 
+with_swiglu = functools.partial(gemm_with_activation, activation=swiglu)
+
+
 @pytest.mark.parametrize(
     ("multiply", "runs", "devices", "length", "k", "columns"),
     [
         pytest.param(gemm, 2, 2, 128, 128, 128, marks=pytest.mark.slow),
-        *variations((gemm_with_swiglu, 1, 3, 256, 128, 256)),
+        *variations((with_swiglu, 1, 3, 256, 128, 256)),
         pytest.param(gemm, 3, 4, 768, 1408, 2560, marks=pytest.mark.gpu),
-        pytest.param(gemm_with_swiglu, 1, 4, 2048, 1024, 3584, marks=pytest.mark.gpu),
+        pytest.param(with_swiglu, 1, 4, 2048, 1024, 3584, marks=pytest.mark.gpu),
     ],
 )
 def test_own_rows_come_from_the_shard_and_the_rest_from_the_gathered_operand(

@@ -62,7 +62,7 @@ def test_product(request, in_kernel, rows, depth, columns, dtypes, k_block, out)
 def test_split_k(hopper, monkeypatch):
     monkeypatch.setattr(heuristics, "LAUNCH_SECONDS", 0)  # A split then pays for a product that is quick to interpret.
     (a, left), (b, right) = operand(128, 512, E4M3, K_BLOCK, 0), operand(128, 512, E4M3, K_BLOCK, 1)
-    traced = jax.jit(lambda a, b: kernel.gemm_with_squares(a, b, F32)).trace(a, b)
+    traced = jax.jit(lambda a, b: kernel.gemm_with_squares(a, b, F32, (a.rows, b.rows))).trace(a, b)
     assert "gemm_split" in str(traced.jaxpr)
     product, squares = traced.lower().compile()(a, b)
     assert relative_error(product, left @ right.T) < (5e-4 if jax.default_backend() == "gpu" else 1e-5)

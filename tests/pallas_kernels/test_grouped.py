@@ -11,6 +11,7 @@ from helpers import assert_trees_close, both_passes, hostile, normal
 from rotation import variations
 
 import nybble
+from nybble.framework.activations import swiglu
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear.dense import Role
@@ -155,10 +156,10 @@ def test_swiglu_in_the_epilogue(recipe):
 
     @jax.jit(static_argnums=0)
     def run(backend, x, w):
-        passes = GroupedPasses(RECIPES[recipe], backend, swiglu=True)
+        passes = GroupedPasses(RECIPES[recipe], backend, gated=True)
         rows, _ = passes.quantize(x, Role.INPUT, Seeds(), (True, False), Grouping(groups, groups.sources()))
-        results = passes.gemm(groups).with_swiglu(
-            rows, passes.quantize(w, Role.WEIGHT, Seeds(), (False, True))[1], 768, BF16
+        results = passes.gemm(groups).with_activation(
+            rows, passes.quantize(w, Role.WEIGHT, Seeds(), (False, True))[1], 768, BF16, swiglu
         )
         return [take_rows(each, groups.places()) for each in results]
 

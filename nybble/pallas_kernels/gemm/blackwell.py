@@ -85,12 +85,14 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         out_types=[] if inputs.accumulator else epilogue.out_types(out),
         rings=Ring.allocate(buffers, CONSUMERS, copies=copies, freed_by_tensor_core=True),
         scratch={
-            "staging": epilogue.allocate(out.dtype, _SWIGLU_COLUMNS if epilogue.swiglu else tiles.columns, writers=1),
+            "staging": epilogue.allocate(
+                out.dtype, _SWIGLU_COLUMNS if epilogue.activation else tiles.columns, writers=1
+            ),
             "scales": scales,
             "accumulators": _Accumulators.allocate(2 if has_room_for_two else 1, tiles.columns),
         },
         clusters=schedule.clusters,
-        approx_math=epilogue.swiglu,
+        approx_math=epilogue.approx_math,
         compute_seconds=inputs.compute_seconds,
     )
 

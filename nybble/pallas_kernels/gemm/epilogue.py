@@ -1,6 +1,7 @@
-"""GEMM epilogues, which scale a finished tile, apply any activation, and store it through shared memory.
+"""GEMM epilogues, which scale a finished tile, add any bias, apply any activation, and store it through shared memory.
 
 Given an accumulator, TMA adds the tile to the running sum in the L2 cache, so the sum never passes through registers.
+The output may end half a tile early on either side. Pieces beyond its end are not stored.
 """
 
 import dataclasses
@@ -13,12 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from nybble.framework.activations import gated
+from nybble.framework.activations import GatedActivation
+from nybble.framework.padding import round_up
 from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.schedule import Tile
-from nybble.pallas_kernels.gemm.tiles import Tiles
-from nybble.pallas_kernels.mosaic import Ref, Scratch
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
+from nybble.pallas_kernels.mosaic import ALIGNMENT, WARPGROUP_ROWS, Ref, Scratch
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS, Block
 
 BUFFERS = 2
@@ -26,11 +28,8 @@ BUFFERS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Epilogue:
-    swiglu: bool = False
-    """Whether the output's columns are gates and then values.
-
-    A tile then takes half from each, and stores SwiGLU too.
-    """
+    activation: GatedActivation | None = None
+    """If given, the output's columns are gates and then values. A tile takes half from each, and stores this too."""
     interleaved: bool = False
     """Whether each tile's gates are followed by its own values instead."""
     packed_groups: int | None = None
@@ -41,22 +40,26 @@ class Epilogue:
     @property
     def parts(self) -> int:
         """How many separate runs of the output's columns a tile has."""
-        return 2 if self.swiglu and not self.interleaved else 1
+        return 2 if self.activation and not self.interleaved else 1
 
     @property
     def needs_wide_tiles(self) -> bool:
         """Whether tiles must be as wide as they can be, even if that leaves multiprocessors idle."""
-        return self.swiglu
+        return self.activation is not None
 
     @property
     def approx_math(self) -> bool:
         """Whether exponentials and reciprocals may use the hardware's approximations."""
-        return self.swiglu
+        return self.activation is not None
 
     @property
     def stores_panels(self) -> bool:
         """Whether `store` takes any panel of a tile by itself, as a narrower tile that starts at the panel's column."""
-        return not self.swiglu
+        return self.activation is None
+
+    def tiled_columns(self, total: int) -> int:
+        """Returns how many columns the tiles cover, given B's rows. Gates and values may each end within a tile."""
+        return round_up(total, WIDE_COLUMNS) if self.parts > 1 else total
 
     def column(self, first: Index, offset: int, width: int, total: int) -> Index:
         """Maps `offset` within a tile of `width` columns to one of the output's `total`. Earlier tiles hold `first`."""
@@ -70,13 +73,13 @@ class Epilogue:
         return [pl.ds(self.column(first, offset, tiles.columns, total), width) for offset in offsets]
 
     def out_types(self, out: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
-        if self.swiglu:
+        if self.activation:
             return [out, jax.ShapeDtypeStruct((out.shape[0], out.shape[1] // 2), out.dtype)]
         return [out]
 
     def allocate(self, dtype: DTypeLike, columns: int, writers: int) -> Scratch:
         """Returns the staging buffers for a tile of `columns` columns, whose rows `writers` warpgroups share."""
-        width = min(mosaic.swizzle_width(dtype), columns // 2 if self.swiglu else columns)
+        width = min(mosaic.swizzle_width(dtype), columns // 2 if self.activation else columns)
         return mosaic.AnyRow.allocate((writers, BUFFERS, TILE_ROWS // writers, width), dtype)
 
     def prefetch(self, block: Block, tile: Tile, columns: int) -> None:
@@ -87,6 +90,27 @@ class Epilogue:
         writer = Writer(self, block, tile, total.shape[1])
         pieces = [writer.finish(piece, tensor_scales) for piece in mosaic.split_columns(total, writer.width)]
         writer.send(dict(enumerate(pieces)))
+
+
+def add_bias(
+    epilogue: Epilogue, block: Block, tile: Tile, panel: int, total: jax.Array, tensor_scales: list[jax.Array]
+) -> tuple[jax.Array, list[jax.Array]]:
+    """Adds any `Operand.bias` to the totals of a tile's columns from `panel` on. Also returns any scales left."""
+    (a, b, *_), tiles = block.inputs, block.inputs.schedule.tiles
+    if b.bias is None:
+        return total, tensor_scales
+    for scale in tensor_scales:
+        total *= scale
+    panels = range(panel, panel + total.shape[1] // tiles.panel)
+    runs = [run for each in panels for run in epilogue.runs_of_b(tile.column, tiles, each, b.rows)]
+    rows = pl.ds(tile.rows[0] + block.rows.start, WARPGROUP_ROWS)
+    factors = None if a.bias is None else mosaic.load_rows(a.bias.at[rows])
+
+    def biased(piece: jax.Array, run: pl.Slice) -> jax.Array:
+        bias = mosaic.along_columns(mosaic.load_columns(tile.own(b.bias, 1).at[run]), piece.shape)
+        return piece + (bias if factors is None else mosaic.scale_rows(bias, factors))
+
+    return jnp.concatenate(list(map(biased, mosaic.split_columns(total, total.shape[1] // len(runs)), runs)), 1), []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,16 +140,28 @@ class Writer:
     def send(self, pieces: dict[int, jax.Array]) -> None:
         """Stores finished pieces, keyed by their place in the tile.
 
-        Under SwiGLU they are gates and then their values.
+        Under an activation they are gates and then their values.
         """
         out, first, arrays = self.out, self.tile.out_column, list(pieces.values())
         columns = [self.epilogue.column(first, index * self.width, self.columns, out.shape[-1]) for index in pieces]
-        self._send(arrays, out.at[self.tile.group] if out.ndim == 3 else out, columns)
-        if self.epilogue.swiglu:  # SwiGLU uses the rounded values, which are what the backward pass will see.
+        exist = [self._exists(index) for index in pieces]
+        self._send(arrays, out.at[self.tile.group] if out.ndim == 3 else out, columns, exist)
+        if activation := self.epilogue.activation:  # It uses the rounded values, which the backward pass will see.
             half, columns = len(arrays) // 2, [(first >> 1) + index * self.width for index in pieces]
-            self._send(list(map(gated, arrays[:half], arrays[half:])), self.block.outputs[1], columns)
+            self._send(list(map(activation.gated, arrays[:half], arrays[half:])), self.block.outputs[1], columns, exist)
 
-    def _send(self, pieces: list[jax.Array], out: Ref, columns: list[Index]) -> None:
+    def _exists(self, index: int) -> jax.Array | bool:
+        """Whether this warpgroup's rows of a piece begin within the output."""
+        (rows, columns), parts, tile = self.out.shape[-2:], self.epilogue.parts, self.tile
+        exists: jax.Array | bool = True
+        if rows % ALIGNMENT and self.epilogue.packed_groups is None:
+            exists = tile.out_row + self.block.warpgroup * self.block.scratch["staging"].shape[-2] < rows
+        if columns // parts % ALIGNMENT:
+            within = index * self.width % (self.columns // parts)
+            exists &= (tile.out_column >> (parts - 1)) + within < columns // parts
+        return exists
+
+    def _send(self, pieces: list[jax.Array], out: Ref, columns: list[Index], exist: list[jax.Array | bool]) -> None:
         staging, tile, warpgroup = self.block.scratch["staging"], self.tile, self.block.warpgroup
         any_row, full_height = staging.for_tma.at[warpgroup], staging.shape[-2]
         top = warpgroup * full_height
@@ -138,7 +174,8 @@ class Writer:
                 place = rows, pl.ds(columns[first_piece + buffer], self.width)
                 destination = out.at[place[::-1] if transposed else place]
                 source = any_row.at[buffer, pl.ds(first_row, count)]
-                plgpu.copy_smem_to_gmem(source, destination, reduction_op="add" if add else None)
+                send = functools.partial(plgpu.copy_smem_to_gmem, reduction_op="add" if add else None)
+                pl.when(exist[first_piece + buffer])(functools.partial(send, source, destination))
 
         def copy_in_parts(first_piece: int) -> None:
             """Copies part of a tile.

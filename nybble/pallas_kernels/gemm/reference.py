@@ -12,6 +12,8 @@ def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
     total = with_tensor_scales(product(values(a), values(b)), a.tensor_scale, b.tensor_scale)
     if a.low_rank is not None and b.low_rank is not None:
         total += product(a.low_rank, b.low_rank)
+    if b.bias is not None:
+        total += b.bias if a.bias is None else a.bias[:, None] * b.bias
     return total.astype(dtype)
 
 

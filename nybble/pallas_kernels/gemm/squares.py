@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from nybble.framework.padding import round_up
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm.epilogue import Epilogue, Writer
 from nybble.pallas_kernels.gemm.schedule import Tile
@@ -23,7 +24,8 @@ class SquaresEpilogue(Epilogue):
 
     def out_types(self, out: jax.ShapeDtypeStruct) -> list[jax.ShapeDtypeStruct]:
         *groups, rows, columns = out.shape
-        return [out, jax.ShapeDtypeStruct((*groups, columns // ALIGNMENT, rows), jnp.float32)]
+        sums = *groups, pl.cdiv(columns, ALIGNMENT), round_up(rows, ALIGNMENT)
+        return [out, jax.ShapeDtypeStruct(sums, jnp.float32)]
 
     def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
         writer = Writer(self, block, tile, total.shape[1])

@@ -10,13 +10,15 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
-from nybble.framework.activations import DERIVATIVE_BLOCK, SwigluDerivatives
+from nybble.framework.activations import GatedActivation, GatedDerivatives
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Quantizer, Recipe
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
-from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_with_swiglu
+from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_with_activation
 from nybble.pallas_kernels.gemm.kernel import can_sum_squares, gemm_with_squares
 from nybble.pallas_kernels.linear import backends
+from nybble.pallas_kernels.mosaic import HALF_TILE
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import Request, basis, bounded, probes, quantize
 from nybble.pallas_kernels.quantize.deferred import Deferred, computed
@@ -63,6 +65,12 @@ class Quantization:
     def in_kernel(self) -> bool:
         return not self.backend.startswith("reference")
 
+    @property
+    def adds_bias(self) -> bool:
+        """Whether the GEMMs take an `Operand.bias`. A scale for each row is applied after them, and would scale it."""
+        has_row_scales = any(each.format.per_row for each in self.recipe.quantizers)
+        return not has_row_scales and (not self.in_kernel or devices.current().is_hopper)
+
     def of(self, shard: Shard, for_transfer: bool = False) -> Self:
         return dataclasses.replace(self, shard=shard, for_transfer=for_transfer)
 
@@ -74,15 +82,15 @@ class Quantization:
     def storage(self, quantizer: Quantizer) -> Storage:
         return backends.storage(self.backend, quantizer, self.for_transfer)
 
-    def bounds_swiglu_gradient(self, features: int, dtype: DTypeLike, seeds: Seeds) -> bool:
-        """Whether this layer can take its part, on either side of SwiGLU, in what `quantize/bounded.py` describes.
+    def bounds_gated_gradient(self, features: int, dtype: DTypeLike, seeds: Seeds) -> bool:
+        """Whether this layer can take part, on either side of the activation, in what `quantize/bounded.py` describes.
 
         A probe measures the quantiser's errors, so it needs the quantiser to run.
         """
         is_mxfp8 = all(
             each == Quantizer(bounded.FORMAT) and self.storage(each).is_folded for each in self.recipe.quantizers
         )
-        suits = features % DERIVATIVE_BLOCK == 0 and dtype == jnp.bfloat16 and seeds.probe is None
+        suits = features % HALF_TILE == 0 and dtype == jnp.bfloat16 and seeds.probe is None
         return self.recipe.narrow_slopes and is_mxfp8 and suits and not self.recipe.basis
 
     def reads_once(self, role: Role, seeds: Seeds) -> bool:
@@ -197,15 +205,15 @@ class LinearPasses(Quantization):
 
         compute, with_squares = functools.partial(self.multiply, shape=shape, dtype=dtype), None
         if self.recipe.matmuls and self.in_kernel and can_sum_squares(shape, x, dy):
-            with_squares = functools.partial(gemm_with_squares, dtype=dtype)
+            with_squares = functools.partial(gemm_with_squares, dtype=dtype, shape=shape)
         # cuBLAS adds to a sum by itself only if that starts from zeros.
         return accumulable(compute, add, x, dy, zeroed=not self.recipe.matmuls, with_squares=with_squares)
 
-    def with_swiglu(
-        self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike
-    ) -> tuple[jax.Array, SwigluDerivatives]:
-        """Returns the SwiGLU of a @ b.T, whose columns are gates and then values, and its derivatives."""
-        return gemm_with_swiglu(a, b, shape, dtype, in_kernel=self.in_kernel)
+    def with_activation(
+        self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation
+    ) -> tuple[jax.Array, GatedDerivatives]:
+        """Returns the activation of a @ b.T, whose columns are gates and then values, and its derivatives."""
+        return gemm_with_activation(a, b, shape, dtype, activation, in_kernel=self.in_kernel)
 
 
 def unquantized_matmul(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

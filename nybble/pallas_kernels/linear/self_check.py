@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nybble.framework.activations import swiglu
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.groups import Groups, take_rows
@@ -101,10 +102,10 @@ def _grouped(passes: GroupedPasses, x: jax.Array, w: jax.Array, dy: jax.Array) -
     y, of_x = passes.forward(x, of_w[1], groups, _seeds(), dy.shape[1], for_backward=True)
     assert of_x is not None
     dx, dw = passes.backward(dy, of_x, of_w[0], groups, _seeds(), x.shape[1])
-    fused = dataclasses.replace(passes, swiglu=True)
+    fused = dataclasses.replace(passes, gated=True)
     rows = requested(fused.quantize(x, Role.INPUT, _seeds(), (True, False), Grouping(groups, groups.sources()))[0])
     kernels = requested(fused.quantize(w, Role.WEIGHT, _seeds(), (False, True))[1])
-    activation = fused.gemm(groups).with_swiglu(rows, kernels, dy.shape[1], x.dtype)[1]
+    activation = fused.gemm(groups).with_activation(rows, kernels, dy.shape[1], x.dtype, swiglu)[1]
     return {"fprop": y, "dgrad": dx, "wgrad": dw, "SwiGLU": take_rows(activation, groups.places())}
 
 

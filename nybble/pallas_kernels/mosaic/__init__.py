@@ -22,6 +22,9 @@ WARPGROUP_ROWS = 64
 ALIGNMENT = 128
 """Kernels take matrices whose sides are padded to multiples of this."""
 
+HALF_TILE = ALIGNMENT // 2
+"""Some kernels also take sides that end half-way through a tile, such as gpt-oss's 2,880, with no padded copy."""
+
 type Ref = Any
 """A Pallas reference to memory, or a view of one. JAX exports no type that covers both."""
 

@@ -1,4 +1,4 @@
-"""Quantises the gradient of SwiGLU's gates and values to folded MXFP8, under scales that are known before it is.
+"""Quantises the gradient of an MLP's gates and values to folded MXFP8, under scales that are known before it is.
 
 That gradient is dH = (dy @ w.T) * derivatives, where w is the down projection's weight. A GEMM's tile holds 128 tokens
 and at most 256 features of it, so it owns a whole K block in neither orientation and cannot measure one. But by
@@ -10,17 +10,18 @@ and scales that come from this bound let the GEMM's epilogue write both operands
 value differs from what a measured scale gives only where it underflows. The bound lies about 2^6 above a row's largest
 element, and E4M3's normal numbers span 2^14.
 
-This module computes the scales, and defines in pure JAX what the epilogue in `gemm/swiglu.py` must write.
+This module computes the scales, and defines in pure JAX what the epilogue in `gemm/gated.py` must write.
 """
 
 import dataclasses
+import math
 from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 
 from nybble.framework import floats
-from nybble.framework.activations import DERIVATIVE_BLOCK, DERIVATIVE_FORMAT, SwigluDerivatives
+from nybble.framework.activations import DERIVATIVE_BLOCK, DERIVATIVE_FORMAT, GatedDerivatives
 from nybble.framework.folding import K_BLOCK
 from nybble.framework.formats import get_format
 from nybble.framework.padding import pad_to_multiple, split_last_axis
@@ -33,23 +34,23 @@ FORMAT = get_format("mxfp8")
 
 
 class Factors(NamedTuple):
-    """What turns the gradient of SwiGLU's output into codes. Tokens are padded to whole tiles."""
+    """What turns the gradient of the activation into codes. Tokens are padded to whole tiles."""
 
-    derivatives: SwigluDerivatives
+    derivatives: GatedDerivatives
     by_token: Ref
     """float32[K blocks of features, tokens], which takes dH to the codes of dgrad's operand."""
     by_feature: Ref
     """float32[blocks of derivatives, tiles of tokens], which takes it to those of wgrad's."""
 
     def codes(self, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the codes of dH and of its transpose, given the gradient of SwiGLU's output."""
+        """Returns the codes of dH and of its transpose, given the gradient of the activation."""
         return self.encode(self.derivatives.chain(floats.as_stored(pad_to_multiple(gradient, TILE, 1))))
 
     def encode(self, chained: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the same, given dH."""
         chained = floats.as_stored(chained).astype(jnp.float32)
         by_token = chained * jnp.repeat(self.by_token.T, K_BLOCK, 1)[:, : chained.shape[1]]
-        by_feature = chained.T * self.by_feature.repeat(DERIVATIVE_BLOCK, 0).repeat(TILE, 1)
+        by_feature = chained.T * _spread(self.by_feature, chained.shape[1] // 2, 0).repeat(TILE, 1)
         first, second = (FORMAT.element.round(each).astype(FORMAT.element.dtype) for each in (by_token, by_feature))
         return first, second
 
@@ -62,7 +63,9 @@ class BoundedGradient:
     scales: tuple[jax.Array, jax.Array]
 
     @classmethod
-    def of(cls, derivatives: SwigluDerivatives, dy: jax.Array, w: jax.Array, groups: Groups | None = None) -> Self:
+    def of(
+        cls, derivatives: GatedDerivatives, dy: jax.Array, w: jax.Array, features: int, groups: Groups | None = None
+    ) -> Self:
         """Takes the `row_norms` of the GEMM's two operands. With `groups`, those of w are [groups, features]."""
         derivatives, dy = derivatives.padded(TILE), pad_to_multiple(dy, TILE)
         of_blocks = floats.largest_magnitude(split_last_axis(w, DERIVATIVE_BLOCK), -1)
@@ -71,13 +74,14 @@ class BoundedGradient:
         largest_derivatives = derivatives.scales * DERIVATIVE_FORMAT.element.largest
         bounds = split_last_axis(largest_derivatives * dy, TILE) * of_tiles[..., None]  # [blocks, tiles, tokens]
 
-        per_k_block = K_BLOCK // DERIVATIVE_BLOCK
-        by_k_block = pad_to_multiple(bounds, per_k_block, 1, 1).reshape(-1, per_k_block, len(dy))
+        run = math.gcd(features, DERIVATIVE_BLOCK)
+        of_runs = bounds if run == DERIVATIVE_BLOCK else _spread(bounds, features, 0, run)
+        by_k_block = pad_to_multiple(of_runs, K_BLOCK // run, 1, 1).reshape(-1, K_BLOCK // run, len(dy))
         by_token = _scale(floats.largest_magnitude(by_k_block, 1))
         tiles, owners = _k_blocks_of_tiles(bounds.shape[1], groups)
         by_feature = _scale(floats.largest_magnitude(take_rows(floats.largest_magnitude(bounds, 2).T, tiles), 1))
         factors = Factors(derivatives, by_token.encode, by_feature.encode[owners].T)
-        return cls(factors, (by_token.decode, jnp.repeat(by_feature.decode, DERIVATIVE_BLOCK, 1)))
+        return cls(factors, (by_token.decode, _spread(by_feature.decode, features, 1)))
 
     def operands(self, by_token: jax.Array, by_feature: jax.Array) -> tuple[Operand, Operand]:
         return Operand(by_token, self.scales[0], k_block=K_BLOCK), Operand(by_feature, self.scales[1], k_block=K_BLOCK)
@@ -101,6 +105,15 @@ def row_norm_bounds(x: jax.Array) -> jax.Array:
     factor = normalizer(floats.largest_magnitude(x, -1))
     rounding = 1 + 2.0 ** -(FORMAT.element.fraction_bits + 1)
     return jnp.linalg.norm(x.astype(jnp.float32) * factor[..., None], axis=-1) * rounding / factor
+
+
+def _spread(of_blocks: jax.Array, features: int, axis: int, run: int = 1) -> jax.Array:
+    """Repeats each block of derivatives' entry for its runs of dH's columns. The gates and the values may end early."""
+    of_runs = jnp.repeat(of_blocks, DERIVATIVE_BLOCK // run, axis)
+    if features % DERIVATIVE_BLOCK == 0:
+        return of_runs
+    parts = jnp.split(of_runs, 2, axis)
+    return jnp.concatenate([jax.lax.slice_in_dim(part, 0, features // run, axis=axis) for part in parts], axis)
 
 
 def _scale(bound: jax.Array) -> Scale:

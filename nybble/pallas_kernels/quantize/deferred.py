@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats
-from nybble.framework.activations import DERIVATIVE_BLOCK, SwigluDerivatives
+from nybble.framework.activations import DERIVATIVE_BLOCK, GatedDerivatives
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import mosaic, norm
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, Scratch
@@ -127,11 +127,11 @@ class Normalized(Deferred):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Chained(Deferred):
-    """The gradient of SwiGLU's gates and values, by the chain rule from its saved derivatives."""
+    """The gradient of gates and values, by the chain rule from their activation's saved derivatives."""
 
     gradient: Ref
     """The gradient of the activation."""
-    derivatives: SwigluDerivatives
+    derivatives: GatedDerivatives
 
     copies = 3
 

@@ -50,7 +50,7 @@ class Kernels(NamedTuple):
     """[experts, in, out]."""
     recipe: Recipe
     backend: str
-    swiglu: bool
+    gated: bool
     split: Split = UNSPLIT
     prequantized: QuantizedShards | None = None
     probe: jax.Array | int | None = None
@@ -66,7 +66,7 @@ class Kernels(NamedTuple):
     @property
     def passes(self) -> GroupedPasses:
         backend = choose_backend(self.recipe, self.values.dtype, devices.current(), self.backend).name
-        return GroupedPasses(self.recipe, backend, swiglu=self.swiglu)
+        return GroupedPasses(self.recipe, backend, gated=self.gated)
 
 
 def round_each_devices_tokens(routing: Routing) -> jax.Array:

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import floats
-from nybble.framework.activations import SwigluDerivatives, swiglu, swiglu_with_derivatives
+from nybble.framework.activations import GatedActivation, GatedDerivatives, activate_with_derivatives
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
 from nybble.pallas_kernels.gemm import with_row_scales
-from nybble.pallas_kernels.gemm.kernel import can_accumulate, can_fuse_swiglu, can_sum_squares
-from nybble.pallas_kernels.gemm.swiglu import Routed
+from nybble.pallas_kernels.gemm.gated import Routed
+from nybble.pallas_kernels.gemm.kernel import can_accumulate, can_fuse_activation, can_pair_columns, can_sum_squares
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear.grouped import kernel, reference
 from nybble.pallas_kernels.operand import Operand
@@ -37,34 +37,36 @@ class GroupedGemm:
 
     def by_rows(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> jax.Array:
         """Multiplies each group's rows of `a` by b[group].T, giving [rows, width]. Spare rows come out as zeros."""
-        implementation = kernel if self.in_kernel else reference
+        by_rows = functools.partial(kernel.by_rows, width=width) if self.in_kernel else reference.by_rows
         packed = self.packed_operands, self.packed_output
 
         def multiply(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
-            return implementation.by_rows(a, b, self.groups, packed, dtype)[:, :width]
+            return by_rows(a, b, self.groups, packed, dtype)[:, :width]
 
         if a.row_scales is not None and self.packed_output:
             a = dataclasses.replace(a, row_scales=take_rows(a.row_scales, self.groups.places()))
         return with_row_scales(multiply, a, b, dtype)
 
-    def with_swiglu(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-        """Returns the result of `by_rows` for aligned rows, and its SwiGLU."""
-        if self.in_kernel and kernel.can_fuse_swiglu(a, width):
-            return kernel.with_swiglu(a, b, self.groups, dtype)
+    def with_activation(
+        self, a: Operand, b: Operand, width: int, dtype: DTypeLike, activation: GatedActivation
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the result of `by_rows` for aligned rows, and its activation."""
+        if self.in_kernel and can_pair_columns(a, b, width):
+            return kernel.with_activation(a, b, self.groups, dtype, activation)
         product = self.by_rows(a, b, width, dtype)
-        return product, swiglu(floats.as_stored(product))
+        return product, activation(floats.as_stored(product))
 
-    def with_swiglu_derivatives(
-        self, a: Operand, b: Operand, width: int, dtype: DTypeLike
-    ) -> tuple[jax.Array, SwigluDerivatives]:
-        """Returns the SwiGLU of the result of `by_rows` for aligned rows, and its derivatives."""
-        if not (self.in_kernel and can_fuse_swiglu(a, b, width, dtype)):
-            return swiglu_with_derivatives(self.by_rows(a, b, width, dtype))
-        activation, codes, scales = kernel.with_swiglu_derivatives(a, b, self.groups, dtype)
-        return activation, SwigluDerivatives(codes, scales)
+    def with_derivatives(
+        self, a: Operand, b: Operand, width: int, dtype: DTypeLike, activation: GatedActivation
+    ) -> tuple[jax.Array, GatedDerivatives]:
+        """Returns the activation of the result of `by_rows` for aligned rows, and its derivatives."""
+        if not (self.in_kernel and can_fuse_activation(a, b, width, dtype)):
+            return activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
+        active, codes, scales = kernel.with_derivatives(a, b, self.groups, dtype, activation)
+        return active, GatedDerivatives(codes, scales)
 
-    def swiglu_gradient(
-        self, dy: Operand, w: Operand, derivatives: SwigluDerivatives, routed: Routed
+    def activation_gradient(
+        self, dy: Operand, w: Operand, derivatives: GatedDerivatives, routed: Routed
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the gradients of the gates and values and of the routing weights, where dy @ w.T is dgrad."""
         activation, weights = routed.activation, routed.weights[:, None]
@@ -72,15 +74,16 @@ class GroupedGemm:
         weighted = floats.as_stored((unweighted * weights).astype(activation.dtype))
         return derivatives.chain(weighted), jnp.sum(unweighted * activation, 1)
 
-    def through_swiglu(
-        self, dy: Operand, w: Operand, derivatives: SwigluDerivatives, routed: Routed, norms: jax.Array
+    def through_activation(
+        self, dy: Operand, w: Operand, derivatives: GatedDerivatives, routed: Routed, norms: jax.Array
     ) -> tuple[tuple[Operand, Operand], jax.Array]:
-        """Returns what `swiglu_gradient` does, with the first quantised. `norms` bounds those of the rows of dy."""
-        gradient = BoundedGradient.of(derivatives, norms * jnp.abs(routed.weights), row_norms(w), self.groups)
+        """Returns what `activation_gradient` does, with the first quantised. `norms` bounds those of dy's rows."""
+        norms, features = norms * jnp.abs(routed.weights), routed.activation.shape[1]
+        gradient = BoundedGradient.of(derivatives, norms, row_norms(w), features, self.groups)
         if not self.in_kernel:
-            chained, of_weights = self.swiglu_gradient(dy, w, derivatives, routed)
+            chained, of_weights = self.activation_gradient(dy, w, derivatives, routed)
             return gradient.operands(*gradient.factors.encode(chained)), of_weights
-        *codes, terms = kernel.through_swiglu(dy, w, self.groups, gradient.factors, routed)
+        *codes, terms = kernel.through_activation(dy, w, self.groups, gradient.factors, routed)
         return gradient.operands(*codes), jnp.sum(terms, 0)
 
     def by_k(self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike) -> jax.Array:
@@ -90,7 +93,7 @@ class GroupedGemm:
         """
 
         def with_squares(gemm: GroupedGemm, a: Operand, b: Operand) -> tuple[jax.Array, jax.Array]:
-            return kernel.by_k_with_squares(a, b, gemm.groups, gemm.packed_operands, dtype)
+            return kernel.by_k_with_squares(a, b, gemm.groups, gemm.packed_operands, dtype, shape)
 
         return accumulable(
             functools.partial(GroupedGemm._by_k, shape=shape, dtype=dtype),
@@ -101,10 +104,11 @@ class GroupedGemm:
 
     def add_by_k(self, accumulator: Accumulator, a: Operand, b: Operand) -> jax.Array:
         """Returns the accumulator's total with the result of `by_k` added."""
+        shape = accumulator.total.shape[-2:]
         if self.in_kernel and can_accumulate(accumulator, a, b):
-            return kernel.by_k(a, b, self.groups, self.packed_operands, jnp.float32, accumulator)
-        return accumulator.add(self._by_k(a, b, accumulator.total.shape[-2:], jnp.float32))
+            return kernel.by_k(a, b, self.groups, self.packed_operands, jnp.float32, shape, accumulator)
+        return accumulator.add(self._by_k(a, b, shape, jnp.float32))
 
     def _by_k(self, a: Operand, b: Operand, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        implementation = kernel if self.in_kernel else reference
-        return implementation.by_k(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]
+        by_k = functools.partial(kernel.by_k, shape=shape) if self.in_kernel else reference.by_k
+        return by_k(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]

@@ -1,13 +1,13 @@
-"""The experts of an MoE layer on one device, on aligned rows: a SwiGLU feed-forward layer for each group.
+"""The experts of an MoE layer on one device, on aligned rows: a gated feed-forward layer for each group.
 
-As in SonicMoE, the backward pass is left only the input x, the pre-activation H and the routing. With A = SwiGLU(H),
-a row's weight g and U = dy @ down.T:
+As in SonicMoE, the backward pass is left only the input x, the pre-activation H and the routing. With the activation
+A = f(H), a row's weight g and U = dy @ down.T:
 
-    dg = <U, A>        dH = SwiGLU'(H) (g U)        d down = (g A).T @ dy        d up = x.T @ dH
+    dg = <U, A>        dH = f'(H) (g U)        d down = (g A).T @ dy        d up = x.T @ dH
 
-Under a recipe with `narrow_slopes`, A and SwiGLU's derivatives in 8 bits take the place of H, in as many bytes. The
-GEMM that computes U then does the rest in its epilogue, and writes dH quantised. That is for SwiGLU with no bias: XLA
-applies any other activation, and adds a bias to H.
+The GEMM that computes H adds any bias and applies f in its epilogue. Under a recipe with `narrow_slopes`, A and f's
+derivatives in 8 bits take the place of H, in as many bytes. The GEMM that computes U then does the rest in its
+epilogue, and writes dH quantised.
 """
 
 import dataclasses
@@ -19,8 +19,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import floats
-from nybble.framework.activations import Activation, SwigluDerivatives, swiglu
-from nybble.pallas_kernels.gemm.swiglu import Routed
+from nybble.framework.activations import Activation, GatedActivation, GatedDerivatives, swiglu
+from nybble.pallas_kernels.gemm.gated import Routed
 from nybble.pallas_kernels.groups import TILE, Groups, take_rows
 from nybble.pallas_kernels.linear.dense import Role, requested
 from nybble.pallas_kernels.linear.grouped import GroupedGemm
@@ -57,7 +57,7 @@ class Addends(NamedTuple):
     """[experts, 1, outputs]."""
 
 
-type Hidden = jax.Array | tuple[jax.Array, SwigluDerivatives]
+type Hidden = jax.Array | tuple[jax.Array, GatedDerivatives]
 """The pre-activation H, or else the activation A and its derivatives."""
 
 
@@ -89,19 +89,21 @@ class ExpertPasses:
         """Returns what the backward pass needs of the activation function, and the activation A."""
         gemm, width, (fused, separate) = self.up.gemm(groups), self.up_shape[1], self._adapters(addends, groups)
         fprop, adapter = fused[0].in_fprop(rows.quantized, kernel), separate[0]
-        is_plain = self.activation is swiglu and addends.bias is None
-        if is_plain and self.up.recipe.narrow_slopes and not (any(separate) or self.down.recipe.basis):
-            active, derivatives = gemm.with_swiglu_derivatives(*fprop, width, self.dtype)
+        activation, bias = self.activation, addends.bias
+        if bias is not None and self.up.adds_bias:  # The padding stays zero, so that it has no part in any scale.
+            fprop, bias = (fprop[0].with_bias(groups.sources() >= 0), fprop[1].with_bias(bias[:, 0])), None
+        if isinstance(activation, GatedActivation) and bias is None and adapter is None:
+            if not self.up.recipe.narrow_slopes or separate[1] or self.down.recipe.basis:
+                return gemm.with_activation(*fprop, width, self.dtype, activation)
+            active, derivatives = gemm.with_derivatives(*fprop, width, self.dtype, activation)
             return (active, derivatives), active
-        if is_plain and adapter is None:
-            return gemm.with_swiglu(*fprop, width, self.dtype)
         hidden = gemm.by_rows(*fprop, width, self.dtype)
         if adapter is not None:
             assert rows.original is not None
             hidden += adapter.forward(rows.original)
-        if addends.bias is not None:
-            hidden = _with_bias(hidden, addends.bias, groups)
-        return hidden, self.activation(floats.as_stored(hidden))
+        if bias is not None:
+            hidden = _with_bias(hidden, bias, groups)
+        return hidden, activation(floats.as_stored(hidden))
 
     def forward(
         self, rows: Rows, groups: Groups, kernels: list[Operand], addends: Addends, expert_seeds: ExpertSeeds
@@ -149,11 +151,11 @@ class ExpertPasses:
             (active, derivatives), norms = hidden, take_rows(row_norm_bounds(dy), grouping.sources)
             if dgrad[0].low_rank is not None:
                 norms += row_norm_bounds(dgrad[0].low_rank)
-            of_dhidden, dgates = down.through_swiglu(*dgrad, derivatives, Routed(gates, active), norms)
+            of_dhidden, dgates = down.through_activation(*dgrad, derivatives, Routed(gates, active), norms)
             dhidden = of_dhidden[0].data
         else:
             active, derivatives = hidden
-            dhidden, dgates = down.swiglu_gradient(*dgrad, derivatives, Routed(gates, active))
+            dhidden, dgates = down.activation_gradient(*dgrad, derivatives, Routed(gates, active))
         if fused[1].factors:
             weighted = (active * gates[:, None]).astype(x.dtype)
             of_adapters = fused[1].wgrads(weighted, Grouping(groups), down_seeds, dgrad[0], by_feature)
@@ -175,7 +177,7 @@ class ExpertPasses:
         if self.trained[0]:
             of_x = requested(self.up.quantize(x, Role.INPUT, up_seeds, _BY_FEATURE, grouping)[1])
             of_weights.insert(0, finish(Wgrad(up, of_x, requested(by_feature), self.up_shape)))
-        of_bias = [] if addends.bias is None else [_bias_gradient(dhidden, up)]
+        of_bias = [] if addends.bias is None else [_bias_gradient(of_dhidden[1] if of_dhidden else dhidden, up)]
         return drows, dgates, [*of_weights, *map(finish, of_adapters + of_bias)]
 
     def _adapters(self, addends: Addends, groups: Groups) -> tuple[list[Fused], list[Separate | None]]:
@@ -186,7 +188,7 @@ class ExpertPasses:
 
     def _bounds_gradient(self, expert_seeds: ExpertSeeds) -> bool:
         both = zip((self.up, self.down), expert_seeds, strict=True)
-        return all(passes.bounds_swiglu_gradient(self.down_shape[0], self.dtype, seeds) for passes, seeds in both)
+        return all(passes.bounds_gated_gradient(self.down_shape[0], self.dtype, seeds) for passes, seeds in both)
 
 
 def _with_bias(hidden: jax.Array, bias: jax.Array, groups: Groups) -> jax.Array:
@@ -195,8 +197,14 @@ def _with_bias(hidden: jax.Array, bias: jax.Array, groups: Groups) -> jax.Array:
     return jnp.where(is_token, by_tile + bias[groups.cut(TILE).group], 0).reshape(hidden.shape)
 
 
-def _bias_gradient(dhidden: jax.Array, gemm: GroupedGemm) -> Wgrad:
-    """Sums each expert's rows, as the unquantised wgrad of a weight whose only input is 1."""
+def _bias_gradient(dhidden: jax.Array | Operand, gemm: GroupedGemm) -> Wgrad:
+    """Sums each expert's rows, as the wgrad of a weight whose only input is 1.
+
+    If dH was never stored in 16 bits, this reads the codes that the weight's gradient does.
+    """
+    if isinstance(dhidden, Operand):
+        ones = jax.tree.map(jnp.ones_like, dhidden.map_rows(lambda x, axis: jax.lax.slice_in_dim(x, 0, TILE, 1, axis)))
+        return Wgrad(gemm, ones, dhidden, (1, dhidden.rows))
     gemm = dataclasses.replace(gemm, in_kernel=gemm.in_kernel and dhidden.dtype.itemsize == 2)
     ones = jnp.ones_like(dhidden[:, :1])
     return Wgrad(gemm, Operand(ones, k_first=True), Operand(dhidden, k_first=True), (1, dhidden.shape[1]))

@@ -11,15 +11,16 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from nybble.framework.activations import GatedActivation
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
-from nybble.pallas_kernels.gemm.kernel import fit, multiply
+from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, GradientEpilogue, Routed, run_of
+from nybble.pallas_kernels.gemm.kernel import Shape, fit, multiply, stored_shape
 from nybble.pallas_kernels.gemm.schedule import GroupedK, GroupedRows
 from nybble.pallas_kernels.gemm.squares import SquaresEpilogue
-from nybble.pallas_kernels.gemm.swiglu import Routed, SwigluDerivativesEpilogue, SwigluGradientEpilogue
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.mosaic import ALIGNMENT
@@ -29,39 +30,48 @@ from nybble.pallas_kernels.quantize.bounded import Factors
 _OCTET = 8  # The rows of one tile of shared memory.
 
 
-def by_rows(a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], dtype: DTypeLike) -> jax.Array:
+def by_rows(
+    a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], dtype: DTypeLike, width: int
+) -> jax.Array:
     epilogue = Epilogue(packed_groups=len(groups) if packed[1] else None)
-    return _by_rows(a, b, groups, packed, epilogue, dtype)[0][: groups.rows if packed[1] else None]
+    return _by_rows(a, b, groups, packed, epilogue, dtype, width=width)[0][: groups.rows if packed[1] else None]
 
 
-def can_fuse_swiglu(a: Operand, width: int) -> bool:
-    return width % WIDE_COLUMNS == 0 and a.row_scales is None
+def with_activation(
+    a: Operand, b: Operand, groups: Groups, dtype: DTypeLike, activation: GatedActivation
+) -> tuple[jax.Array, jax.Array]:
+    product, active = _by_rows(a, b, groups, (False, False), Epilogue(activation), dtype)
+    return product, active
 
 
-def with_swiglu(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
-    product, activation = _by_rows(a, b, groups, (False, False), Epilogue(swiglu=True), dtype)
-    return product, activation
+def with_derivatives(
+    a: Operand, b: Operand, groups: Groups, dtype: DTypeLike, activation: GatedActivation
+) -> list[jax.Array]:
+    return _by_rows(a, b, groups, (False, False), DerivativesEpilogue(activation, run=run_of(b.rows // 2)), dtype)
 
 
-def with_swiglu_derivatives(a: Operand, b: Operand, groups: Groups, dtype: DTypeLike) -> list[jax.Array]:
-    return _by_rows(a, b, groups, (False, False), SwigluDerivativesEpilogue(), dtype)
-
-
-def through_swiglu(dy: Operand, w: Operand, groups: Groups, factors: Factors, routed: Routed) -> list[jax.Array]:
-    epilogue = SwigluGradientEpilogue(is_routed=True)
-    return _by_rows(dy, w, groups, (False, False), epilogue, jnp.bfloat16, (factors, routed))
+def through_activation(dy: Operand, w: Operand, groups: Groups, factors: Factors, routed: Routed) -> list[jax.Array]:
+    features = routed.activation.shape[1]
+    epilogue = GradientEpilogue(is_routed=True, run=run_of(features))
+    return _by_rows(dy, w, groups, (False, False), epilogue, jnp.bfloat16, (factors, routed), features)
 
 
 def by_k(
-    a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike, accumulator: Accumulator | None = None
+    a: Operand,
+    b: Operand,
+    groups: Groups,
+    packed: bool,
+    dtype: DTypeLike,
+    shape: Shape,
+    accumulator: Accumulator | None = None,
 ) -> jax.Array:
-    return _by_k(a, b, groups, packed, Epilogue(), dtype, accumulator)[0]
+    return _by_k(a, b, groups, packed, Epilogue(), dtype, shape, accumulator)[0]
 
 
 def by_k_with_squares(
-    a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike
+    a: Operand, b: Operand, groups: Groups, packed: bool, dtype: DTypeLike, shape: Shape
 ) -> tuple[jax.Array, jax.Array]:
-    product, squares = _by_k(a, b, groups, packed, SquaresEpilogue(), dtype)
+    product, squares = _by_k(a, b, groups, packed, SquaresEpilogue(), dtype, shape)
     return product, jnp.sum(squares)
 
 
@@ -72,6 +82,7 @@ def _by_k(
     packed: bool,
     epilogue: Epilogue,
     dtype: DTypeLike,
+    shape: Shape,
     accumulator: Accumulator | None = None,
 ) -> list[jax.Array]:
     a, b = _padded(a), _padded(b)
@@ -83,7 +94,7 @@ def _by_k(
     else:
         table = [groups.aligned_starts[:-1], groups.extents // step, groups.cut(a.k_block or TILE).first[:-1]]
     schedule = GroupedK.plan(tiles, tiles.grid(a.rows, b.rows), a.k, *table)
-    out = jax.ShapeDtypeStruct((len(groups), a.rows, b.rows), dtype)
+    out = jax.ShapeDtypeStruct((len(groups), *stored_shape(shape, a, b)), dtype)
     return multiply("grouped_depth", a, b, schedule, epilogue, out, tails, accumulator)
 
 
@@ -95,13 +106,15 @@ def _by_rows(
     epilogue: Epilogue,
     dtype: DTypeLike,
     extra: PyTree = None,
+    width: int = -1,
 ) -> list[jax.Array]:
     a, b = _padded(a), _padded(b)
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
-    tiles = _tiles(WIDE_COLUMNS, b.rows, a, cores=0)
-    schedule = GroupedRows.plan(tiles, b.rows, a.k // tiles.step, groups, packed)
+    tiles = _tiles(WIDE_COLUMNS, columns := epilogue.tiled_columns(b.rows), a, cores=0)
+    schedule = GroupedRows.plan(tiles, columns, a.k // tiles.step, groups, packed)
     rows = max(groups.rows, TILE) if packed[1] else groups.aligned_rows
-    return multiply("grouped_rows", a, b, schedule, epilogue, jax.ShapeDtypeStruct((rows, b.rows), dtype), extra=extra)
+    out = jax.ShapeDtypeStruct((rows, stored_shape((-1, width), a, b)[1]), dtype)
+    return multiply("grouped_rows", a, b, schedule, epilogue, out, extra=extra)
 
 
 def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:

@@ -32,7 +32,7 @@ def choose_backend(recipe: Recipe, dtype: DTypeLike, device: Device, requested: 
 class GroupedPasses(Quantization):
     """y[rows, N] = x[rows, K] @ w[group, K, N], under any recipe. Each group is quantised as if it were alone."""
 
-    swiglu: bool = False
+    gated: bool = False
     """Whether the columns of w are gates and then values."""
 
     def quantize(
@@ -50,7 +50,7 @@ class GroupedPasses(Quantization):
         if self.recipe.matmuls:
             return jax.vmap(lambda w, index: quantize(w, role, seeds.of_expert(index), wanted))(x, jnp.arange(len(x)))
         # A tile's gates and values can be loaded one below the other only if K is the last axis.
-        return quantize(x.mT, role, seeds, wanted[::-1])[::-1] if self.swiglu else quantize(x, role, seeds, wanted)
+        return quantize(x.mT, role, seeds, wanted[::-1])[::-1] if self.gated else quantize(x, role, seeds, wanted)
 
     def weighted_input(
         self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, seeds: Seeds, groups: Groups

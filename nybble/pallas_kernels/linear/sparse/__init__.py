@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework.activations import SwigluDerivatives, swiglu, swiglu_with_derivatives
+from nybble.framework.activations import GatedDerivatives, activate_with_derivatives, swiglu
 from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import with_row_scales
-from nybble.pallas_kernels.gemm.kernel import can_fuse_swiglu
+from nybble.pallas_kernels.gemm.kernel import can_fuse_activation
 from nybble.pallas_kernels.linear import backends
 from nybble.pallas_kernels.linear.sparse import kernel, reference
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
@@ -39,27 +39,27 @@ class SparseGemm:
             lambda a, _, dtype: self._implementation.by_weight(a, b, dtype)[:rows], a, b.operand, dtype
         )
 
-    def with_swiglu(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
+    def with_activation(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
         """Returns a @ w, whose blocks are gates and then values, and its SwiGLU if the epilogue can compute that."""
         if not self.in_kernel or a.row_scales is not None:
             return self.by_weight(a, b, rows, dtype), None
-        product, activation = kernel.with_swiglu(a, b, dtype)
+        product, activation = kernel.with_activation(a, b, dtype)
         return product[:rows], activation[:rows]
 
-    def with_swiglu_derivatives(
+    def with_derivatives(
         self, a: Operand, b: Weight, rows: int, dtype: DTypeLike
-    ) -> tuple[jax.Array, SwigluDerivatives]:
+    ) -> tuple[jax.Array, GatedDerivatives]:
         """Returns the SwiGLU of a @ w and its derivatives, whose blocks must be those of w."""
-        if not (self.in_kernel and can_fuse_swiglu(a, b.operand, b.pattern.width, dtype)):
-            return swiglu_with_derivatives(self.by_weight(a, b, rows, dtype), interleaved=True)
-        activation, codes, scales = kernel.with_swiglu_derivatives(a, b, dtype)
-        return activation[:rows], SwigluDerivatives(codes, scales, interleaved=True).first(rows)
+        if not (self.in_kernel and can_fuse_activation(a, b.operand, b.pattern.width, dtype)):
+            return activate_with_derivatives(self.by_weight(a, b, rows, dtype), interleaved=True)
+        activation, codes, scales = kernel.with_derivatives(a, b, dtype)
+        return activation[:rows], GatedDerivatives(codes, scales, interleaved=True).first(rows)
 
-    def through_swiglu(self, dy: Operand, w: Weight, derivatives: SwigluDerivatives) -> tuple[Operand, Operand]:
-        """As `gemm_through_swiglu`, for a `w` that is held in place, in blocks that are those of the derivatives."""
-        gradient = BoundedGradient.of(derivatives, row_norms(dy), row_norms(w.operand))
+    def through_activation(self, dy: Operand, w: Weight, derivatives: GatedDerivatives) -> tuple[Operand, Operand]:
+        """As `gemm_through_activation`, for a `w` that is held in place, in the blocks of the derivatives."""
+        gradient = BoundedGradient.of(derivatives, row_norms(dy), row_norms(w.operand), w.operand.rows)
         if self.in_kernel:
-            return gradient.operands(*kernel.through_swiglu(dy, w, gradient.factors))
+            return gradient.operands(*kernel.through_activation(dy, w, gradient.factors))
         return gradient.operands(*gradient.factors.codes(self.by_weight(dy, w, dy.rows, jnp.bfloat16)))
 
     def kept_blocks(self, a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:

@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from nybble.framework.activations import swiglu
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
+from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, GradientEpilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
 from nybble.pallas_kernels.gemm.promotion import promotion_interval
-from nybble.pallas_kernels.gemm.swiglu import SwigluDerivativesEpilogue, SwigluGradientEpilogue
 from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.linear.sparse.schedule import KeptBlocks, SparseK
@@ -36,16 +37,16 @@ def by_weight(a: Operand, b: Weight, dtype: DTypeLike) -> jax.Array:
     return _by_weight(a, b, Epilogue(), dtype)[0]
 
 
-def with_swiglu(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
-    return _by_weight(a, b, Epilogue(swiglu=True, interleaved=True), dtype)
+def with_activation(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
+    return _by_weight(a, b, Epilogue(swiglu, interleaved=True), dtype)
 
 
-def with_swiglu_derivatives(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
-    return _by_weight(a, b, SwigluDerivativesEpilogue(interleaved=True), dtype)
+def with_derivatives(a: Operand, b: Weight, dtype: DTypeLike) -> list[jax.Array]:
+    return _by_weight(a, b, DerivativesEpilogue(swiglu, interleaved=True), dtype)
 
 
-def through_swiglu(dy: Operand, w: Weight, factors: Factors) -> list[jax.Array]:
-    return _by_weight(dy, w, SwigluGradientEpilogue(), jnp.bfloat16, (factors, None))
+def through_activation(dy: Operand, w: Weight, factors: Factors) -> list[jax.Array]:
+    return _by_weight(dy, w, GradientEpilogue(), jnp.bfloat16, (factors, None))
 
 
 def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:

@@ -9,11 +9,11 @@ import pytest
 from flax import nnx
 from helpers import assert_trees_close, both_passes, hostile, normal, relative_error
 
-from nybble.framework.activations import swiglu_with_derivatives
+from nybble.framework.activations import activate_with_derivatives
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, MoE
 from nybble.layers.remat import rematerialized
-from nybble.pallas_kernels.gemm import gemm, gemm_through_swiglu
+from nybble.pallas_kernels.gemm import gemm, gemm_through_activation
 from nybble.pallas_kernels.gemm.reference import values
 from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role
 from nybble.pallas_kernels.seeds import Seeds
@@ -26,9 +26,11 @@ BF16, PASSES = jnp.bfloat16, LinearPasses(RECIPES["mxfp8"], "reference_folded")
 def gradients(dy, w, hidden, in_kernel=False):
     """Returns the gradient of `hidden` unquantised, and as the two operands hold it."""
     dy, w = (PASSES.quantize(x, role, Seeds(), (True, False))[0] for x, role in ((dy, Role.GRADIENT), (w, Role.WEIGHT)))
-    derivatives = swiglu_with_derivatives(hidden)[1]
-    exact = derivatives.chain(gemm(dy, w, (dy.rows, w.rows), BF16, in_kernel=in_kernel)).astype(jnp.float32)
-    by_token, by_feature = gemm_through_swiglu(dy, w, derivatives, in_kernel=in_kernel)
+    derivatives = activate_with_derivatives(hidden)[1]
+    exact = derivatives.chain(gemm(dy, w, (dy.rows, hidden.shape[1] // 2), BF16, in_kernel=in_kernel)).astype(
+        jnp.float32
+    )
+    by_token, by_feature = gemm_through_activation(dy, w, derivatives, hidden.shape[1] // 2, in_kernel=in_kernel)
     return exact, values(by_token)[: dy.rows], values(by_feature).T[: dy.rows]
 
 
@@ -112,7 +114,7 @@ def test_a_layer_has_the_gradients_that_measured_scales_give(build, transform, m
         return both_passes(transform(lambda state, x: nnx.merge(graph, state, rest)(x)))(*given)
 
     fused = run()
-    monkeypatch.setattr(Quantization, "bounds_swiglu_gradient", lambda *_: False)
+    monkeypatch.setattr(Quantization, "bounds_gated_gradient", lambda *_: False)
     unfused = run()
     assert_trees_close(fused, unfused, 2e-3)
     assert relative_error(fused[2], unfused[2]) > 0  # A few codes do underflow.
