@@ -52,7 +52,7 @@ before, settings, environment = functions(), dict(jax.config.values), dict(os.en
 import nybble
 
 for module in pkgutil.walk_packages(nybble.__path__, "nybble."):
-    if not module.name.endswith(("__main__", "harness", "torch_peers", "torch_step")):
+    if not module.name.endswith(("__main__", "harness", "torch_families", "torch_peers", "torch_step")):
         importlib.import_module(module.name)
 with nybble.pallas_kernels.mosaic.private_jax.remembering_ptxas_version():
     pass

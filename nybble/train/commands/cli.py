@@ -234,7 +234,7 @@ def bench(
     ] = None,
     kernels: Annotated[bool, typer.Option(help="Measure the linear layer's kernels.")] = True,
     attention: Annotated[bool, typer.Option(help="Measure the attention kernels.")] = True,
-    moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and bench_moe.")] = True,
+    moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and the steps with experts.")] = True,
     sparse: Annotated[bool, typer.Option(help="Measure the block-sparse kernels, and bench_sparse.")] = True,
     lora: Annotated[bool, typer.Option(help="Measure bench_lora, also with a base in NVFP4.")] = True,
     steps: Annotated[

@@ -1,6 +1,8 @@
 import dataclasses
 import json
+import subprocess
 import time
+from pathlib import Path
 
 import pytest
 from rich.console import Console
@@ -104,8 +106,8 @@ def test_a_step_is_not_reported_without_a_peer_that_failed_but_the_others_are(wi
 def test_the_default_report_has_the_whole_suite_and_refuses_what_the_peers_lack():
     choice = bench.Choice(True, True, True, True, True, None, None, [])
     names = [case.name for case in choice.cases(["mxfp8"])]
-    assert {f"Training step, {x.removeprefix('bench_')}, mxfp8" for x in steps.SUITE} < set(names)
-    assert len(set(names)) == len(steps.SUITE) + 2 + len(bench.VARIANTS)
+    assert {f"Training step, {x.removeprefix('bench_')}, mxfp8" for x in steps.SUITE + steps.FAMILY_SUITE} < set(names)
+    assert len(set(names)) == len(steps.SUITE + steps.FAMILY_SUITE) + 2 + len(bench.VARIANTS)
     assert not dataclasses.replace(choice, recipes=[]).cases(["mxfp8"])
     with pytest.raises(UserError, match=r"no model\.window"):
         dataclasses.replace(choice, models=["bench_small"], overrides=["model.window=8"]).cases(["mxfp8"])
@@ -119,3 +121,13 @@ def test_a_step_alternates_with_its_peer(monkeypatch):
     (result,) = measure_steps([case], 1, 0)
     assert 0 < result.error < 2e-2
     assert result.ratio == result.peers[JAX_PEER] / result.milliseconds
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_next"])
+def test_a_familys_peer_has_the_output_and_gradients_of_transformers(request, family):
+    if (python := request.config.getoption("--transformers-python")) is None:
+        pytest.skip("needs transformers: pass --transformers-python=INTERPRETER")
+    command = [python, Path(__file__).with_name("torch_families_check.py"), family, "cpu"]
+    errors = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    assert len(errors) > 30 and all(error < 1e-4 for error in errors.values())

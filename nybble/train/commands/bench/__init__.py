@@ -18,7 +18,7 @@ from nybble.train.commands.bench.isolation import in_new_process
 from nybble.train.commands.bench.kernels import measure_kernels
 from nybble.train.commands.bench.result import Result
 from nybble.train.commands.bench.sparse import measure_sparse
-from nybble.train.commands.bench.steps import SUITE, Case, measure_steps
+from nybble.train.commands.bench.steps import FAMILY_SUITE, SUITE, Case, measure_steps
 from nybble.train.distributed.output import refuse_to_replace
 from nybble.train.errors import UserError
 
@@ -50,6 +50,7 @@ class Choice:
         if self.models is not None:
             return [Case.of(model, recipe, self.overrides) for model in self.models for recipe in recipes]
         wanted = {"bench_moe": self.moe, "bench_sparse": self.sparse, "bench_lora": self.lora}
+        wanted |= dict.fromkeys(FAMILY_SUITE, self.moe)
         models = [model for model in dict.fromkeys([*SUITE, *wanted]) if wanted.get(model, True)]
         cases = [Case.of(model, recipe, self.overrides) for model in models for recipe in recipes]
         variants = [each for each in VARIANTS if each[0] in models and recipes and self.recipes is None]

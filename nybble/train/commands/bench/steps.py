@@ -28,6 +28,7 @@ from nybble.train.step.compile_cache import use_compile_cache
 from nybble.train.step.program import Program, TrainState
 
 SUITE = ["bench_dense", "bench_wide", "bench_llama3_1b", "bench_qwen3_0.6b", "bench_small", "bench_moe"]
+FAMILY_SUITE = ["bench_qwen3_next", "bench_gpt_oss"]
 JAX_PEER, TORCH_PEER, FP8_PEER = "plain JAX BF16", "compiled PyTorch BF16", "compiled PyTorch, torchao FP8"
 DENSE_PEER = "our dense step"
 _PACKAGES = {TORCH_PEER: ["torch"], FP8_PEER: ["torch", "torchao"]}
@@ -37,6 +38,8 @@ _SHAPE = (
     *("data.seq_len", "data.batch_size", "data.microbatches"),
 )
 """The keys that the peers follow."""
+_FAMILY_KEYS = {"gpt_oss": ("model.window",), "qwen3_next": ("model.rotary_fraction",)}
+"""The architectures that `torch_families.py` has, and the further keys that it follows, besides `model.options`."""
 _MEANS = "model.scan", "model.remat", "model.loss_chunk", "model.norm_epsilon"
 """The model's keys that leave the work that a peer has to do as it is."""
 _WARM_UP_BYTES = 22 << 30
@@ -58,8 +61,11 @@ class Case:
         fixed = [f"precision.recipe={recipe}", "mesh.data=1", "data.train=builtin:random", "data.mask_documents=false"]
         config = load_config(model, [*fixed, *overrides])
         values, plain = flatten(config), flatten(with_keys(config, {"model": ModelConfig()}))
-        if others := [key for key in values if values[key] != plain[key] and key not in (*_SHAPE, *_MEANS)]:
+        is_family = config.model.architecture in _FAMILY_KEYS
+        if others := [key for key in values if values[key] != plain[key] and key not in (*_followed(config), *_MEANS)]:
             raise UserError(f"The peers cannot train {model}, since they have no {' and no '.join(others)}.")
+        if is_family and (config.lora.rank or not config.model.moe.experts):
+            raise UserError(f"The peers train {config.model.architecture} only with experts, and without adapters.")
         if config.model.vocab_size is None:
             raise UserError(f"A step is timed on random tokens, so {model} needs a model.vocab_size.")
         if config.sparsity.target:
@@ -69,13 +75,20 @@ class Case:
         else:
             peers = [*[JAX_PEER] * (config.data.microbatches == 1), TORCH_PEER, *[FP8_PEER] * ("fp8" in recipe)]
         name = ", ".join([Path(model).name.removeprefix("bench_"), recipe, *overrides])
-        installed = (peer for peer in peers if all(map(importlib.util.find_spec, _PACKAGES.get(peer, []))))
+        more = ["fla"] if config.model.architecture == "qwen3_next" else []
+        installed = (peer for peer in peers if all(map(importlib.util.find_spec, _PACKAGES.get(peer, []) + more)))
         return cls(f"Training step, {name}", config, tuple(installed))
 
     def identity(self, peer: str | None) -> Hashable:
         """Cases of one shape share their peers' turns. A `peer` of None is the case itself."""
         values = flatten(self.config)
-        return (peer, self.name) if peer in (None, DENSE_PEER) else (peer, *(values[key] for key in _SHAPE))
+        shape = (repr(values[key]) for key in _followed(self.config))
+        return (peer, self.name) if peer in (None, DENSE_PEER) else (peer, *shape)
+
+
+def _followed(config: Config) -> tuple[str, ...]:
+    own = _FAMILY_KEYS.get(config.model.architecture)
+    return (*_SHAPE, "model.architecture", "model.options", *own) if own else _SHAPE
 
 
 class _Turn(NamedTuple):

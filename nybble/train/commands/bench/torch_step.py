@@ -1,14 +1,17 @@
 """The peers' steps in PyTorch: compiled blocks, fused AdamW, and for MoE layers its grouped GEMM in BF16.
 
-They share no code with nybble. The MoE layers have no auxiliary loss, and drop no token.
+They share no code with nybble. The MoE layers have no auxiliary loss, and drop no token. Blocks other than Llama's are
+in `torch_families.py`.
 """
 
 import gc
 import importlib
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 from nybble.train.config import Config
+from nybble.train.models.registry import families_of
 
 type Step = Callable[[], Any]
 """Takes one step on random tokens, and returns the loss."""
@@ -58,6 +61,22 @@ def prepare(config: Config, fp8: bool = False, device: str = "cuda") -> tuple[Ca
         y = torch.addmm(functional.linear(rows, weight), functional.linear(rows, first), second)
         return y.view(*x.shape[:-1], -1)
 
+    def family_half(shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+        half = {name: parameter(*shape) for name, shape in shapes.items()}
+        for name, each in half.items():
+            if "bias" in name:
+                each.data.zero_()
+        return half
+
+    def family_blocks(layers: int, is_warm_up: bool) -> list[Any]:
+        """To compile, one block of each kind is enough, and they can share their experts."""
+        pattern = family.options.layer_types
+        kinds = [pattern[index % len(pattern)] for index in range(layers)]
+        if is_warm_up:
+            of_moe = family_half(family.moe_shapes())
+            return [(kind, family_half(family.mixer_shapes(kind)), of_moe) for kind in dict.fromkeys(pattern)]
+        return [(kind, family_half(family.mixer_shapes(kind)), family_half(family.moe_shapes())) for kind in kinds]
+
     def new_block() -> dict[str, Any]:
         block = {"first_gain": parameter(width), "second_gain": parameter(width)}
         block |= {"qkv": linear(width, heads * size, *[kv_heads * size] * 2), "out": linear(heads * size, width)}
@@ -103,9 +122,9 @@ def prepare(config: Config, fp8: bool = False, device: str = "cuda") -> tuple[Ca
         logits = functional.linear(normalize(x, last_gain), head)
         return functional.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
 
-    def build(layers: int) -> Step:
+    def build(layers: int, is_warm_up: bool = False) -> Step:
         """Returns a function for the forward and backward passes of a new model, and lists its `parameters`."""
-        blocks = [new_block() for _ in range(layers)]
+        blocks = family_blocks(layers, is_warm_up) if family else [new_block() for _ in range(layers)]
         embedding, gain = parameter(model.vocab_size, width), parameter(width)
         head = embedding if model.tie_embeddings else parameter(model.vocab_size, width)
 
@@ -114,7 +133,7 @@ def prepare(config: Config, fp8: bool = False, device: str = "cuda") -> tuple[Ca
                 with torch.autocast(device, torch.bfloat16):
                     x = functional.embedding(tokens[:, :-1], embedding).bfloat16()
                     for block in blocks:
-                        x = run_block(x, block)
+                        x = (family or run_block)(x, block)
                     loss = loss_of(x, tokens[:, 1:], gain, head)
                 (loss / microbatches).backward()
             return loss.detach()
@@ -134,9 +153,16 @@ def prepare(config: Config, fp8: bool = False, device: str = "cuda") -> tuple[Ca
         return step
 
     mlp = experts if moe.experts else dense
-    angles = torch.arange(length)[:, None, None] * model.rope_base ** -torch.linspace(0, 1, size // 2)
+    pairs = int(size * model.rotary_fraction) // 2
+    angles = torch.arange(length)[:, None, None] * model.rope_base ** -torch.linspace(0, 1, pairs)
     cos, sin = angles.cos().to(device), angles.sin().to(device)
-    build(2 if rank else 1)()  # Under LoRA, the first block differs from the rest, since its input has no gradient.
+    family: Any = None
+    if model.architecture != "llama":
+        options = SimpleNamespace(**dict(families_of(model.architecture)[0].Options.model_validate(model.options)))
+        kinds = importlib.import_module("nybble.train.commands.bench.torch_families").FAMILIES
+        family = kinds[model.architecture](model, options, (cos, sin))
+    # Under LoRA, the first block differs from the rest, since its input has no gradient.
+    build(2 if rank else 1, is_warm_up=True)()
     parameters.clear()
     gc.collect()
     if device == "cuda":
