@@ -10,6 +10,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from nybble.framework.arguments import look_up
 from nybble.framework.masks import checked_segment_ids, document_numbers
 from nybble.framework.recipes import Recipe
 from nybble.layers.layer import Division, Layer
@@ -18,12 +19,15 @@ from nybble.layers.norm import RMSNorm
 from nybble.layers.operations import DeltaRule, Operation, Work
 from nybble.layers.parameters import Initial
 from nybble.layers.remat import keeps_only_inputs
-from nybble.pallas_kernels.delta_rule import choose_backend
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.delta_rule import IMPLEMENTATIONS, choose_backend, unsupported_reason
+from nybble.pallas_kernels.delta_rule.hopper import convolution, gated_norm
+from nybble.pallas_kernels.mosaic import vary_like
 from nybble.parallel.attention import ATTENTION_OUTPUT_NAME
-from nybble.parallel.delta_rule import gated_delta_rule
+from nybble.parallel.delta_rule import gated_delta_rule, is_left_to_xla, on_device
 from nybble.parallel.experts.router import router_logits
 from nybble.parallel.mesh import Axes
-from nybble.parallel.regions import reshard, spec_of
+from nybble.parallel.regions import is_on_one_device, reshard, spec_of
 
 _LENGTH_EPSILON = 1e-6
 """Added to the squared length of a query or a key, when it is normalised."""
@@ -78,7 +82,8 @@ class GatedDeltaNet(Layer):
         if heads % key_heads:
             raise ValueError(f"The {key_heads} key heads of a Gated DeltaNet must divide its {heads} value heads.")
         self.heads, self.key_heads, self.key_dim, self.value_dim = heads, key_heads, key_dim, value_dim
-        self.rule_backend, values = choose_backend(rule_backend).name, heads // key_heads * value_dim
+        look_up("backend", rule_backend, {"auto": None, **IMPLEMENTATIONS})
+        self.rule_backend, values = rule_backend, heads // key_heads * value_dim
         linear = functools.partial(Linear, recipe=recipe, backend=backend, kernel_init=kernel_init, rngs=rngs)
         self.qkvz = linear(width, 2 * key_heads * (key_dim + values))
         self.qkvz.fused = key_dim, key_dim, values, values
@@ -117,16 +122,45 @@ class GatedDeltaNet(Layer):
         if segment_ids is not None:
             segment_ids = axes.whole_context(checked_segment_ids("segment_ids", segment_ids, projected.shape[:2]))
         by_key_head = projected.reshape(*projected.shape[:2], self.key_heads // axes.tensor.size, -1)
-        qkv, z = jnp.split(by_key_head, [len(self.convolution) // self.key_heads], -1)
-        logits = axes.tensor.all_to_all(_logits(x, self.gates[...]), 2, 1)
-        mixed = self._mix(axes.context_to_heads(qkv), axes.context_to_heads(logits), segment_ids)
+        logits = axes.context_to_heads(axes.tensor.all_to_all(_logits(x, self.gates[...]), 2, 1))
+        is_fused = self._fuses(projected)
+        if is_fused and not axes.context:  # The kernels read their own columns, and share one array of gradients.
+            mixed, z = self._mix(by_key_head, logits, segment_ids, is_fused)
+        else:
+            qkv, z = jnp.split(by_key_head, [len(self.convolution) // self.key_heads], -1)
+            mixed, _ = self._mix(axes.context_to_heads(qkv), logits, segment_ids, is_fused)
         mixed = checkpoint_name(axes.heads_to_context(mixed), ATTENTION_OUTPUT_NAME)
-        return jax.lax.collapse(_normalize_and_gate(self.norm, mixed, _split_heads(z, self.value_dim)), 2), subkey(
-            key, 1
-        )
+        if is_fused:
+            arrays = _varying_alike(mixed, z, self.norm.scale[...].astype(jnp.float32))
+            gated = gated_norm.normalize_and_gate(*arrays, self.norm.epsilon)
+        else:
+            gated = _normalize_and_gate(self.norm, mixed, _split_heads(z, self.value_dim))
+        return jax.lax.collapse(gated, 2), subkey(key, 1)
 
-    def _mix(self, qkv: jax.Array, logits: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
-        """The convolution and the delta rule, over whole sequences of this device's heads."""
+    def describe_backend(self, dtype: DTypeLike, device: devices.Device) -> str:
+        """Names the delta rule's backend and, if a Hopper GPU's own kernels cannot run it, says why."""
+        chosen = choose_backend(dtype, self.key_dim, device, self.rule_backend)
+        reason = device.is_hopper and unsupported_reason(dtype, self.key_dim, device)
+        return f"{chosen}; not hopper, as {reason}" if reason else str(chosen)
+
+    def _fuses(self, projected: jax.Array) -> bool:
+        """Whether kernels run the convolution and the gated norm too."""
+        backend = choose_backend(
+            projected.dtype, self.key_dim, devices.current(), self.rule_backend, is_left_to_xla(projected)
+        )
+        fits = self.key_dim in (64, 128) and self.value_dim in (64, 128, 256)
+        is_plain = (
+            self.cache is None and type(self.norm) is RMSNorm and self.convolution.shape[2] <= convolution.MOST_TAPS
+        )
+        return backend.name == "hopper" and fits and is_plain and is_on_one_device(projected)
+
+    def _mix(
+        self, qkv: jax.Array, logits: jax.Array, segment_ids: jax.Array | None, is_fused: bool
+    ) -> tuple[jax.Array, jax.Array]:
+        """The convolution and the delta rule, over whole sequences of this device's heads.
+
+        If they are fused, `qkv` may have the gates' columns too, which must then be taken from the second result.
+        """
         (batch, length, key_heads, _), cache = qkv.shape, self.cache
         if cache is not None and segment_ids is not None:
             raise ValueError("A GatedDeltaNet with a cache goes on with one document, so it takes no segment_ids.")
@@ -135,18 +169,23 @@ class GatedDeltaNet(Layer):
             of_tensor_axis = self.axes.tensor.local_slice(parameter[...].astype(jnp.float32), 0)
             return self.axes.context.local_slice(of_tensor_axis, 0)
 
-        weights = own(self.convolution).reshape(*qkv.shape[2:], -1)
-        qkv, segment_ids = jax.tree.map(_with_whole_sequences, (qkv, segment_ids))
-        earlier = None if cache is None else cache.inputs[...]
-        q, k, v = _queries_keys_values(qkv, earlier, weights, segment_ids, self.key_dim)
+        weights = own(self.convolution).reshape(key_heads, -1, taps := self.convolution.shape[2])
         b, a = (jax.lax.collapse(half, 2) for half in jnp.split(logits.reshape(batch, length, key_heads, -1), 2, -1))
-        g = -jnp.exp(own(self.log_rate)) * jax.nn.softplus(a + own(self.step_bias))
-        arrays = q, k, _split_heads(v, self.value_dim), g, jax.nn.sigmoid(b), segment_ids
-        first = None if cache is None else cache.state[...]
+        gates = -jnp.exp(own(self.log_rate)) * jax.nn.softplus(a + own(self.step_bias)), jax.nn.sigmoid(b)
+        if is_fused:
+            ids = jnp.zeros((batch, length), jnp.int32) if segment_ids is None else segment_ids
+            arrays = _varying_alike(qkv, weights, jnp.stack(_is_seen(ids, taps), 2) & (ids >= 0)[..., None])
+            (q, k, v), qkv = convolution.queries_keys_values(*arrays, self.key_dim, _LENGTH_EPSILON)
+            rule = functools.partial(on_device, scale=self.key_dim**-0.5, backend="hopper", device=devices.current())
+            return rule(q, k, _split_heads(v, self.value_dim), *gates, segment_ids, None, clears_padding=False)[0], qkv
+        qkv, segment_ids = jax.tree.map(_with_whole_sequences, (qkv, segment_ids))
+        earlier, first = (None, None) if cache is None else (cache.inputs[...], cache.state[...])
+        q, k, v = _queries_keys_values(qkv, earlier, weights, segment_ids, self.key_dim)
+        arrays = q, k, _split_heads(v, self.value_dim), *gates, segment_ids
         mixed, last = gated_delta_rule(*arrays, initial_state=first, return_state=True, backend=self.rule_backend)
         if cache is not None:
             cache.inputs[...], cache.state[...] = jnp.concatenate([cache.inputs[...], qkv], 1)[:, length:], last
-        return mixed
+        return mixed, qkv
 
     def divisions(self, axes: Axes, seq_len: int) -> Iterator[Division]:
         yield Division("the key heads of Gated DeltaNet", self.key_heads, axes.sequence)
@@ -176,19 +215,27 @@ def _split_heads(x: jax.Array, size: int) -> jax.Array:
     return jax.lax.collapse(x.reshape(*x.shape[:3], -1, size), 2, 4)
 
 
+def _varying_alike(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    return tuple(vary_like(x, *arrays) for x in arrays)
+
+
+def _is_seen(segment_ids: jax.Array, taps: int) -> list[jax.Array]:
+    """For each tap, whether what it holds for each token is a token of the same document."""
+    readers = document_numbers(segment_ids)
+    sources = jnp.pad(jnp.where(segment_ids < 0, -1, readers), ((0, 0), (taps - 1, 0)), constant_values=-1)
+    return [sources[:, tap : tap + readers.shape[1]] == readers for tap in range(taps)]
+
+
 def _convolve(x: jax.Array, earlier: jax.Array | None, weights: jax.Array, segment_ids: jax.Array | None) -> jax.Array:
     """Convolves x[batch, seq, heads, size] along seq with weights[heads, size, taps], in float32.
 
     `earlier` holds the taps - 1 tokens before x, which are otherwise zero. So are padding and other documents' tokens.
     """
     length, reach = x.shape[1], weights.shape[-1] - 1
-    before = (0, 0), (reach, 0)
-    x = jnp.pad(x, (*before, (0, 0), (0, 0))) if earlier is None else jnp.concatenate([earlier, x], 1)
+    x = jnp.pad(x, ((0, 0), (reach, 0), (0, 0), (0, 0))) if earlier is None else jnp.concatenate([earlier, x], 1)
     taps = [x[:, tap : tap + length] for tap in range(reach + 1)]
     if segment_ids is not None:
-        readers = document_numbers(segment_ids)
-        sources = jnp.pad(jnp.where(segment_ids < 0, -1, readers), before)
-        seen = (sources[:, tap : tap + length] == readers for tap in range(reach + 1))
+        seen = _is_seen(segment_ids, reach + 1)
         taps = [jnp.where(is_seen[..., None, None], tap, 0) for is_seen, tap in zip(seen, taps, strict=True)]
     return functools.reduce(jnp.add, (tap * weights[..., index] for index, tap in enumerate(taps)))
 

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from nybble.framework.masks import checked_segment_ids, document_numbers
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.delta_rule import IMPLEMENTATIONS, choose_backend
-from nybble.pallas_kernels.mosaic import vary_like
+from nybble.pallas_kernels.mosaic import private_jax, vary_like
 from nybble.parallel.regions import as_sides, mesh_of, per_device, reshard, spec_of
 
 
@@ -45,15 +46,15 @@ def gated_delta_rule(
         scale: By default 1 / sqrt(key size).
         initial_state: [batch, heads, key size, value size], from which the first document goes on. By default zero.
         return_state: Also give the state after the last token, in float32.
-        backend: `chunked`, which `auto` chooses, or `reference`.
+        backend: `hopper`, `chunked` or `reference`. `auto` takes the first that can run the call.
     """
     q, k, v, g, beta = (jnp.asarray(x) for x in (q, k, v, g, beta))
     state = None if initial_state is None else jnp.asarray(initial_state, jnp.float32)
     _check(q, k, v, g, beta, state)
     ids = None if segment_ids is None else checked_segment_ids("segment_ids", segment_ids, v.shape[:2])
-    function = functools.partial(
-        _on_device, scale=k.shape[3] ** -0.5 if scale is None else float(scale), backend=choose_backend(backend).name
-    )
+    device, scale = devices.current(), k.shape[3] ** -0.5 if scale is None else float(scale)
+    chosen = choose_backend(v.dtype, k.shape[3], device, backend, is_left_to_xla(q, k, v, g, beta)).name
+    function = functools.partial(on_device, scale=scale, backend=chosen, device=device)
     # Each device takes whole sequences and whole groups of heads, and otherwise keeps the sharding of `v`.
     mesh, (batch, _, heads, _) = mesh_of(v, q, k, g, beta), spec_of(v)
     heads = None if k.shape[2] % as_sides(jax.P(heads), mesh)[0].size else heads
@@ -65,8 +66,14 @@ def gated_delta_rule(
     return (out, state) if return_state else out
 
 
-@jax.jit(static_argnames=("scale", "backend"))
-def _on_device(
+def is_left_to_xla(*arrays: jax.Array) -> bool:
+    """Whether a mesh has auto axes of several devices, each of which would run a kernel on the whole of the arrays."""
+    meshes = mesh_of(*arrays), jax.sharding.get_abstract_mesh(), private_jax.mesh_of_with_block()
+    return any(mesh.shape[name] > 1 for mesh in meshes for name in mesh.auto_axes)
+
+
+@jax.jit(static_argnames=("scale", "backend", "device", "clears_padding"))
+def on_device(
     q: jax.Array,
     k: jax.Array,
     v: jax.Array,
@@ -77,10 +84,15 @@ def _on_device(
     *,
     scale: float,
     backend: str,
+    device: devices.Device,
+    clears_padding: bool = True,
 ) -> tuple[jax.Array, jax.Array]:
+    """`device` only keeps the traces for two devices apart. Without `clears_padding`, q, k and v must be zero there."""
     g, beta = g.astype(jnp.float32), beta.astype(jnp.float32)
     if ids is not None:
-        q, k, v, g, beta = (jnp.where(jnp.expand_dims(ids >= 0, range(2, x.ndim)), x, 0) for x in (q, k, v, g, beta))
+        if clears_padding:
+            q, k, v = (jnp.where((ids >= 0)[..., None, None], x, 0) for x in (q, k, v))
+        g, beta = (jnp.where((ids >= 0)[..., None], x, 0) for x in (g, beta))
         starts_anew = jnp.diff(document_numbers(ids), axis=1, prepend=0) > 0
         g = jnp.where(starts_anew[..., None], -jnp.inf, g)
     if state is None:

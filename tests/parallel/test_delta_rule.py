@@ -2,36 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_trees_close, assert_trees_close_and_unscaled, normal, relative_error
+from delta_rule_cases import both_passes, inputs, packed, with_garbage_in_padding, with_one_key, with_strong_decay
+from helpers import assert_trees_close, assert_trees_close_and_unscaled, relative_error
 
 import nybble
-
-
-def inputs(length, batch=2, key_heads=2, heads=4, sizes=(8, 6), dtype=np.float32):
-    """q, k, v, g, beta and a state. The decay is weak enough for a token to reach past the next chunk."""
-    random = np.random.default_rng(0)
-    q, k = random.normal(size=(2, batch, length, key_heads, sizes[0]))
-    q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
-    v, (g, beta) = random.normal(size=(batch, length, heads, sizes[1])), random.random((2, batch, length, heads))
-    state = random.normal(size=(batch, heads, *sizes))
-    return [x.astype(dtype) for x in (q, k, v)] + [np.float32(x) for x in (-0.05 * g, beta**3, state)]
-
-
-def packed(length):
-    """Documents that end within a chunk and with one, an id that returns, and padding before, within and after them."""
-    ids = np.zeros((2, length), np.int32)
-    ids[0, 5:6], ids[0, 6:64], ids[0, 64:], ids[0, -3:] = 1, 0, 7, -1
-    ids[1, :2], ids[1, 40:43] = -1, -1
-    return ids
-
-
-@jax.jit(static_argnums=0)
-def both_passes(backend, arrays, ids=None):
-    def run(*arrays):
-        return nybble.gated_delta_rule(*arrays[:5], ids, initial_state=arrays[5], return_state=True, backend=backend)
-
-    results, pull_back = jax.vjp(run, *arrays)
-    return *results, *pull_back(jax.tree.map(lambda x: jnp.zeros_like(x) + normal(*x.shape).astype(x.dtype), results))
 
 
 def by_definition(q, k, v, g, beta, state, ids):
@@ -44,22 +18,6 @@ def by_definition(q, k, v, g, beta, state, ids):
             s += beta[row, token, head] * np.outer(key, v[row, token, head] - key @ s)
             out[row, token, head] = q[row, token, shared] @ s / np.sqrt(len(key))
     return out, state
-
-
-def with_strong_decay(q, k, v, g, beta, state):
-    g[:, 3:30], g[:, 50::17], g[:, 100] = -900.3, -3e38, -np.inf
-    return q, k, v, g, beta, state
-
-
-def with_one_key(q, k, v, g, beta, state):
-    """A power series for the inverse would have terms of 1e17."""
-    return q, np.broadcast_to(k[:, :1], k.shape), v, g, np.full_like(beta, 0.97), state
-
-
-def with_garbage_in_padding(*arrays):
-    for x in arrays[:5]:
-        x[packed(x.shape[1]) < 0] = np.nan
-    return arrays
 
 
 @pytest.mark.parametrize("change", [with_garbage_in_padding, with_strong_decay, with_one_key])
@@ -129,7 +87,8 @@ def test_the_scale_and_vmap():
         ({"g": np.zeros((2, 4, 2))}, r"g must be \[batch, seq, value heads\]"),
         ({"segment_ids": np.zeros((2, 4))}, "must be integers"),
         ({"initial_state": np.zeros((2, 4, 6, 8))}, "initial_state must be"),
-        ({"backend": "hopper"}, "The choices are auto, chunked, reference"),
+        ({"backend": "triton"}, "The choices are auto, hopper, chunked, reference"),
+        ({"backend": "hopper"}, "hopper: it (needs a Hopper GPU|takes bfloat16)"),
     ],
 )
 def test_bad_arguments(changes, message):

@@ -237,6 +237,7 @@ def bench(
     moe: Annotated[bool, typer.Option(help="Measure the grouped GEMM, and the steps with experts.")] = True,
     sparse: Annotated[bool, typer.Option(help="Measure the block-sparse kernels, and bench_sparse.")] = True,
     lora: Annotated[bool, typer.Option(help="Measure bench_lora, also with a base in NVFP4.")] = True,
+    delta_rule: Annotated[bool, typer.Option(help="Measure the gated delta rule's kernels.")] = True,
     steps: Annotated[
         str | None, typer.Option(help="Recipes for the training steps, between commas; '' for none.")
     ] = None,
@@ -256,7 +257,8 @@ def bench(
     elif per_node or not gradients:
         raise UserError("--per-node and --no-gradients need --cluster CONFIG.")
     else:
-        choice = bench.Choice(kernels, attention, moe, sparse, lora, _listed(steps), _listed(models), overrides or [])
+        parts = kernels, attention, moe, sparse, lora
+        choice = bench.Choice(*parts, _listed(steps), _listed(models), overrides or [], delta_rule)
         bench.bench(out or Path("bench.json"), choice, rounds)
 
 

@@ -18,7 +18,9 @@ from nybble.layers.cost import operations
 from nybble.layers.distributed.sharding import shard
 from nybble.layers.operations import DeltaRule, ExpertMatmul, Matmul, Operation, Routing, SoftmaxAttention, Work
 from nybble.layers.variables import is_trained
+from nybble.pallas_kernels.delta_rule import choose_backend
 from nybble.pallas_kernels.delta_rule.chunked import CHUNK
+from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.low_rank import suits_adapter
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
@@ -38,7 +40,9 @@ _SMALL_KERNEL_SECONDS = 15 * LAUNCH_SECONDS
 """For the small kernels around each pass of a matmul whose tokens travel."""
 _EXPOSED_BY_TENSOR, _EXPOSED_BY_EXPERTS = (0.6, 0.3), (0.8, 0.2)
 """The share of the activations' traffic that the next kernel has to wait for, forward and backward."""
-# These three are what XLA compiles a Gated DeltaNet to for an H100, with heads of 128. None of it has been timed.
+_EXPOSED_BY_A_CHUNK = 0.4e-6
+"""The seconds that each turn of the delta rule's loops adds to its traffic, when few sequences fill few cores."""
+# These three are what XLA compiles a Gated DeltaNet to where the kernels cannot run it, with heads of 128.
 _DELTA_RULE_PASSES = (82, 8), (206, 22)
 """Forward and backward, the rule's traffic in passes over the values, and that of the convolution and the gated norm
 in passes over the rule's inputs."""
@@ -329,22 +333,32 @@ class Costs:
         )
 
     def _delta_rule(self, rule: DeltaRule, remat: str) -> Cost:
-        """The backward pass runs the loop over chunks twice. Context parallelism exchanges inputs and outputs."""
+        """Memory limits all but the loops over chunks. Context parallelism exchanges inputs and outputs."""
         link, values = self.link(self.axes.context), self.itemsize * rule.heads * rule.value_size
-        inputs = values + 2 * self.itemsize * rule.key_heads * rule.key_size
-        sent, loop = link.exchange(inputs + values), -(-self.config.data.seq_len // CHUNK) * _KERNELS_A_CHUNK
-        traffic = (of_rule * values + around * inputs for of_rule, around in _DELTA_RULE_PASSES)
+        keys, gpu = 2 * self.itemsize * rule.key_heads * rule.key_size, self.cluster.gpu
+        inputs, chunks = keys + values, -(-self.config.data.seq_len // CHUNK)
+        device = Device(gpu.kind, (gpu.major, gpu.minor))
+        if has_kernels := choose_backend(self.config.model.dtype, rule.key_size, device).name == "hopper":
+            states, squares = values * rule.key_size / CHUNK, 2 * self.itemsize * rule.heads * CHUNK
+            traffic = [4 * keys + 8 * values + 2 * squares + states, 6 * keys + 13 * values + squares + 3 * states]
+            loops, saved, scratch = [chunks * _EXPOSED_BY_A_CHUNK] * 2, inputs + squares + states, inputs + states
+        else:  # The backward pass runs the loop twice.
+            traffic = [of_rule * values + around * inputs for of_rule, around in _DELTA_RULE_PASSES]
+            loops = [count * chunks * _KERNELS_A_CHUNK * LAUNCH_SECONDS for count in (1, 2)]
+            saved, scratch = inputs, _DELTA_RULE_SCRATCH * values
+        sent = link.exchange(inputs + values)
         forward, backward = (
-            Pass(size / self.cluster.gpu.bandwidth, 0, sent, sent, 2 * link.latency + loops * loop * LAUNCH_SECONDS)
-            for size, loops in zip(traffic, (1, 2), strict=True)
+            Pass(size / gpu.bandwidth, 0, sent, sent, 2 * link.latency + loop)
+            for size, loop in zip(traffic, loops, strict=True)
         )
         keeps_output = remat in ("attention", "operands")
+        is_repeated = remat != "none" and (has_kernels or not keeps_output)
         return Cost(
             forward,
-            backward if remat == "none" or keeps_output else backward + forward.repeated,
-            saved=inputs,
+            backward + forward.repeated if is_repeated else backward,
+            saved=saved,
             kept=values * keeps_output,
-            scratch=_DELTA_RULE_SCRATCH * values,
+            scratch=scratch,
         )
 
 

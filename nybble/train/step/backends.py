@@ -9,7 +9,7 @@ from nybble.layers import GatedDeltaNet, SelfAttention
 from nybble.layers.conversion import stock_matmuls, unconvertible
 from nybble.layers.layer import modules_of
 from nybble.layers.linear import linear_layers
-from nybble.pallas_kernels import attention, delta_rule, devices
+from nybble.pallas_kernels import attention, devices
 from nybble.parallel.structure import DENSE
 
 
@@ -33,7 +33,6 @@ def describe_backends(model: nnx.Module, backend: str) -> dict[str, str]:
         call = layer.call(dtype)
         label, chosen = f"attention {call.mode.name}", attention.choose_backend(call, device, layer.attention_backend)
         choices[label if choices.get(label, chosen) == chosen else f"{label}, other layers"] = chosen
-    rules = collections.Counter(each.rule_backend for each in modules_of(model, GatedDeltaNet).values())
-    if rules:
-        choices["delta rule"] = " and ".join(str(delta_rule.choose_backend(name)) for name in rules)
+    if rules := [each.describe_backend(dtype, device) for each in modules_of(model, GatedDeltaNet).values()]:
+        choices["delta rule"] = " and ".join(dict.fromkeys(rules))
     return {operation: str(each) for operation, each in choices.items()}

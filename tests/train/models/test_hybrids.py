@@ -142,3 +142,20 @@ def test_a_quantised_export_ignores_the_matrices_that_it_does_not_pack(tmp_path)
     ignored = read(folder)["quantization_config"]["ignore"]
     linear = {name.removesuffix(".weight") for name, rank in tensors.items() if rank == 2 and name.endswith(".weight")}
     assert set(ignored) == {name for name in linear if f"{name}.weight_scale" not in tensors} - {"model.embed_tokens"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "layout",
+    [
+        mesh(context=2, tensor=2),
+        mesh(pipeline=2, tensor=2),
+        f"{mesh(fsdp=2, microbatches=2)} model.layers=4 model.scan=true model.remat=attention",
+    ],
+)
+def test_a_step_on_hopper_uses_the_kernels(traced_for_hopper, layout):
+    sizes = "model.options.linear_key_dim=64 model.options.linear_value_dim=64 model.dtype=bfloat16"
+    step = program(HYBRID, sizes, layout)
+    assert step.backends["delta rule"] == "hopper (native)"
+    traced = str(step.trace().jaxpr)
+    assert all(f"nybble_{name}" in traced for name in ("delta_rule_backward_qk", "convolution_backward", "gated_norm"))

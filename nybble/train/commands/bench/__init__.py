@@ -13,6 +13,7 @@ from rich.table import Table
 
 from nybble.pallas_kernels import devices
 from nybble.train.commands.bench.attention import measure_attention
+from nybble.train.commands.bench.delta_rule import measure_delta_rule
 from nybble.train.commands.bench.grouped import measure_grouped
 from nybble.train.commands.bench.isolation import in_new_process
 from nybble.train.commands.bench.kernels import measure_kernels
@@ -44,6 +45,7 @@ class Choice:
     recipes: list[str] | None
     models: list[str] | None
     overrides: list[str]
+    delta_rule: bool = True
 
     def cases(self, default_recipes: list[str]) -> list[Case]:
         recipes = default_recipes if self.recipes is None else self.recipes
@@ -68,6 +70,7 @@ def bench(out: Path, choice: Choice, rounds: int) -> None:
     parts = {
         measure_kernels: choice.kernels,
         measure_attention: choice.attention and device.is_hopper,  # Other GPUs use cuDNN's attention.
+        measure_delta_rule: choice.delta_rule and device.is_hopper,
         measure_grouped: choice.moe,
         measure_sparse: choice.sparse,
     }
