@@ -45,3 +45,31 @@ def pass_numpy_to_callbacks(monkeypatch):
     to_int = shared_memory._to_int
     monkeypatch.setattr(shared_memory, "_to_int", lambda x: x.item() if isinstance(x, np.ndarray) else to_int(x))
     monkeypatch.setattr(callbacks, "io_callback_impl", call)
+
+
+def check_unions_by_part(monkeypatch, part_of):
+    """The race detector takes any two views of one buffer to overlap. Now only the same part of both does.
+
+    `part_of(is_shared_memory, shape, slices)` numbers the part of a view that an access falls in.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state, shared_memory
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    state, shared = race_detection_state.GPURaceDetectionState, shared_memory.get_memory_space_idx(plgpu.SMEM)
+    check_union = state._check_ref_union
+    monkeypatch.setattr(state, "_check_ref_union", lambda *_: None)
+    for name in ("check_read", "check_write"):
+        check, writes = getattr(state, name), name == "check_write"
+
+        def by_part(self, thread, clock, key, access, source_info=None, check=check, writes=writes):
+            check(self, thread, clock, key, access, source_info)
+            if key in self.ref_union_members:
+                shape = gpu_callbacks._get_shared_memory().buffer_shape_and_dtype(key).shape
+                part, (union, view) = (
+                    part_of(key.memory_space_id == shared, shape, access.range),
+                    self.ref_union_members[key],
+                )
+                self.tag_ref_union_member((key, part), (union, part), view)
+                check_union(self, thread, clock, (key, part), writes, source_info)
+
+        monkeypatch.setattr(state, name, by_part)

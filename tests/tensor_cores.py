@@ -27,6 +27,7 @@ def extend_interpreter(monkeypatch):
     monkeypatch.setattr(plgpu, "async_copy_scales_to_tmem", _copy_scales)
     monkeypatch.setattr(plgpu, "copy_gmem_to_smem", _load)
     monkeypatch.setattr(plgpu, "ClusterBarrier", _cluster_barrier)
+    monkeypatch.setattr(callbacks, "tcgen05_mma", _issue)
     monkeypatch.setattr(callbacks, "tcgen05_commit_arrive", _commit)
     monkeypatch.setattr(Interpreter, "_interpret_copy_gmem_to_smem_p", _interpret_load)
     monkeypatch.setattr(Interpreter, "_interpret_barrier_arrive_p", _interpret_arrival)
@@ -69,6 +70,15 @@ class _Accesses:
         callbacks.get_races().check_write(
             thread, self.clock.generic_clock, key, access, source_info=self.task.source_info
         )
+
+
+def _issue(issue=callbacks.tcgen05_mma, **given):
+    """Scales may be one view of a union, whose key is then a row of keys."""
+    for name in ("a_scale", "b_scale"):
+        if np.ndim(keys := given[f"{name}_allocation_key_as_array"]) > 1:
+            view, *rest = given[f"{name}_transforms"]
+            given |= {f"{name}_allocation_key_as_array": keys[view.alias_group_idx], f"{name}_transforms": tuple(rest)}
+    return issue(**given)
 
 
 def _multiply(task, pipeline_clock, unit):

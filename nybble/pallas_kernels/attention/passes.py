@@ -11,7 +11,9 @@ from nybble.framework.attention_modes import BLOCK
 from nybble.framework.first_order import first_order_only
 from nybble.framework.masks import Segments, pad_segments
 from nybble.framework.padding import pad_to_multiple, round_up
+from nybble.framework.types import PyTree
 from nybble.pallas_kernels.attention import reference
+from nybble.pallas_kernels.attention.blackwell import checks as checked_blackwell
 from nybble.pallas_kernels.attention.call import Call, Operands, Statistics
 from nybble.pallas_kernels.attention.hopper import backend as hopper_backend
 
@@ -31,8 +33,8 @@ class AttentionPasses:
 
     def prepare(
         self, q: jax.Array, k: jax.Array, v: jax.Array, segments: Segments | None, block_mask: jax.Array | None = None
-    ) -> Operands:
-        """Returns the inputs as both passes take them: padded, and rounded as the mode says."""
+    ) -> PyTree:
+        """Returns the inputs as both of the backend's passes take them: padded, and rounded as the mode says."""
         (q, k, v), lengths = self._guarded((q, k, v)), (q.shape[1], k.shape[1])
         q, k, v = (pad_to_multiple(x, self._padded(x.shape[1]), 1, 1) for x in (q, k, v))
         padded = q.shape[1], k.shape[1]
@@ -41,14 +43,14 @@ class AttentionPasses:
             block_mask = pad_to_multiple(block_mask, *padded)
         return self._implementation.prepare(self.call, Operands(q, k, v, None, segments, block_mask))
 
-    def forward(self, operands: Operands, sinks: jax.Array | None, length: int) -> Results:
+    def forward(self, operands: PyTree, sinks: jax.Array | None, length: int) -> Results:
         out, lse = self._implementation.forward(self.call, operands, self._guarded(sinks))
         unrounded = out
         if self.call.mode.attn_qat and self.call.rounds_values(length):  # XLA drops this if nothing is differentiated.
             unrounded = self._implementation.forward(self.call, operands, sinks, round_weights=False)[0]
         return Results(*(x[:, :length] for x in (out, unrounded, lse.mT)))
 
-    def backward(self, operands: Operands, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
+    def backward(self, operands: PyTree, lse: jax.Array, delta: jax.Array, dout: jax.Array) -> list[jax.Array]:
         """Returns the gradients of q, k and v.
 
         `lse` and `delta` are [batch, seq, heads], over all of a query's keys.
@@ -74,7 +76,7 @@ class AttentionPasses:
 
     @property
     def _implementation(self) -> ModuleType:
-        return reference if self.backend == "reference" else hopper_backend
+        return {"reference": reference, "blackwell": checked_blackwell}.get(self.backend, hopper_backend)
 
 
 def delta_of(out: jax.Array, dout: jax.Array, dlse: jax.Array) -> jax.Array:

@@ -16,6 +16,7 @@ Throughout, `xp` is NumPy if the costs are constants, and otherwise `jax.numpy`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
@@ -113,6 +114,13 @@ class Item(NamedTuple):
             return body(self.head * group + lax.rem(index, group), iteration, carry)
 
         return lax.fori_loop(0, self.steps * group, visit, carry)
+
+    def fold_phases[T](self, phases: int, body: Callable[[int, "Item", T], T], carry: T) -> T:
+        """Folds `body(phase, part, carry)` over an item's parts that have steps. The first of two is rounded."""
+        others = self._replace(first=self.rounded_steps, steps=self.steps - self.rounded_steps)
+        for phase, part in enumerate([self] if phases == 1 else [self._replace(steps=self.rounded_steps), others]):
+            carry = lax.cond(part.steps > 0, functools.partial(body, phase, part), lambda carry: carry, carry)
+        return carry
 
     def fold_around_diagonal[T](self, body: Callable[["Item", T], T], carry: T) -> T:
         """Folds `body(part, carry)` over an item's parts: the steps before, on and after the diagonal's blocks."""

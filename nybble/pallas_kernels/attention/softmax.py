@@ -162,7 +162,7 @@ class Softmax(NamedTuple):
         """Takes in a step whose weights are not rounded."""
         return self._in_unit(jnp.maximum(self.unit, maxima * scale), scores, scale)
 
-    def add_lazily(self, scores: jax.Array, scale: float) -> "Softmax":
+    def add_lazily(self, scores: jax.Array, scale: jax.Array | float) -> "Softmax":
         """The same, but a row keeps its unit until a weight would exceed 2^8, so that `decay` is usually 1.
 
         That is FlashAttention-4's conditional rescaling. Each row decides alone, so no other token changes its bits.

@@ -36,6 +36,9 @@ class TokenMetadata:
     def at(self, batch: jax.Array, head: jax.Array, tokens: pl.Slice) -> "TokenMetadata":
         return self if self.table is None else TokenMetadata(self.table.at[batch, head, :, tokens], self.names)
 
+    def of_tokens(self, tokens: pl.Slice) -> "TokenMetadata":
+        return self if self.table is None else TokenMetadata(self.table.at[:, tokens], self.names)
+
     def find(self, name: str) -> Ref | None:
         return self.table.at[self.names.index(name)] if self.table is not None and name in self.names else None
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from nybble.framework.masks import Segments
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
-from nybble.pallas_kernels.attention.call import Call, Operands, Options
+from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.pallas_kernels.attention.passes import AttentionPasses, Results
 from nybble.parallel.axis import Axis
 from nybble.parallel.mesh import Axes
@@ -117,7 +117,7 @@ class ZigzagRing:
             self.own, call=dataclasses.replace(self.own.call, off_diagonal=True, has_sinks=False)
         )
 
-    def _prepare(self, pairs: "_Pairs", q: jax.Array, ids: jax.Array | None, keys: _Keys) -> Operands:
+    def _prepare(self, pairs: "_Pairs", q: jax.Array, ids: jax.Array | None, keys: _Keys) -> PyTree:
         (q, ids), keys = pairs.of_queries((q, ids)), pairs.of_keys(keys)
         return self._off_diagonal.prepare(
             q, keys.k, keys.v, None if ids is None or keys.ids is None else Segments(ids, keys.ids)

@@ -77,7 +77,7 @@ class PrecisionConfig(Section):
         "auto", "reference", "reference_folded", "hopper", "hopper_exact", "blackwell", "blackwell_exact"
     ] = "auto"
     """What computes the linear layers; `auto` chooses by device and recipe."""
-    attention_backend: Literal["auto", "reference", "cudnn", "hopper", "hopper_fp8"] = "auto"
+    attention_backend: Literal["auto", "reference", "cudnn", "hopper", "hopper_fp8", "blackwell"] = "auto"
     """What computes attention; `auto` chooses by device and shape."""
     deterministic_attention: bool = False
     """Take a slower backward pass on GPUs, whose sums always run in one order."""
