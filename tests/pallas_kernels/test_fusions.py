@@ -20,7 +20,7 @@ from nybble.pallas_kernels.gemm.residual import gemm_with_residual
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize import basis
-from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized
+from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized, Padded
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.train.step.compilation import compile_with_kernels
 
@@ -44,6 +44,14 @@ def assert_quantised_as_its_value(deferred):
 @pytest.mark.parametrize("shape", [(128, 512), pytest.param((2304, 3200), marks=gpu)], ids=str)
 def test_a_weight_is_narrowed_as_it_is_loaded(shape):
     assert_quantised_as_its_value(Narrowed(hostile(*shape), BF16))
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize(
+    "shape", [pytest.param((192, 64), marks=pytest.mark.exhaustive), pytest.param((2880, 832), marks=gpu)], ids=str
+)
+def test_a_matrix_is_padded_as_it_is_loaded(shape, is_wide):
+    assert_quantised_as_its_value(Padded(Narrowed(hostile(*shape), BF16) if is_wide else hostile(*shape, dtype=BF16)))
 
 
 @pytest.mark.parametrize(

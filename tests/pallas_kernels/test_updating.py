@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from helpers import hostile, normal
 
+from nybble.framework.padding import pad_to_multiple
 from nybble.framework.recipes import get_recipe
 from nybble.pallas_kernels.linear.dense import Quantization, Role
 from nybble.pallas_kernels.operand import Storage
@@ -31,8 +32,11 @@ def update(gradient, *before, is_finite=True):
         pytest.param((2, 128, 512), jnp.float32, True, marks=pytest.mark.exhaustive),
         pytest.param((1, 128, 128), jnp.bfloat16, False, marks=pytest.mark.exhaustive),
         pytest.param((3, 1280, 2048), jnp.float32, True, marks=pytest.mark.gpu),
+        pytest.param((1, 64, 192), jnp.float32, True, marks=pytest.mark.exhaustive),
+        pytest.param((2, 2880, 2880), jnp.float32, True, marks=pytest.mark.gpu),
+        pytest.param((2, 448, 832), jnp.bfloat16, True, marks=pytest.mark.gpu),
     ],
-    ids=["tall", "stack", "skipped", "large"],
+    ids=["tall", "stack", "skipped", "large", "half tiles", "large half tiles", "a square of half a tile"],
 )
 def test_the_kernel_gives_the_rule_s_results_and_the_quantiser_s_bits(hopper, shape, moments, is_finite):
     weight = jnp.nan_to_num(hostile(shape[0] * shape[1], shape[2])).reshape(shape)
@@ -44,7 +48,9 @@ def test_the_kernel_gives_the_rule_s_results_and_the_quantiser_s_bits(hopper, sh
         # A last bit of float32 can tip a stochastic rounding.
         is_off = ~np.isclose(np.float32(actual), np.float32(wanted), 1e-6 * is_finite, 1e-7 * is_finite)
         assert actual.dtype == wanted.dtype and is_off.mean() <= 1e-3 * (actual.dtype == jnp.bfloat16) * is_finite
-    quantize = jax.jit(jax.vmap(lambda w: PASSES.quantize(w, Role.WEIGHT, Seeds(), (True, True))))
+    quantize = jax.jit(
+        jax.vmap(lambda w: PASSES.quantize(pad_to_multiple(w, 128, 128), Role.WEIGHT, Seeds(), (True, True)))
+    )
     for actual, wanted in zip(*map(jax.tree.leaves, (operands, quantize(after[0].astype(jnp.bfloat16)))), strict=True):
         np.testing.assert_array_equal(np.float32(actual), np.float32(wanted))
 

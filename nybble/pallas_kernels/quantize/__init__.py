@@ -18,7 +18,7 @@ from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import kernel, reference
-from nybble.pallas_kernels.quantize.deferred import Deferred, computed
+from nybble.pallas_kernels.quantize.deferred import Deferred, computed, padded
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
@@ -55,8 +55,11 @@ def quantize(
         each_side = functools.partial(quantize, x, in_kernel=True, seed=seed, shard=shard, grouping=grouping, unit=unit)
         return each_side(plain, None)[0], each_side(None, transposed)[1]
     for_kernel, in_kernel = in_kernel, in_kernel and not any(by_xla)
-    padded = x.padded() if isinstance(x, Deferred) and not shard.columns else x
-    x = padded if in_kernel and _is_read_once(padded, requests.values()) else floats.as_stored(computed(x))
+    whole = x if grouping and grouping.sources is not None else padded(x)
+    # Padding would move a shard's place in the whole matrix, which keys its noise.
+    if any(axes and old != new for axes, old, new in zip(shard, x.shape, whole.shape, strict=True)):
+        whole = x
+    x = whole if in_kernel and _is_read_once(whole, requests.values()) else floats.as_stored(computed(x))
     matrix = _Matrix(kernel if in_kernel else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
     top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))

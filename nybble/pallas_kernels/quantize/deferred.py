@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats
 from nybble.framework.activations import DERIVATIVE_BLOCK, GatedDerivatives
-from nybble.framework.padding import pad_to_multiple
+from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.pallas_kernels import mosaic, norm
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, Scratch
 
@@ -38,7 +38,7 @@ class Deferred(abc.ABC):
     def value(self) -> jax.Array: ...
 
     def padded(self) -> "Deferred":
-        """Returns the matrix with the columns of zeros that the kernel needs, if it is able to compute them."""
+        """Returns the matrix with the zeros that the kernel needs, if it is able to compute them."""
         return self
 
     def allocate(self, tiles: int) -> list[Scratch]:
@@ -61,6 +61,58 @@ def computed(x: jax.Array | Deferred) -> jax.Array:
     return x.value() if isinstance(x, Deferred) else x
 
 
+def padded(x: jax.Array | Deferred) -> jax.Array | Deferred:
+    """Returns the matrix with the zeros that the kernel needs, if the kernel can add those as it loads."""
+    return x.padded() if isinstance(x, Deferred) else Padded(x) if _lacks_half_a_tile(x.shape) else x
+
+
+def _lacks_half_a_tile(shape: tuple[int, ...]) -> bool:
+    return max(size % mosaic.ALIGNMENT for size in shape) > 0 and not any(size % WARPGROUP_ROWS for size in shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Padded(Deferred):
+    """An array or a `Narrowed`, with 64 more rows or columns of zeros. Their tiles are read from the last true ones."""
+
+    matrix: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(round_up(size, mosaic.ALIGNMENT) for size in self.matrix.shape)
+
+    @property
+    def dtype(self) -> Any:
+        return self.matrix.dtype
+
+    @property
+    def copies(self) -> int:  # type: ignore[override]
+        return 0 if isinstance(self.matrix, Narrowed) else 1
+
+    def value(self) -> jax.Array:
+        return pad_to_multiple(computed(self.matrix), mosaic.ALIGNMENT, mosaic.ALIGNMENT)
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
+        plgpu.copy_gmem_to_smem(self.matrix.at[self._within(place)], tile, loaded)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        x = (
+            plgpu.load(tile, layout=mosaic.MATRIX)
+            if self.copies
+            else self.matrix.compute(self._within(place), tile, [])
+        )
+        rows, columns = self.matrix.shape
+        return jnp.where((place[0].start < rows) & (place[1].start < columns), x, 0)
+
+    def _within(self, place: Place) -> Place:
+        sides = zip(place, self.matrix.shape, strict=True)
+        rows, columns = (
+            pl.ds(jnp.minimum(side.start, size - side.size), side.size) if size % mosaic.ALIGNMENT else side
+            for side, size in sides
+        )
+        return rows, columns
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Narrowed(Deferred):
@@ -75,6 +127,9 @@ class Narrowed(Deferred):
 
     def value(self) -> jax.Array:
         return self.wide.astype(self.dtype)
+
+    def padded(self) -> Deferred:
+        return Padded(self) if _lacks_half_a_tile(self.shape) else self
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
         return plgpu.load(self.wide.at[place], layout=mosaic.MATRIX, optimized=False).astype(self.dtype)

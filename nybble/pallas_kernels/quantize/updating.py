@@ -7,6 +7,8 @@ A block streams its rows of the weight, the gradient and the moments through reg
 shared memory, in 16 bits. That gives the plain operand at once. The transposed one needs each column's maximum over
 the whole square, so the blocks first exchange their own maxima through global memory.
 
+A side may end half-way through a tile of the GEMMs. The operands are then padded with zeros, as the quantiser's are.
+
 Several blocks share a multiprocessor, which is what overlaps one's loads with another's arithmetic.
 """
 
@@ -22,6 +24,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from nybble.framework.folding import K_BLOCK
+from nybble.framework.padding import round_up
 from nybble.framework.scales import Scale
 from nybble.framework.types import Index, PyTree
 from nybble.pallas_kernels import mosaic
@@ -39,6 +42,7 @@ in the flattened array. Returns the new weight and moments. It must be hashable.
 _TILES = K_BLOCK // ROWS
 _PIECE = 8, ALIGNMENT
 """The shape of what a block updates at a time, while the next is on its way to the L2 cache."""
+_NARROW_PIECE = 16, ROWS
 _ALONG_ROWS = plgpu.Layout.TILED(
     plgpu.Tiling(((8, 64), (2, 64), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
@@ -47,7 +51,7 @@ _ALONG_ROWS = plgpu.Layout.TILED(
 
 def suits(shape: Sequence[int], dtype: DTypeLike, storages: Sequence[Storage]) -> bool:
     """Whether the kernel can write these operands of a weight[..., K, N] that is cast to `dtype`."""
-    is_whole = all(size and size % ALIGNMENT == 0 for size in shape[-2:])
+    is_whole = all(size and size % ROWS == 0 for size in shape[-2:])
     is_plain = all(
         x.rounds_once and not (x.is_premultiplied or x.quantizer.stochastic or x.quantizer.rotation) for x in storages
     )
@@ -62,7 +66,7 @@ def operand_types(shape: Sequence[int], storages: Sequence[Storage]) -> tuple[Op
         scales: PyTree = jax.ShapeDtypeStruct((*stack, pl.cdiv(length, K_BLOCK), rows), jnp.float32)
         return Operand(codes, scales, k_block=K_BLOCK)
 
-    *stack, k, n = shape
+    stack, (k, n) = shape[:-2], (round_up(size, ALIGNMENT) for size in shape[-2:])
     return tuple(map(operand, storages, (k, n), (n, k)))
 
 
@@ -82,7 +86,8 @@ def update_and_quantize(
     """
     *stack, k, n = gradient.shape
     gradient = gradient.reshape(-1, k, n)
-    squares, strips = (len(gradient), pl.cdiv(k, K_BLOCK), pl.cdiv(n, K_BLOCK)), min(k, K_BLOCK) // ROWS
+    squares = len(gradient), pl.cdiv(k, K_BLOCK), pl.cdiv(n, K_BLOCK)
+    strips = min(round_up(k, ALIGNMENT), K_BLOCK) // ROWS
     numbers, tree = jax.tree.flatten(scalars)
 
     def kernel(*refs: Ref, **scratch: Ref) -> None:
@@ -147,9 +152,10 @@ class _Strip:
     def left(self) -> jax.Array:
         return self.square_column * K_BLOCK
 
-    def count(self, side: int, unit: int) -> Index:
-        """Returns the square's height or width in such units. The last squares may be smaller than the others."""
-        size, start = self.shape[side], (self.square_row, self.square_column)[side] * K_BLOCK
+    def count(self, side: int, unit: int, padded: bool = True) -> Index:
+        """Returns the square's height or width in whole units. The last squares may be smaller than the others."""
+        size = round_up(self.shape[side], ALIGNMENT if padded else 1)
+        start = (self.square_row, self.square_column)[side] * K_BLOCK
         return lax.div(jnp.minimum(size - start, K_BLOCK), unit) if size % K_BLOCK else K_BLOCK // unit
 
     def run(
@@ -161,7 +167,8 @@ class _Strip:
         outputs: tuple[Ref, Ref],
         exchange: Ref,
     ) -> None:
-        exchange, exists = exchange.at[self.matrix, self.square_row, self.square_column], self.top < self.shape[0]
+        exchange = exchange.at[self.matrix, self.square_row, self.square_column]
+        exists = self.top < round_up(self.shape[0], ALIGNMENT)
 
         @pl.when(exists)
         def _() -> None:
@@ -180,10 +187,42 @@ class _Strip:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def update(self, rule: Callable[..., list[jax.Array]], gradient: Ref, state: list[Ref]) -> None:
-        (height, width), across = _PIECE, self.count(1, _PIECE[1])
+        """Updates the strip, and fills the tiles with its new weights and any padding."""
+
+        def clear(tile: Index) -> None:
+            self.tiles[tile] = mosaic.filled(0, (ROWS, ROWS)).astype(self.tiles.dtype)
+
+        def update_rows() -> None:
+            across = self.count(1, ALIGNMENT, padded=False)
+            self.update_pieces(rule, gradient, state, _PIECE, across)
+            if self.shape[1] % ALIGNMENT:
+
+                @pl.when(self.left + K_BLOCK > self.shape[1])
+                def _() -> None:
+                    self.update_pieces(rule, gradient, state, _NARROW_PIECE, 1, across * ALIGNMENT)
+                    clear(2 * across + 1)
+
+        if self.shape[0] % ALIGNMENT:
+            lax.cond(self.top < self.shape[0], update_rows, lambda: pl.loop(0, _TILES)(clear))
+        else:
+            update_rows()
+        plgpu.commit_smem()  # The tiles are read in another layout.
+
+    def update_pieces(
+        self,
+        rule: Callable[..., list[jax.Array]],
+        gradient: Ref,
+        state: list[Ref],
+        shape: tuple[int, int],
+        across: Index,
+        start: Index | None = None,
+    ) -> None:
+        """Updates so many columns of pieces of this `shape`, from the square's first column or from `start`."""
+        height, width = shape
 
         def locate(piece: jax.Array) -> tuple[jax.Array, jax.Array, PyTree]:
             row, column = lax.div(piece, across) * height, lax.rem(piece, across) * width
+            column = column if start is None else column + start
             return row, column, (self.matrix, pl.ds(self.top + row, height), pl.ds(self.left + column, width))
 
         @pl.loop(0, pieces := ROWS // height * across)
@@ -197,15 +236,13 @@ class _Strip:
             of_gradient, *before = (
                 plgpu.load(each.at[place], layout=_ALONG_ROWS, optimized=False) for each in (gradient, *state)
             )
-            rows, columns = (plgpu.broadcasted_iota(jnp.int32, _PIECE, side, layout=_ALONG_ROWS) for side in range(2))
+            rows, columns = (plgpu.broadcasted_iota(jnp.int32, shape, side, layout=_ALONG_ROWS) for side in range(2))
             first = (self.matrix * self.shape[0] + self.top + row) * self.shape[1] + self.left + column
             after = rule(of_gradient, before, first + (rows * self.shape[1] + columns))
             for ref, x in zip(state, after, strict=True):
                 ref[place] = x
             for part, tile in enumerate(mosaic.split_columns(after[0].astype(self.tiles.dtype), ROWS)):
                 self.tiles[lax.div(column, ROWS) + part, pl.ds(row, height)] = tile
-
-        plgpu.commit_smem()  # The tiles are read in another layout.
 
     def send_maxima(self, exchange: Ref) -> None:
         @pl.loop(0, self.count(1, ROWS))
