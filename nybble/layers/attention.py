@@ -222,7 +222,7 @@ class Attention(SelfAttention):
         if not (heads := self._for_kernels(positions, batch, length)):
             return self._split(project(), positions)
         tables, known = self.rope.tables(jnp.atleast_2d(positions), heads.pairs), None
-        gains = tuple(norm.scale[...].astype(jnp.float32) for norm in (self.q_norm, self.k_norm) if norm is not None)
+        gains = tuple(norm.own_scale().astype(jnp.float32) for norm in (self.q_norm, self.k_norm) if norm is not None)
         fits = projected is None and not gains and heads.pairs % 32 == 0 and rope.suits(heads, length)
         if fits and can_extend_epilogue(self.qkv, x, positions):
             projected, known = self.qkv.multiply(x, key, WithRope(tables, heads))
@@ -249,14 +249,15 @@ class Attention(SelfAttention):
     def _for_kernels(self, positions: jax.Array, batch: int, length: int) -> rotary.Heads | None:
         """Describes the heads for the kernels. Returns None if they would do other than `_split` does."""
         norms = [norm for norm in (self.q_norm, self.k_norm) if norm is not None]
-        is_plain = type(self.rope) is Rope and len(norms) != 1 and all(type(norm) is RMSNorm for norm in norms)
+        kinds = {type(norm) for norm in norms}
+        is_plain = type(self.rope) is Rope and len(norms) != 1 and kinds in (set(), {RMSNorm}, {AllHeadsNorm})
         if not is_plain or len({norm.epsilon for norm in norms}) > 1 or self.attention_backend == "reference":
             return None
         is_fixed = jnp.issubdtype(positions.dtype, jnp.integer)  # The kernels give positions no gradient.
         if not is_fixed or not self.rotary_dim or positions.shape not in ((length,), (1, length), (batch, length)):
             return None
-        epsilon = norms[0].epsilon if norms else 0.0
-        return rotary.Heads(self.heads // self.kv_heads, self.head_dim, self.rotary_dim // 2, epsilon)
+        epsilon, mean = norms[0].epsilon if norms else 0.0, self.axes.tensor.mean if AllHeadsNorm in kinds else None
+        return rotary.Heads(self.heads // self.kv_heads, self.head_dim, self.rotary_dim // 2, epsilon, mean)
 
 
 @keeps_only_inputs

@@ -40,15 +40,17 @@ def _runs_on_hopper(passes: Quantization) -> bool:
 
 
 def add_projection(
-    residual: jax.Array, layer: nnx.Module, x: Input, key: jax.Array | None, *, follows_attention: bool = False
+    residual: jax.Array | None, layer: nnx.Module, x: Input, key: jax.Array | None, *, follows_attention: bool = False
 ) -> Stream:
-    """Returns residual + layer(x, key)."""
-    is_alike = residual.dtype == as_branch(x).value.dtype
-    if not (is_alike and isinstance(layer, Linear) and can_extend_epilogue(layer, x, residual, multiple=HALF_TILE)):
-        return Stream(residual + layer(x, key))  # type: ignore[operator]
+    """Returns layer(x, key), added to the residual stream if that is given."""
+    others = [] if residual is None else [residual]
+    is_alike = all(each.dtype == as_branch(x).value.dtype for each in others)
+    if not (is_alike and isinstance(layer, Linear) and can_extend_epilogue(layer, x, *others, multiple=HALF_TILE)):
+        y = layer(x, key)  # type: ignore[operator]
+        return Stream(y if residual is None else residual + y)
     total, squares = layer.multiply(x, key, WithResidual(jax.lax.stop_gradient(residual), follows_attention))
     total, squares = checkpoint_name((total, squares[..., 0]), OUTPUT_NAME)
-    return Stream(_including(total, residual), jax.lax.stop_gradient(squares))
+    return Stream(total if residual is None else _including(total, residual), jax.lax.stop_gradient(squares))
 
 
 @jax.custom_jvp

@@ -26,7 +26,7 @@ class Branch(NamedTuple):
 
 
 class Stream(NamedTuple):
-    """The residual stream, with the sum of each token's squares if whatever wrote it found that on the way."""
+    """The residual stream or a sublayer's output, with the sum of each token's squares if its writer found that."""
 
     value: jax.Array
     squares: jax.Array | None = None
@@ -63,6 +63,10 @@ class RMSNorm(nnx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         return _normalize(x, self.scale[...], self.epsilon)
 
+    def own_scale(self) -> jax.Array:
+        """Returns the scales of this device's features."""
+        return self.scale[...]
+
 
 class AllHeadsNorm(RMSNorm, Layer):
     """Normalises the heads of [..., heads, size] as one vector. Under tensor parallelism, a device has some of them."""
@@ -76,7 +80,10 @@ class AllHeadsNorm(RMSNorm, Layer):
             squares = tensor.sum(jnp.sum(wide * wide, (-2, -1), keepdims=True))
             return (wide * jax.lax.rsqrt(squares / features + epsilon) * scale).astype(x.dtype)
 
-        return normalize(x, tensor.local_slice(self.scale[...], 0).reshape(x.shape[-2:]))
+        return normalize(x, self.own_scale().reshape(x.shape[-2:]))
+
+    def own_scale(self) -> jax.Array:
+        return self.axes.tensor.local_slice(self.scale[...], 0)
 
 
 def branch_off(stream: Stream, layer: RMSNorm | None, backend: str) -> tuple[jax.Array, Branch]:
@@ -84,13 +91,27 @@ def branch_off(stream: Stream, layer: RMSNorm | None, backend: str) -> tuple[jax
     x = stream.value
     if layer is None:
         return x, Branch(x)
-    is_fused = type(layer) is RMSNorm and norm.suits(x) and not backend.startswith("reference")
-    if not (is_fused and is_on_one_device(x, scale := layer.scale[...])):
+    if (arguments := _for_kernel(stream, layer, backend)) is None:
         return x, Branch(layer(x))
-    x, scale = vary_like(x, scale), vary_like(scale, x)
-    factors = vary_like(jax.lax.rsqrt(stream.row_squares() / x.shape[-1] + layer.epsilon), x)
+    x, factors, scale = arguments
     x, value = norm.branch(x, factors, scale)
     return x, Branch(value, jax.lax.stop_gradient(Normalized(as_matrix(x), factors.ravel(), scale.astype(jnp.float32))))
+
+
+def normalize_output(output: Stream, layer: RMSNorm, backend: str) -> jax.Array:
+    """Applies the norm that follows a sublayer."""
+    arguments = _for_kernel(output, layer, backend)
+    return layer(output.value) if arguments is None else norm.normalize(*arguments)
+
+
+def _for_kernel(stream: Stream, layer: RMSNorm, backend: str) -> tuple[jax.Array, jax.Array, jax.Array] | None:
+    """Returns the arguments of the norm's kernel, or None if XLA must apply the layer."""
+    x = stream.value
+    is_fused = type(layer) is RMSNorm and norm.suits(x) and not backend.startswith("reference")
+    if not (is_fused and is_on_one_device(x, scale := layer.scale[...])):
+        return None
+    x, scale = vary_like(x, scale), vary_like(scale, x)
+    return x, vary_like(jax.lax.rsqrt(stream.row_squares() / x.shape[-1] + layer.epsilon), x), scale
 
 
 @keeps_only_inputs

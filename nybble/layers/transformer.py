@@ -20,7 +20,7 @@ from nybble.layers.layer import Division, HasMode, Layer, call_with, collect, la
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
-from nybble.layers.norm import Branch, RMSNorm, Stream, branch_off
+from nybble.layers.norm import Branch, Input, RMSNorm, Stream, branch_off, normalize_output
 from nybble.layers.operations import Matmul, Operation, Work
 from nybble.layers.remat import REMAT_POLICIES
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
@@ -122,22 +122,35 @@ class Block(Layer):
     ) -> jax.Array:
         value, branch = branch_off(x if isinstance(x, Stream) else Stream(x), self.attention_norm, self.backend)
         attention, arguments = self.attention, (_input(self.attention, branch), segment_ids, positions, subkey(key, 0))
-        if self.attention_post_norm is not None:
-            stream = Stream(value + self.attention_post_norm(attention(*arguments)))
-        elif type(attention) in (Attention, GatedDeltaNet):
-            of_out = attention.arguments_of_out(*arguments)
-            stream = add_projection(value, attention.out, *of_out, follows_attention=type(attention) is Attention)
+        if type(attention) in (Attention, GatedDeltaNet):
+            of_out, is_kept = attention.arguments_of_out(*arguments), type(attention) is Attention
+            stream = self._add_projection(value, self.attention_post_norm, attention.out, *of_out, is_kept)
         else:
-            stream = Stream(value + attention(*arguments))
+            stream = self._add(value, self.attention_post_norm, Stream(attention(*arguments)))
         value, branch = branch_off(stream, self.mlp_norm, self.backend)
         mlp, own, key = self.mlp, _input(self.mlp, branch), subkey(key, 1)
-        if self.mlp_post_norm is not None:
-            stream = Stream(value + self.mlp_post_norm(call_with(mlp, own, key=key)))
-        elif type(mlp) is MLP:
-            stream = add_projection(value, mlp.down, *mlp.arguments_of_down(own, key))
+        if type(mlp) is MLP:
+            stream = self._add_projection(value, self.mlp_post_norm, mlp.down, *mlp.arguments_of_down(own, key))
         else:
-            stream = Stream(value + call_with(mlp, own, key=key))
+            stream = self._add(value, self.mlp_post_norm, Stream(call_with(mlp, own, key=key)))
         return stream.measured() if isinstance(x, Stream) else stream.value
+
+    def _add(self, residual: jax.Array, norm: RMSNorm | None, output: Stream) -> Stream:
+        """Adds a sublayer's output to the residual stream, after any norm that follows it."""
+        return Stream(residual + (output.value if norm is None else normalize_output(output, norm, self.backend)))
+
+    def _add_projection(
+        self,
+        residual: jax.Array,
+        norm: RMSNorm | None,
+        layer: nnx.Module,
+        x: Input,
+        key: jax.Array | None,
+        follows_attention: bool = False,
+    ) -> Stream:
+        """The same for a sublayer's last projection, whose GEMM adds the stream or else sums the norm's squares."""
+        output = add_projection(residual if norm is None else None, layer, x, key, follows_attention=follows_attention)
+        return output if norm is None else self._add(residual, norm, output)
 
     @property
     def takes_streams(self) -> bool:

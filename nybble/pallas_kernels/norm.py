@@ -1,8 +1,8 @@
 """RMSNorm over the last axis, in float32, with a backward kernel for Hopper that reads each array once.
 
-The kernel serves a norm on a branch of the residual stream. XLA needs one pass for the rows' sums and another for the
-gradients. Here a thread block, one warpgroup, takes a whole row, adds the stream's own gradient, and accumulates its
-part of the scale's gradient from row to row. A row is cut into equal pieces, of which the last may overlap the one
+XLA needs one pass for the rows' sums and another for the gradients. Here a thread block, one warpgroup, takes a whole
+row, and accumulates its part of the scale's gradient from row to row. If the norm is on a branch of the residual
+stream, it adds the stream's own gradient. A row is cut into equal pieces, of which the last may overlap the one
 before it.
 """
 
@@ -10,6 +10,7 @@ import dataclasses
 import functools
 import itertools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +46,12 @@ def _forward(x: jax.Array, factors: jax.Array, scale: jax.Array) -> tuple[tuple,
     return (x, normalized(x, factors, scale)), (x, factors, scale)
 
 
+@jax.custom_vjp
+def normalize(x: jax.Array, factors: jax.Array, scale: jax.Array) -> jax.Array:
+    """Returns just the norm, as `branch` does."""
+    return normalized(x, factors, scale)
+
+
 def _blocks_per_core(width: int) -> int:
     """Narrow rows need more blocks at once to keep memory busy.
 
@@ -69,7 +76,7 @@ def _backward(saved: tuple, cotangents: tuple) -> tuple[jax.Array, None, jax.Arr
 
 @shared
 def _gradients(
-    x: jax.Array, factors: jax.Array, scale: jax.Array, of_stream: jax.Array, of_norm: jax.Array
+    x: jax.Array, factors: jax.Array, scale: jax.Array, of_stream: jax.Array | None, of_norm: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     width, rows = x.shape[-1], factors.size
     size, blocks = _THREADS * _vector_size(width), min(rows, _blocks_per_core(width) * devices.current().cores)
@@ -84,7 +91,8 @@ def _gradients(
             plgpu.commit_smem()  # This barrier decides which of two writes to one place is the later.
         destination[pieces[index]] = values.astype(destination.dtype)
 
-    def kernel(factors: Ref, scale: Ref, x: Ref, of_stream: Ref, of_norm: Ref, dx: Ref, dscale: Ref) -> None:
+    def kernel(factors: Ref, scale: Ref, *refs: Ref) -> None:
+        *matrices, dx, dscale = refs
         block, is_held = lax.axis_index("block"), width <= _WIDEST_HELD
         gains = [load(scale, piece) for piece in pieces] if is_held else []
 
@@ -92,8 +100,8 @@ def _gradients(
             row = block + count * blocks
             factor = mosaic.load_scalar(factors, row)
 
-            def read(index: int) -> tuple[jax.Array, ...]:
-                values, stream, dy = (load(each.at[row], pieces[index]) for each in (x, of_stream, of_norm))
+            def read(index: int) -> tuple[Any, ...]:
+                values, *stream, dy = (load(each.at[row], pieces[index]) for each in matrices)
                 return values * factor, stream, dy, dy * (gains[index] if is_held else load(scale, pieces[index]))
 
             first = [read(index) for index in range(len(pieces))]
@@ -106,7 +114,8 @@ def _gradients(
                 for index, (unit, stream, dy, dunit) in zip(
                     batch, first if is_held else [*map(read, batch)], strict=True
                 ):
-                    store(dx.at[row], index, stream + (dunit - unit * along) * factor)
+                    own = (dunit - unit * along) * factor
+                    store(dx.at[row], index, stream[0] + own if stream else own)
                     totals[index] += unit * dy
             return totals
 
@@ -122,11 +131,12 @@ def _gradients(
         grid_names=("block",),
         kernel_name="nybble_norm_backward",
         compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16),
-    )(factors.ravel(), scale, *(each.reshape(rows, width) for each in (x, of_stream, of_norm)))
+    )(factors.ravel(), scale, *(each.reshape(rows, width) for each in (x, of_stream, of_norm) if each is not None))
     return dx.reshape(x.shape), jnp.sum(dscale, 0).astype(scale.dtype)
 
 
 branch.defvjp(_forward, _backward)
+normalize.defvjp(lambda *given: (normalized(*given), given), lambda saved, dy: _backward(saved, (None, dy)))
 
 
 def row_squares(x: jax.Array) -> jax.Array:

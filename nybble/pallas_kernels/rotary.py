@@ -3,6 +3,8 @@
 A thread block, one warpgroup, takes a few tokens of one key-value head: its query heads, its key and its value. A head
 is cut into pieces of equal width, and a thread holds the same columns of every piece. So both elements of a rotated
 pair are in one thread, and a head's mean square needs only a few shuffles.
+
+A QK-norm over all heads needs sums that span thread blocks and devices. XLA finds those first, one for each token.
 """
 
 import dataclasses
@@ -35,6 +37,8 @@ type Tables = tuple[jax.Array, jax.Array]
 """The cosines and the sines, as float32[batch or 1, seq, pairs]. They get no gradient."""
 type Gains = tuple[jax.Array, ...] | None
 """The float32 gains of the queries' norm and of the keys' norm, or None without QK-norm."""
+type Means = list[jax.Array] | None
+"""For a norm over all heads, the means that the kernel cannot find, each as float32[2, tokens] for q and for k."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Heads:
     pairs: int
     """Element i of a head rotates with element i + pairs. Elements from 2 * pairs on do not rotate."""
     epsilon: float = 0.0
+    mean_over_devices: Callable[[jax.Array], jax.Array] | None = None
+    """If given, QK-norm spans all of a token's heads, of which each has its own gains, and this completes a mean."""
 
     @property
     def piece(self) -> int:
@@ -60,6 +66,10 @@ class Heads:
     def tokens(self) -> int:
         """The number of tokens in a thread block."""
         return 128 // self.lanes
+
+    @property
+    def on_device(self) -> "Heads":
+        return dataclasses.replace(self, mean_over_devices=None)
 
     def suits(self, projected: jax.Array) -> bool:
         tokens = math.prod(projected.shape[:2])
@@ -82,14 +92,27 @@ def _forward(
     heads: Heads, projected: jax.Array, tables: Tables, gains: Gains, known: list[jax.Array] | None
 ) -> tuple[list[jax.Array], PyTree]:
     projected, gains = first_order_only("Attention's fused RoPE", (projected, gains))
-    qkv = known or _split(heads, projected, tables, gains)
+    squares = None
+    if heads.mean_over_devices:
+        by_head = projected.reshape(math.prod(projected.shape[:2]), -1, heads.group + 2, heads.size)
+        of_heads = jnp.mean(jnp.square(by_head.astype(jnp.float32)), -1)
+        both = jnp.mean(of_heads[:, :, : heads.group], (1, 2)), jnp.mean(of_heads[:, :, heads.group], 1)
+        squares = heads.mean_over_devices(jnp.stack(both))
+    qkv = known or _split(heads.on_device, projected, tables, gains, None if squares is None else [squares])
     qkv = [vary_like(x.reshape(*projected.shape[:2], -1, heads.size), projected) for x in qkv]
-    return qkv, (None if gains is None else projected, tables, gains)
+    return qkv, (None if gains is None else projected, tables, gains, None if squares is None else (squares, qkv[:2]))
 
 
 def _backward(heads: Heads, saved: PyTree, cotangents: list[jax.Array]) -> PyTree:
-    cotangents, (projected, tables, gains) = first_order_only("Attention's fused RoPE", (cotangents, saved))
-    gradients = _join(heads, cotangents, projected, tables, gains)
+    cotangents, (projected, tables, gains, whole) = first_order_only("Attention's fused RoPE", (cotangents, saved))
+    means = None
+    if heads.mean_over_devices:
+        # The norm's gradient needs the product of its output and that output's gradient, which RoPE leaves as it is.
+        both = (
+            jnp.mean(dy.astype(jnp.float32) * y, (2, 3)).ravel() for dy, y in zip(cotangents, whole[1], strict=False)
+        )
+        means = [whole[0], heads.mean_over_devices(jnp.stack(list(both)))]
+    gradients = _join(heads.on_device, cotangents, projected, tables, gains, means)
     dprojected, dgains = jax.tree.map(lambda x: vary_like(x, tables[0]), gradients)
     return dprojected, None, dgains, None
 
@@ -141,22 +164,28 @@ class _Block:
         for place, piece in zip(self._places(array, head, self.heads.size), pieces, strict=True):
             private_jax.store_unoptimized(piece.astype(array.dtype), place)
 
-    def load_gain(self, gain: Ref) -> Pieces:
-        piece, layout = self.heads.piece, self.layout.reduce(0)
-        parts = (gain.at[pl.ds(start, piece)] for start in range(0, self.heads.size, piece))
+    def load_gain(self, gains: list[Ref], head: _Head) -> Pieces:
+        gain, size, piece, layout = gains[head.kind], self.heads.size, self.heads.piece, self.layout.reduce(0)
+        first = head.own * size if gain.shape[0] > size else 0
+        parts = (gain.at[pl.ds(first + start, piece)] for start in range(0, size, piece))
         return [self._broadcast(plgpu.load(part, layout=layout, optimized=False), 1) for part in parts]
+
+    def load_mean(self, means: Ref, head: _Head) -> jax.Array:
+        rows = pl.ds(lax.axis_index("tokens") * self.heads.tokens, self.heads.tokens)
+        return plgpu.load(means.at[head.kind, rows], layout=self.layout.reduce(1), optimized=False)
 
     def mean(self, pieces: Pieces) -> jax.Array:
         """Returns the mean over a head, for each token."""
         return jnp.sum(functools.reduce(jnp.add, pieces), 1) * (1 / self.heads.size)
 
-    def normalize(self, pieces: Pieces) -> tuple[Pieces, jax.Array]:
-        """Returns a head divided by its root mean square, and the reciprocal of that."""
-        factor = self.for_each_token(lax.rsqrt(self.mean(_times(pieces, pieces)) + self.heads.epsilon))
+    def normalize(self, pieces: Pieces, head: _Head, means: Means) -> tuple[Pieces, jax.Array]:
+        """Returns a head divided by the root mean square, and the reciprocal of that."""
+        square = self.load_mean(means[0], head) if means else self.mean(_times(pieces, pieces))
+        factor = self.for_each_token(lax.rsqrt(square + self.heads.epsilon))
         return [x * factor for x in pieces], factor
 
-    def sum_over_tokens(self, pieces: Pieces, out: Ref) -> None:
-        """Writes the column sums of the pieces, side by side, to the start of this block's row of `out`."""
+    def sum_over_tokens(self, pieces: Pieces, out: Ref, row: jax.Array) -> None:
+        """Writes the column sums of the pieces, side by side, to the start of a row of these tokens' part of `out`."""
         tokens, piece, columns = self.heads.tokens, self.heads.piece, out.shape[-1]
         layout = plgpu.Layout.WG_STRIDED((columns,), vec_size=math.gcd(columns // 128, 4))
 
@@ -165,7 +194,7 @@ class _Block:
                 private_jax.store_unoptimized(x, buffer.at[:, pl.ds(index * piece, piece)])
             plgpu.commit_smem()
             rows = [plgpu.load(buffer.at[token], layout=layout) for token in range(tokens)]
-            out[lax.axis_index("tokens"), lax.axis_index("group")] = functools.reduce(jnp.add, rows)
+            out[lax.axis_index("tokens"), row] = functools.reduce(jnp.add, rows)
 
         pl.run_scoped(through, plgpu.SMEM((tokens, columns), jnp.float32))
 
@@ -193,32 +222,32 @@ def rotate(pieces: Pieces, cos: Pieces, sin: Pieces) -> Pieces:
 
 
 @shared
-def _split(heads: Heads, projected: jax.Array, tables: Tables, gains: Gains) -> list[jax.Array]:
+def _split(heads: Heads, projected: jax.Array, tables: Tables, gains: Gains, means: Means) -> list[jax.Array]:
     def kernel(block: _Block, cos: Pieces, sin: Pieces, inputs: PyTree, outputs: list[Ref]) -> None:
-        projected, gains = inputs
+        projected, gains, means = inputs
         for batch in block.batches(1):
             for head, x in zip(batch, [block.load(projected, head.fused) for head in batch], strict=True):
                 if head.kind < 2:
                     if gains is not None:
-                        x = _times(block.normalize(_wide(x))[0], block.load_gain(gains[head.kind]))
+                        x = _times(block.normalize(_wide(x), head, means)[0], block.load_gain(gains, head))
                     x = rotate(_wide(x), cos, sin)
                 block.store(outputs[head.kind], head.own, x)
 
     batch, seq, columns = projected.shape
     groups = columns // ((heads.group + 2) * heads.size)
     types = [jax.ShapeDtypeStruct((batch * seq, n * groups * heads.size), projected.dtype) for n in (heads.group, 1, 1)]
-    inputs = projected.reshape(batch * seq, columns), gains
+    inputs = projected.reshape(batch * seq, columns), gains, means
     return _launch("nybble_rotary", kernel, heads, (batch, seq, groups), tables, inputs, types)
 
 
 @shared
 def _join(
-    heads: Heads, cotangents: list[jax.Array], projected: jax.Array | None, tables: Tables, gains: Gains
+    heads: Heads, cotangents: list[jax.Array], projected: jax.Array | None, tables: Tables, gains: Gains, means: Means
 ) -> tuple[jax.Array, Gains]:
     """Returns the gradients of the projection and of the gains. Only QK-norm needs the projection itself."""
 
     def kernel(block: _Block, cos: Pieces, sin: Pieces, inputs: PyTree, outputs: list[Ref]) -> None:
-        (cotangents, projected, gains), backwards = inputs, [-x for x in sin]
+        (cotangents, projected, gains, means), backwards = inputs, [-x for x in sin]
         dgains: dict[int, Pieces] = {}
 
         def load(head: _Head) -> tuple[Pieces, Pieces | None]:
@@ -231,22 +260,33 @@ def _join(
                 if head.kind < 2:
                     dy = rotate(_wide(dy), cos, backwards)
                 if x is not None:
-                    (unit, factor), dunit = block.normalize(_wide(x)), _times(dy, block.load_gain(gains[head.kind]))
-                    dgain, along = _times(dy, unit), block.for_each_token(block.mean(_times(dunit, unit)))
-                    dgains[head.kind] = list(map(jnp.add, dgains[head.kind], dgain)) if head.kind in dgains else dgain
+                    unit, factor = block.normalize(_wide(x), head, means)
+                    dunit, dgain = _times(dy, block.load_gain(gains, head)), _times(dy, unit)
+                    along = block.load_mean(means[1], head) if means else block.mean(_times(dunit, unit))
+                    along = block.for_each_token(along)
+                    if means:
+                        plgpu.commit_smem()  # The previous head's sums have then left shared memory.
+                        block.sum_over_tokens(dgain, outputs[1], head.fused)
+                    else:
+                        dgains[head.kind] = list(map(jnp.add, dgains.get(head.kind, ()), dgain)) or dgain
                     dy = [(d - u * along) * factor for d, u in zip(dunit, unit, strict=True)]
                 block.store(outputs[0], head.fused, dy)
         if dgains:
-            block.sum_over_tokens([*dgains[0], *dgains[1]], outputs[1])
+            block.sum_over_tokens([*dgains[0], *dgains[1]], outputs[1], lax.axis_index("group"))
 
     batch, seq, groups, _ = cotangents[1].shape
     types = [jax.ShapeDtypeStruct((batch * seq, groups * (heads.group + 2) * heads.size), cotangents[1].dtype)]
     if gains is not None:
-        shape = batch * seq // heads.tokens, groups, round_up(2 * heads.size, 128)
+        rows, columns = (groups * (heads.group + 2), heads.size) if means else (groups, 2 * heads.size)
+        shape = batch * seq // heads.tokens, rows, round_up(columns, 128)
         types.append(jax.ShapeDtypeStruct(shape, jnp.float32))
-    inputs = *jax.tree.map(lambda x: x.reshape(batch * seq, -1), (cotangents, projected)), gains
+    inputs = *jax.tree.map(lambda x: x.reshape(batch * seq, -1), (cotangents, projected)), gains, means
     dprojected, *sums = _launch("nybble_rotary_backward", kernel, heads, (batch, seq, groups), tables, inputs, types)
-    dgains = tuple(jnp.split(jnp.sum(sums[0], (0, 1))[: 2 * heads.size], 2)) if sums else None
+    if means:  # The values' rows are unwritten.
+        by_head = sums[0].reshape(len(sums[0]), groups, heads.group + 2, -1)[:, :, :-1, : heads.size]
+        dgains: Gains = tuple(each.ravel() for each in jnp.split(jnp.sum(by_head, 0), [heads.group], 1))
+    else:
+        dgains = tuple(jnp.split(jnp.sum(sums[0], (0, 1))[: 2 * heads.size], 2)) if sums else None
     return dprojected.reshape(batch, seq, -1), dgains
 
 

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.gemm.residual import gemm_with_residual
+from nybble.pallas_kernels.gemm.residual import gemm_with_residual, gemm_with_row_squares
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
 from nybble.pallas_kernels.linear.dense import LinearPasses
 from nybble.pallas_kernels.operand import Operand
@@ -20,7 +20,7 @@ from nybble.parallel.structure import Output, Shape, Structure
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class WithResidual(Structure):
-    """The result is the matmul's plus `residual`. The activation has the sum of its squares for each token."""
+    """The result is the matmul's plus any `residual`. The activation has the sum of its squares for each token."""
 
     residual: jax.Array | None
     follows_attention: bool = dataclasses.field(metadata={"static": True})
@@ -33,8 +33,10 @@ class WithResidual(Structure):
         return dataclasses.replace(self, residual=None)
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Operand, shape: Shape, dtype: DTypeLike) -> Output:
-        assert self.residual is not None
-        total, squares = gemm_with_residual(x, w, self.residual.reshape(shape))
+        if self.residual is None:
+            total, squares = gemm_with_row_squares(x, w, shape, dtype)
+        else:
+            total, squares = gemm_with_residual(x, w, self.residual.reshape(shape))
         return Output(total, squares[:, None])
 
 

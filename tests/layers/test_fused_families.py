@@ -5,10 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from helpers import assert_trees_close_and_unscaled, both_passes, normal, relative_error
+from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_passes, normal, relative_error
 
 from nybble.framework.activations import ClampedSwiglu, geglu, swiglu
-from nybble.layers import MLP, Linear, MoE
+from nybble.layers import MLP, Block, Linear, MoE, RMSNorm
+from nybble.layers.norm import Stream, normalize_output
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm, kernel
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual
@@ -120,3 +121,58 @@ def test_a_weights_gradient_that_ends_within_a_tile_is_written_in_place(shape):
         add = jax.jit(lambda total: add_gemm(Accumulator(total, jnp.int32(1), False), x, dy, in_kernel=True))
         total = add(jnp.ones((3, *shape)))
         assert relative_error(total[1], expected + 1) < 1e-5 and (total[::2] == 1).all()
+
+
+@pytest.mark.parametrize(
+    "shape", [pytest.param((1, 5, 192), marks=exhaustive), pytest.param((2, 700, 2560), marks=gpu)]
+)
+def test_the_gradients_of_a_norm_after_a_sublayer(shape):
+    def run(backend, dtype):
+        def normalize(x, scale):
+            layer = RMSNorm(len(scale))
+            layer.scale = nnx.Param(scale)
+            return normalize_output(Stream(x), layer, backend)
+
+        arguments = normal(*shape, seed=1, dtype=BF16), x.astype(dtype), normal(shape[-1], seed=2)
+        assert ("norm_backward" in str(both_passes(normalize).trace(*arguments).jaxpr)) == (backend == "auto")
+        return both_passes(normalize)(*arguments)
+
+    x = 5 * normal(*shape, dtype=BF16)
+    assert_trees_close(run("auto", BF16), run("reference", jnp.float32), 3e-3)
+
+
+_BIASED_EXPERTS = {"experts": 4, "top_k": 4, "use_bias": True, "activation": CLAMPED}
+BLOCKS = {
+    "gemma3": (
+        {"head_dim": 256, "qk_norm": True, "window": 200, "norms": "both", "activation": geglu},
+        ("gemm_geglu", "gemm_swiglu_gradient", "gemm_squares", "rotary_backward", "norm_backward"),
+    ),
+    "olmo3": (
+        {"head_dim": 128, "qk_norm": "all_heads", "window": 200, "norms": "after"},
+        ("gemm_swiglu_gradient", "gemm_squares", "rotary_backward", "norm_backward"),
+    ),
+    "glm4_moe": (
+        {"head_dim": 128, "qk_norm": True, "qkv_bias": True, "rotary_fraction": 0.5}
+        | {"moe": {"experts": 4, "top_k": 4, "score": "sigmoid", "shared_experts": 1}},
+        ("gemm_residual", "rotary_backward", "grouped_rows"),
+    ),
+    "gpt_oss": (
+        {"head_dim": 64, "qkv_bias": True, "out_bias": True, "sinks": True, "window": 128, "moe": _BIASED_EXPERTS},
+        ("gemm_rope", "gemm_residual", "quantize_padded", "grouped_rows"),
+    ),
+}
+
+
+@gpu
+@pytest.mark.parametrize("family", BLOCKS)
+def test_a_whole_block(family):
+    """Every token takes every expert, so that rounding flips no choice. It still moves the later matmuls' codes."""
+    (options, kernels), shape = BLOCKS[family], (2, 512, 576)
+
+    def run(backend, *kernels):
+        backends = {"backend": backend, "attention_backend": backend}
+        return results(
+            Block(576, 4, 448, kv_heads=2, recipe="mxfp8", **backends, **options, rngs=nnx.Rngs(0)), shape, kernels
+        )
+
+    assert_trees_close(run("auto", *kernels), run("reference"), 0.15)

@@ -1,5 +1,7 @@
 """The kernel that splits attention's projection, against QK-norm and RoPE written out in float32."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +14,7 @@ from nybble.layers.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
 from nybble.pallas_kernels.operand import Operand
+from nybble.parallel.axis import NO_AXIS
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
@@ -22,7 +25,8 @@ def unfused(heads, projected, tables, gains):
     qkv = [jax.lax.collapse(each, 2, 4) for each in jnp.split(groups, [heads.group, heads.group + 1], 3)]
     for index, x in enumerate(qkv[:2]):
         if gains:
-            x = x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + heads.epsilon) * gains[index]
+            squares = jnp.mean(x**2, (-2, -1) if heads.mean_over_devices else -1, keepdims=True)
+            x = x / jnp.sqrt(squares + heads.epsilon) * gains[index].reshape(-1, heads.size)
         real, imaginary, rest = jnp.split(x, [heads.pairs, 2 * heads.pairs], 3)
         turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, :, None]
         qkv[index] = jnp.concatenate([turned.real, turned.imag, rest], 3)
@@ -34,12 +38,17 @@ def unfused(heads, projected, tables, gains):
     [
         pytest.param((4, 8, 2), rotary.Heads(1, 48, 16, 1e-4), True, "bfloat16", marks=slow),
         pytest.param((2, 16, 1), rotary.Heads(1, 128, 64), False, "bfloat16", marks=pytest.mark.exhaustive),
+        pytest.param(
+            (2, 16, 2), rotary.Heads(2, 32, 16, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=pytest.mark.exhaustive
+        ),
+        pytest.param((2, 512, 3), rotary.Heads(5, 128, 64, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=gpu),
+        pytest.param((2, 512, 4), rotary.Heads(1, 64, 32, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=gpu),
         pytest.param((3, 1024, 8), rotary.Heads(2, 128, 64, 1e-4), True, "bfloat16", marks=gpu),
         pytest.param((4, 1000, 2), rotary.Heads(7, 64, 32), False, "float16", marks=gpu),
         pytest.param((2, 512, 3), rotary.Heads(4, 256, 32, 1e-4), True, "bfloat16", marks=gpu),
         pytest.param((2, 512, 5), rotary.Heads(1, 80, 40, 1e-4), True, "bfloat16", marks=gpu),
     ],
-    ids=str,
+    ids=lambda case: str(dataclasses.astuple(case.on_device) if isinstance(case, rotary.Heads) else case),
 )
 def test_both_passes(hopper, shape, heads, has_norm, dtype):
     """`shape` is [batch, seq, key-value heads]. Tokens differ in size by 2^12, and one of them is zero."""
@@ -47,7 +56,8 @@ def test_both_passes(hopper, shape, heads, has_norm, dtype):
     sizes = (2.0 ** (np.arange(seq) % 13 - 6)) * (np.arange(seq) != 3)
     projected = (normal(batch, seq, groups * (heads.group + 2) * heads.size) * sizes[:, None]).astype(dtype)
     tables = Rope(100).tables(np.arange(seq) * np.arange(1, 2 if has_norm else batch + 1)[:, None], heads.pairs)
-    gains = tuple(normal(2, heads.size, seed=1)) if has_norm else None
+    counts = (groups * heads.group, groups) if heads.mean_over_devices else (1, 1)
+    gains = tuple(normal(count * heads.size, seed=seed) for seed, count in enumerate(counts, 3)) if has_norm else None
     cotangent = normal(batch, seq, groups * (heads.group + 2), heads.size, seed=2).astype(dtype)
 
     def run(split):

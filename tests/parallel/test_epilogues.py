@@ -17,6 +17,7 @@ from nybble.parallel import epilogues
 
 MODEL = "model.width=128 model.head_dim=64 model.ffn=256 model.dtype=bfloat16 data.seq_len=256 data.batch_size=4"
 MODEL += " precision.recipe=mxfp8 precision.backend=reference_folded"
+GPT_OSS = "model.layers=1 model.architecture=gpt_oss model.window=16 model.moe.experts=2 model.width=192 model.ffn=64"
 
 
 def split(heads, projected, tables):
@@ -26,7 +27,7 @@ def split(heads, projected, tables):
     return [each.reshape(len(each), -1) for each in (rotated[:, :, :-2], rotated[:, :, -2], plain[:, :, -1])]
 
 
-def join(heads, cotangents, projected, tables, gains):
+def join(heads, cotangents, projected, tables, gains, means):
     batch, seq, groups, _ = cotangents[1].shape
     like = jnp.zeros((batch * seq, groups * (heads.group + 2) * heads.size))
     pull_back = jax.vjp(lambda x: split(heads, x, tables), like)[1]
@@ -45,9 +46,11 @@ def rounded(function):
     [
         ("model.layers=1 lora.rank=8", "mesh.fsdp=2 model.scan=true model.remat=matmuls", {"rope", "residual"}),
         ("model.layers=1", "mesh.tensor=2", {"rope"}),
+        (f"{GPT_OSS} lora.rank=8", "mesh.fsdp=2", {"rope", "residual"}),
+        (GPT_OSS, "mesh.tensor=2", {"rope"}),
         ("model.layers=2", meshes.mesh(pipeline=2, context=2), {"rope", "residual"}),
     ],
-    ids=["adapters", "tensor", "pipeline"],
+    ids=["adapters", "tensor", "biases and adapters", "biases and tensor", "pipeline"],
 )
 def test_a_training_step_on_a_mesh(monkeypatch, model, layout, expected):
     def with_residual(a, b, residual):

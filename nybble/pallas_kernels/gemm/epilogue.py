@@ -110,7 +110,11 @@ def add_bias(
         bias = mosaic.along_columns(mosaic.load_columns(tile.own(b.bias, 1).at[run]), piece.shape)
         return piece + (bias if factors is None else mosaic.scale_rows(bias, factors))
 
-    return jnp.concatenate(list(map(biased, mosaic.split_columns(total, total.shape[1] // len(runs)), runs)), 1), []
+    def add(total: jax.Array) -> jax.Array:
+        return jnp.concatenate(list(map(biased, mosaic.split_columns(total, total.shape[1] // len(runs)), runs)), 1)
+
+    # ptxas would otherwise hold the biases in registers that an activation needs.
+    return mosaic.without_delay(add, total, jnp.asarray(tile.out_column)), []
 
 
 @dataclasses.dataclass(frozen=True)

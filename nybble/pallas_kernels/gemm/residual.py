@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
@@ -21,6 +22,14 @@ def gemm_with_residual(a: Operand, b: Operand, residual: jax.Array) -> tuple[jax
     """Returns residual + a @ b.T, and the float32 sum of the squares in each row. The rows must fill whole tiles."""
     dtype, shape = residual.dtype, residual.shape
     total, squares = kernel.dense("gemm_residual", a, b, _AddResidual(), dtype, extra=residual, shape=shape)
+    return total, jnp.sum(squares, 0)
+
+
+def gemm_with_row_squares(
+    a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike
+) -> tuple[jax.Array, jax.Array]:
+    """The same with no residual, for a norm that comes before the sum."""
+    total, squares = kernel.dense("gemm_squares", a, b, SquaresEpilogue(), dtype, shape=shape)
     return total, jnp.sum(squares, 0)
 
 

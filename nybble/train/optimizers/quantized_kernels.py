@@ -9,6 +9,7 @@ import jax
 from flax.traverse_util import flatten_dict
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.layers import Layer, Transformer
 from nybble.layers.distributed.sharded import ShardedModel
@@ -17,6 +18,7 @@ from nybble.layers.linear import Linear, Projection
 from nybble.layers.moe import ExpertProjection
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.linear.dense import Quantization, Role
+from nybble.pallas_kernels.mosaic import ALIGNMENT
 from nybble.pallas_kernels.operand import Storage
 from nybble.pallas_kernels.quantize import updating
 from nybble.pallas_kernels.seeds import Seeds
@@ -69,7 +71,8 @@ class QuantizedKernel:
         """Returns the rule's results, of which the first is the new kernel, and that kernel's operands."""
 
         def quantize(matrix: jax.Array) -> PyTree:
-            return self.passes.quantize(matrix, Role.WEIGHT, Seeds(), (True, True))
+            padded = pad_to_multiple(matrix, ALIGNMENT, ALIGNMENT)  # As the kernel's operands are.
+            return self.passes.quantize(padded, Role.WEIGHT, Seeds(), (True, True))
 
         def on_device(scalars: PyTree, *pieces: jax.Array) -> PyTree:
             gradient, *before = (each.reshape(self.matrix_shape) for each in pieces)

@@ -130,7 +130,7 @@ def test_experts_with_biases_follow_their_definition_in_every_recipe(recipe):
     [
         ("gemma3", 0, ["gemm_swiglu ", "residual"]),
         pytest.param("smollm3", 1, ["rope", "rotary"], marks=exhaustive),
-        pytest.param("olmo3", 0, ["rope", "rotary", "residual", "norm"], marks=exhaustive),
+        pytest.param("olmo3", 0, ["rope", "residual"], marks=exhaustive),
     ],
 )
 def test_no_fused_kernel_stands_in_for_other_mathematics(family, block, absent):
