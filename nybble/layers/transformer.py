@@ -123,8 +123,8 @@ class Block(Layer):
         value, branch = branch_off(x if isinstance(x, Stream) else Stream(x), self.attention_norm, self.backend)
         attention, arguments = self.attention, (_input(self.attention, branch), segment_ids, positions, subkey(key, 0))
         if type(attention) in (Attention, GatedDeltaNet):
-            of_out, is_kept = attention.arguments_of_out(*arguments), type(attention) is Attention
-            stream = self._add_projection(value, self.attention_post_norm, attention.out, *of_out, is_kept)
+            (mixed, of_out), is_kept = attention.arguments_of_out(*arguments), type(attention) is Attention
+            stream = self._add_projection(value, self.attention_post_norm, attention.out, mixed, of_out, is_kept)
         else:
             stream = self._add(value, self.attention_post_norm, Stream(attention(*arguments)))
         value, branch = branch_off(stream, self.mlp_norm, self.backend)

@@ -29,7 +29,7 @@ def attend(self, q, k, v, sinks, mask):
     return logits.softmax(-1) @ v * torch.sigmoid(logits.logsumexp(-1) - sinks[:, None])[..., None]
 
 
-def rule(q, k, v, g, beta, use_qk_l2norm_in_kernel):
+def rule(q, k, v, g, beta, use_qk_l2norm_in_kernel, disable_recompute):
     from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
     q, k = (each.repeat_interleave(2, 2) for each in (q, k))

@@ -150,9 +150,8 @@ class GptOss(Blocks):
     def _attention(self, x: Tensor, weights: Weights, mask: Any) -> Tensor:
         qkv = linear(self.normalize(x, weights["gain"]), weights["qkv"], weights["qkv_bias"])
         q, k, v = qkv.unflatten(2, (-1, self.size)).split([self.heads, self.kv_heads, self.kv_heads], 2)
-        attended = self.attend(
-            *(each.transpose(1, 2) for each in (self.rope(q), self.rope(k), v)), weights["sinks"], mask
-        )
+        q, k, v = (each.transpose(1, 2) for each in (self.rope(q), self.rope(k), v))
+        attended = self.attend(q, k, v, weights["sinks"], mask)
         return linear(attended.transpose(1, 2).flatten(2), weights["out"], weights["out_bias"])
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor, mask: Any) -> Tensor:
@@ -194,7 +193,7 @@ class Qwen3Next(Blocks):
     def mixer(self, kind: str, x: Tensor, weights: Weights) -> Tensor:
         if kind == "full_attention":
             return self._attention(x, weights)
-        return linear(self.delta_net(*self._project(x, weights), weights).flatten(2), weights["out"])
+        return linear(self.delta_net(weights, *self._project(x, weights)).flatten(2), weights["out"])
 
     @torch.compile(dynamic=False)
     def _attention(self, x: Tensor, weights: Weights) -> Tensor:
@@ -212,9 +211,7 @@ class Qwen3Next(Blocks):
         b, a = ba.chunk(2, -1)
         return [*wide, -weights["log_rate"].exp() * functional.softplus(a.float() + weights["step_bias"]), b.sigmoid()]
 
-    def delta_net(
-        self, q: Tensor, k: Tensor, v: Tensor, z: Tensor, g: Tensor, beta: Tensor, weights: Weights
-    ) -> Tensor:
+    def delta_net(self, weights: Weights, q: Tensor, k: Tensor, v: Tensor, z: Tensor, *gates: Tensor) -> Tensor:
         convolve = importlib.import_module("fla.modules.causal_conv1d").causal_conv1d
         rule = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
         gated_norm = importlib.import_module("fla.modules.norm.fused_norm_gate").rms_norm_gated
@@ -223,7 +220,7 @@ class Qwen3Next(Blocks):
             convolve(x, weights[f"{name}_taps"], activation="silu")[0].unflatten(2, (-1, size))
             for name, x, size in zip("qkv", (q, k, v), sizes, strict=True)
         )
-        mixed, _ = rule(*qkv, g, beta, use_qk_l2norm_in_kernel=True)
+        mixed, _ = rule(*qkv, *gates, use_qk_l2norm_in_kernel=True, disable_recompute=True)
         return gated_norm(mixed, z.view_as(mixed), weights["head_gain"], None, eps=self.epsilon)
 
     def moe(self, x: Tensor, weights: Weights) -> Tensor:
