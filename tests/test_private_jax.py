@@ -6,8 +6,8 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import distributed, xla_bridge
-from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -15,7 +15,7 @@ from jax.extend import core
 from private_jax import interpreter_found_races
 
 import nybble
-from nybble.pallas_kernels.mosaic.private_jax import HloModule, pass_for
+from nybble.pallas_kernels.mosaic.private_jax import HloModule, cudnn_attention, pass_for
 
 
 def test_the_rest_of_the_package_uses_none():
@@ -59,9 +59,14 @@ def test_a_cast_still_asks_for_the_assemblers_version_by_the_name_that_is_cached
 
 
 def test_cudnn_still_takes_documents_by_their_offsets():
-    taken = inspect.signature(fused_attention_stablehlo.dot_product_attention).parameters
-    assert {"q_seqlen", "kv_seqlen", "q_offsets", "kv_offsets", "mask_type", "sliding_window_length"} <= set(taken)
-    assert {"NO_MASK", "CAUSAL", "PADDING", "PADDING_CAUSAL"} <= set(fused_attention_stablehlo.MaskType.__members__)
+    def gradients(x, lengths, offsets):
+        options = {"scale": 1.0, "causal": True, "window": 9, "documents": (lengths, offsets, offsets)}
+        out, statistics = cudnn_attention((x, x, x), **options)
+        return cudnn_attention((x, x, x, statistics, out, out), **options)
+
+    given = np.zeros((2, 64, 1, 8), np.float16), np.zeros((2, 3), np.int32), np.zeros((2, 4), np.int32)
+    text = jax.jit(gradients).trace(*given).lower(lowering_platforms=("cuda",)).as_text()
+    assert "__cudnn$fmhaSoftmaxBackward" in text and text.count(r"max_seg_per_batch\22: 3") == 2
 
 
 def test_the_coordinator_and_gloo_are_still_reached_the_same_way():

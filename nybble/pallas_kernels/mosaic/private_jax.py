@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax._src import distributed, xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo
@@ -297,26 +299,39 @@ def kernel_compilers(lowered: jax.stages.Lowered) -> list[Callable[[], Any]]:
 
 
 def cudnn_attention(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
+    arrays: Sequence[jax.Array],
     *,
     scale: float,
     causal: bool,
     window: int | None,
     mask: jax.Array | None = None,
-    documents: tuple[jax.Array, jax.Array] | None = None,
-) -> jax.Array:
-    """Calls cuDNN's attention.
+    documents: Sequence[jax.Array] | None = None,
+) -> Sequence[jax.Array]:
+    """Runs a pass of cuDNN's attention: from q, k and v to the output and the softmax's statistics, or from those
+    three, the statistics, the output and its gradient to their gradients.
 
-    JAX's public function takes neither packed `documents` nor a different head size for V.
+    `documents` are their lengths, [batch, slots], and their offsets among all the elements of q and of k, [batch,
+    slots + 1]. cuDNN reads each as one flat list. JAX's own function would tie each document to a row of the batch.
     """
-    kinds, (lengths, offsets) = fused_attention_stablehlo.MaskType, documents or (None, None)
-    kind = [[kinds.NO_MASK, kinds.CAUSAL], [kinds.PADDING, kinds.PADDING_CAUSAL]][documents is not None][causal]
-    packing: dict[str, Any] = {"q_seqlen": lengths, "kv_seqlen": lengths, "q_offsets": offsets, "kv_offsets": offsets}
-    return fused_attention_stablehlo.dot_product_attention(
-        q, k, v, mask=mask, scale=scale, mask_type=kind, sliding_window_length=window, **packing
-    )
+    module, q = fused_attention_stablehlo, arrays[0]
+    kinds, unused = module.MaskType, jnp.zeros(0, q.dtype)
+    bias = unused if mask is None else jnp.where(mask, 0, module.get_large_negative_number(q.dtype))
+    lengths, of_queries, of_keys = documents or [unused] * 3
+    options: dict[str, Any] = {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (mask is not None, False),
+        "mask_type": [[kinds.NO_MASK, kinds.CAUSAL], [kinds.PADDING, kinds.PADDING_CAUSAL]][bool(documents)][causal],
+        "layout": module.AttentionLayout.BTNH.value,
+        "sliding_window_length": window,
+    }
+    if "score_mod_name" in inspect.signature(module._dot_product_attention_fwd_cuda_lowering).parameters:
+        options |= {"score_mod_name": None, "score_mod_jaxpr": None}
+    operands = *arrays[:3], bias, lengths, lengths, of_queries, of_keys, unused, unused, *arrays[3:]
+    if len(arrays) == 3:
+        return module._dot_product_attention_fwd_p.bind(*operands, **options, is_training=True)
+    return module._dot_product_attention_bwd_p.bind(*operands, **options)
 
 
 def pass_for(trace: jax.core.Trace, other: jax.core.Trace) -> None:
