@@ -27,13 +27,21 @@ class ErrorStatistics(NamedTuple):
 
 
 def measure_errors(
-    x: jax.Array, format: Format, noise: jax.Array | None, largest: jax.Array | None, shared_scales: bool = False
+    x: jax.Array,
+    format: Format,
+    noise: jax.Array | None,
+    largest: jax.Array | None,
+    shared_scales: bool = False,
+    whole_rows: bool = False,
 ) -> ErrorStatistics:
-    """Quantises `x` and measures the errors. The arguments are those of `encode` and of `folding.fold`."""
+    """Quantises `x` and measures the errors. The arguments are those of `encode`, and say how to fold."""
     x, encoded = x.astype(jnp.float32), encode(x, format, noise, largest)
     amax, length = floats.largest_magnitude(x), x.shape[-1]
     values = folded = decode(encoded, format.block)[..., :length]
-    if format.is_microscaled:
+    if whole_rows:
+        row = encoded.codes.shape[-1]
+        folded = decode(folding.fold(encoded, format, k_block=row), row)[..., :length]
+    elif format.is_microscaled:
         folded = decode(folding.fold(encoded, format, shared_scales), folding.K_BLOCK)[..., :length]
     limits = decode(encoded._replace(codes=jnp.full_like(encoded.codes, format.element.largest)), format.block)
     normalizer = scales.normalizer(amax)

@@ -7,6 +7,8 @@ lies more than about 2^14 below the largest value of its K block.
 In a matmul's second operand, whose rows are never tokens, neighbouring rows share scales: a base that is near the
 largest among them is raised to it. That costs those rows up to `MAX_BASE_RISE` binades of this range, and spares the
 GEMM most of its scaling.
+
+The portable backend has no GEMM that scales along K, so there a K block is the whole row, and no rows share a scale.
 """
 
 import jax
@@ -47,7 +49,18 @@ def can_round_once(format: Format) -> bool:
     When FP8 blocks never saturate, the base's grid is a subset of each block's. One rounding then gives the shifted
     code wherever the shift loses nothing, and elsewhere a value at least as near the original.
     """
-    return format.element.bits == 8 and format.scaling is Scaling.E8M0_UP and format.gain == 1
+    never_saturates = format.scaling in (Scaling.E8M0_UP, Scaling.POWER_OF_TWO)
+    return format.element.bits == 8 and never_saturates and format.gain == 1
+
+
+def can_fold_rows(format: Format) -> bool:
+    """Whether the format's blocks have powers of two as scales, so that they can be folded over a whole row."""
+    return format.is_microscaled or (format.scaling is Scaling.POWER_OF_TWO and format.block is not None)
+
+
+def row_base(format: Format, largest: jax.Array) -> Scale:
+    """Returns the least base under which FP8 holds a row whose largest magnitude is `largest`."""
+    return e8m0_scale(e8m0_field(Format(folded_element(format), K_BLOCK, Scaling.E8M0_UP), largest), largest)
 
 
 def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, shared_scales: bool = False) -> Encoded:
@@ -60,10 +73,10 @@ def encode_folded(x: jax.Array, format: Format, noise: jax.Array | None, shared_
     return Encoded(format.element.round(scaled, noise), base.decode, None)
 
 
-def fold(encoded: Encoded, format: Format, shared_scales: bool = False) -> Encoded:
+def fold(encoded: Encoded, format: Format, shared_scales: bool = False, k_block: int = K_BLOCK) -> Encoded:
     """Returns the same values, as nearly as FP8 holds them, with one scale per K block."""
-    assert format.is_microscaled and format.block is not None and encoded.block_scales is not None
-    scales = split_last_axis(encoded.block_scales, K_BLOCK // format.block)
+    assert can_fold_rows(format) and format.block is not None and encoded.block_scales is not None
+    scales = split_last_axis(encoded.block_scales, k_block // format.block)
     largest = floats.largest_magnitude(scales, -1)
     base = _bases(base_field(format, floats.exponent_field(largest)), largest, shared_scales)
     shifts = join_last_axes(scales * base.encode[..., None])

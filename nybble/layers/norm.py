@@ -11,6 +11,7 @@ from nybble.layers.layer import Layer
 from nybble.layers.parameters import NO_METADATA, Initial
 from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels import norm
+from nybble.pallas_kernels.linear.backends import allows_kernels
 from nybble.pallas_kernels.mosaic import vary_like
 from nybble.pallas_kernels.quantize.deferred import Normalized
 from nybble.parallel.mlp_passes import UpProjection
@@ -107,7 +108,7 @@ def normalize_output(output: Stream, layer: RMSNorm, backend: str) -> jax.Array:
 def _for_kernel(stream: Stream, layer: RMSNorm, backend: str) -> tuple[jax.Array, jax.Array, jax.Array] | None:
     """Returns the arguments of the norm's kernel, or None if XLA must apply the layer."""
     x = stream.value
-    is_fused = type(layer) is RMSNorm and norm.suits(x) and not backend.startswith("reference")
+    is_fused = type(layer) is RMSNorm and norm.suits(x) and allows_kernels(backend)
     if not (is_fused and is_on_one_device(x, scale := layer.scale[...])):
         return None
     x, scale = vary_like(x, scale), vary_like(scale, x)

@@ -29,6 +29,18 @@ class Device:
         """Whether this is a data-centre Blackwell GPU. Those of compute capability 12 have no `tcgen05`."""
         return self.compute_capability is not None and self.compute_capability[0] == 10
 
+    @property
+    def has_bf16_cores(self) -> bool:
+        return self.compute_capability is not None and self.compute_capability >= (8, 0)
+
+    @property
+    def has_fp8_cores(self) -> bool:
+        return self.compute_capability is not None and self.compute_capability >= (8, 9)
+
+    @property
+    def has_block_scaled_cores(self) -> bool:
+        return self.compute_capability is not None and self.compute_capability >= (10, 0)
+
 
 def current() -> Device:
     """JAX's default device, which `jax.default_device` changes."""

@@ -30,7 +30,7 @@ class Operand:
     """float32[ceil(K / k_block), rows]."""
     tensor_scale: jax.Array | None = None
     row_scales: jax.Array | None = None
-    """float32[unpadded rows], all powers of two."""
+    """float32[unpadded rows], all powers of two. If K falls into groups, [groups, rows]."""
     block_scales: jax.Array | None = None
     """Replaces `k_block_scales` for tensor cores that apply scales, laid out and padded as `scale_tiles.py` says."""
     low_rank: jax.Array | None = None
@@ -41,6 +41,8 @@ class Operand:
     k_block: int | None = dataclasses.field(default=None, metadata={"static": True})
     k_first: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `data` is [K, rows] instead, which tensor cores can read in 16 bits but not in 8."""
+    portable: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether it is for `gemm/portable.py`."""
 
     @property
     def rows(self) -> int:
@@ -90,6 +92,9 @@ class Storage:
     """Whether the tensor cores apply block scales."""
     shared_scales: bool = False
     """Whether neighbouring rows share their scales when they are folded."""
+    portable: bool = False
+    """Whether cuBLAS multiplies or, if `native`, cuDNN. Folding is then over whole rows, and unless it is asked for,
+    there is taken to be no FP8 for cuBLAS."""
 
     @property
     def format(self) -> Format:
@@ -97,7 +102,7 @@ class Storage:
 
     @property
     def is_folded(self) -> bool:
-        return self.fold and self.format.is_microscaled
+        return self.fold and (folding.can_fold_rows(self.format) if self.portable else self.format.is_microscaled)
 
     @property
     def rounds_once(self) -> bool:
@@ -109,16 +114,21 @@ class Storage:
 
     @property
     def is_premultiplied(self) -> bool:
-        return self.quantizer.widened or (self.has_short_blocks and not self.native)
+        lacks_fp8 = self.portable and not (self.fold or self.native)
+        return self.quantizer.widened or lacks_fp8 or (self.has_short_blocks and not self.native)
 
     @property
     def is_tiled(self) -> bool:
-        return self.has_short_blocks and self.native
+        return self.has_short_blocks and self.native and not self.portable
 
     @property
     def is_packed(self) -> bool:
         """Whether codes and block scales are as in a QTensor, until `unpack` multiplies or tiles them."""
-        return self.for_transfer and self.has_short_blocks
+        return (self.for_transfer or self._stays_packed) and self.has_short_blocks
+
+    @property
+    def _stays_packed(self) -> bool:
+        return self.portable and self.native
 
     @property
     def is_written_by_xla(self) -> bool:
@@ -140,13 +150,13 @@ class Storage:
 
     @property
     def k_block(self) -> int | None:
-        if (self.has_short_blocks or self.is_premultiplied) and not self.is_packed:
+        if (self.has_short_blocks or self.is_premultiplied or self.portable) and not self.is_packed:
             return None
         return folding.K_BLOCK if self.is_folded else self.format.block
 
     def unpack(self, operand: Operand) -> Operand:
         """Converts an operand from the packed form that is sent between devices to the form that the GEMM takes."""
-        if not self.is_packed:
+        if not self.is_packed or self._stays_packed:
             return operand
         assert operand.k_block_scales is not None and operand.k_block is not None
         codes, scales, block = operand.data, operand.k_block_scales.mT, operand.k_block

@@ -42,7 +42,7 @@ class LinearOperation[Passes: Quantization](Operation):
 
     @property
     def is_plain_jax(self) -> bool:
-        return not (self.passes.recipe.matmuls or self.passes.in_kernel)
+        return not (self.passes.recipe.matmuls or self.passes.in_kernel or self.passes.is_portable)
 
 
 def assign(dimensions: Dimensions, recipe: Recipe, x: Sharding, w: Sharding, y: Sharding, block: int = 1) -> Assignment:

@@ -140,13 +140,13 @@ class Compact(Structure):
         return backward and OperandShard(backward), OperandShard(forward)  # type: ignore[arg-type]
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
-        return Output(SparseGemm(passes.in_kernel).by_weight(x, w, shape[0], dtype))
+        return Output(SparseGemm.of(passes).by_weight(x, w, shape[0], dtype))
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        return SparseGemm(passes.in_kernel).by_weight(dy, w, shape[0], dtype)
+        return SparseGemm.of(passes).by_weight(dy, w, shape[0], dtype)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        return SparseGemm(passes.in_kernel).kept_blocks(x, dy, self.pattern, dtype)
+        return SparseGemm.of(passes).kept_blocks(x, dy, self.pattern, dtype)
 
 
 @jax.tree_util.register_dataclass
@@ -173,7 +173,7 @@ class Masked(Structure):
         return self.block
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
-        gemm, weight = SparseGemm(passes.in_kernel), Weight.in_place(self._pattern(self.mask), w)
+        gemm, weight = SparseGemm.of(passes), Weight.in_place(self._pattern(self.mask), w)
         if self.narrow_slopes:
             activation, derivatives = gemm.with_derivatives(x, weight, shape[0], dtype)
             return Output(activation, derivatives=derivatives)
@@ -183,16 +183,16 @@ class Masked(Structure):
 
     def dgrad(self, passes: LinearPasses, dy: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> jax.Array:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
-        return SparseGemm(passes.in_kernel).by_weight(dy, weight, shape[0], dtype)
+        return SparseGemm.of(passes).by_weight(dy, weight, shape[0], dtype)
 
     def dgrad_through_activation(
         self, passes: LinearPasses, dy: Operand, w: Any, derivatives: GatedDerivatives, features: int
     ) -> tuple[Operand, Operand]:
         weight = Weight.in_place(self._pattern(self.mask).transposed(), w)
-        return SparseGemm(passes.in_kernel).through_activation(dy, weight, derivatives)
+        return SparseGemm.of(passes).through_activation(dy, weight, derivatives)
 
     def wgrad(self, passes: LinearPasses, x: Operand, dy: Operand, shape: Shape, dtype: DTypeLike) -> jax.Array:
-        blocks = SparseGemm(passes.in_kernel).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)
+        blocks = SparseGemm.of(passes).kept_blocks(x, dy, self._pattern(self.mask | self.dense_gradient), dtype)
         return join_blocks(blocks.reshape(*self.mask.shape, *blocks.shape[1:]))
 
     def _pattern(self, mask: jax.Array) -> Pattern:

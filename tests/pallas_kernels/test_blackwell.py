@@ -129,7 +129,7 @@ def test_choices():
         return str(choose_backend(RECIPES[recipe], device))
 
     assert chosen("nvfp4") == "blackwell (native, never run on hardware: checked at first use)"
-    assert chosen("fp8_blockwise") == chosen("mxfp8", Device("RTX 5090", (12, 0))) == "reference"
+    assert chosen("fp8_blockwise") == "portable (folded)"
     assert choose_own_backend("block-sparse", RECIPES["mxfp8"], BF16, B200, "auto", 32).name == "blackwell_exact"
     with pytest.raises(ValueError, match="blackwell: needs a Blackwell GPU"):
         choose_backend(RECIPES["mxfp8"], Device("H100", (9, 0)), "blackwell")

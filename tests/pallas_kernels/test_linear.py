@@ -85,7 +85,7 @@ def test_transformations(recipe, transform):
         ("fp8_blockwise", H100, "auto", "hopper (native)"),
         ("bf16", H100, "hopper", "xla (cuBLAS)"),
         ("mxfp8", H100, "reference_folded", "reference_folded (reference, folded)"),
-        ("mxfp8", A100, "auto", "reference"),
+        ("mxfp8", A100, "auto", "portable_exact (exact emulation)"),
         ("nvfp4", CPU, "auto", "reference"),
         ("bf16", CPU, "auto", "xla"),
     ],

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.activations import GatedActivation, GatedDerivatives, activate_with_derivatives
 from nybble.pallas_kernels.accumulation import Accumulator
-from nybble.pallas_kernels.gemm import kernel, reference
+from nybble.pallas_kernels.gemm import kernel, portable, reference
 from nybble.pallas_kernels.gemm.gated import GradientEpilogue, run_of
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
@@ -19,6 +19,8 @@ from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
 
 def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool) -> jax.Array:
     """Returns a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
+    if a.portable:
+        return portable.gemm(a, b, shape, dtype)
     multiply = functools.partial(kernel.gemm, shape=shape) if in_kernel else reference.gemm
     return with_row_scales(lambda *both: multiply(*both)[: shape[0], : shape[1]], a, b, dtype)
 
@@ -35,6 +37,8 @@ def gemm_with_activation(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation, *, in_kernel: bool
 ) -> tuple[jax.Array, GatedDerivatives]:
     """Returns the activation of a @ b.T and its derivatives. If the epilogue computes them, a @ b.T is never stored."""
+    if a.portable:
+        return portable.gemm_with_activation(a, b, shape, dtype, activation)
     if not (in_kernel and kernel.can_fuse_activation(a, b, shape[1], dtype)):
         return activate_with_derivatives(gemm(a, b, shape, dtype, in_kernel=in_kernel), activation)
     active, codes, scales = kernel.gemm_with_activation(a, b, activation, dtype)

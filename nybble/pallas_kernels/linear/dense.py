@@ -63,12 +63,16 @@ class Quantization:
 
     @property
     def in_kernel(self) -> bool:
-        return not self.backend.startswith("reference")
+        return not (self.backend.startswith("reference") or self.is_portable)
+
+    @property
+    def is_portable(self) -> bool:
+        return self.backend in backends.PORTABLE
 
     @property
     def adds_bias(self) -> bool:
         """Whether the GEMMs take an `Operand.bias`. A scale for each row is applied after them, and would scale it."""
-        has_row_scales = any(each.format.per_row for each in self.recipe.quantizers)
+        has_row_scales = self.is_portable or any(each.format.per_row for each in self.recipe.quantizers)
         return not has_row_scales and (not self.in_kernel or devices.current().is_hopper)
 
     def of(self, shard: Shard, for_transfer: bool = False) -> Self:
@@ -91,7 +95,7 @@ class Quantization:
             each == Quantizer(bounded.FORMAT) and self.storage(each).is_folded for each in self.recipe.quantizers
         )
         suits = features % HALF_TILE == 0 and dtype == jnp.bfloat16 and seeds.probe is None
-        return self.recipe.narrow_slopes and is_mxfp8 and suits and not self.recipe.basis
+        return self.recipe.narrow_slopes and is_mxfp8 and suits and not (self.recipe.basis or self.is_portable)
 
     def reads_once(self, role: Role, seeds: Seeds) -> bool:
         """Whether each orientation of a tensor comes straight from it, in one pass with nothing to measure first."""

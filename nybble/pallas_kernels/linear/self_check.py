@@ -28,8 +28,9 @@ _TOLERANCE = 2e-2
 
 
 def before_first_use(passes: Quantization, sparse_block: int | None = None) -> None:
-    """Raises KernelFault if these are Blackwell kernels, and wrong. It may be called while tracing."""
-    if passes.backend.startswith("blackwell") and not devices.current().is_imaginary:
+    """Raises KernelFault if these are Blackwell kernels, ours or cuDNN's, and wrong. It may be called while tracing."""
+    is_cudnn = passes.backend == "cudnn" and devices.current().has_block_scaled_cores
+    if (passes.backend.startswith("blackwell") or is_cudnn) and not devices.current().is_imaginary:
         _check_once(type(passes)(passes.recipe, passes.backend), sparse_block, jax.default_device.value)
 
 

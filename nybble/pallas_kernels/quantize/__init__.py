@@ -17,7 +17,7 @@ from nybble.framework.recipes import Quantizer
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import kernel, reference
+from nybble.pallas_kernels.quantize import kernel, portable, reference
 from nybble.pallas_kernels.quantize.deferred import Deferred, computed, padded
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
@@ -55,12 +55,16 @@ def quantize(
         each_side = functools.partial(quantize, x, in_kernel=True, seed=seed, shard=shard, grouping=grouping, unit=unit)
         return each_side(plain, None)[0], each_side(None, transposed)[1]
     for_kernel, in_kernel = in_kernel, in_kernel and not any(by_xla)
-    whole = x if grouping and grouping.sources is not None else padded(x)
+    whole = padded(x) if in_kernel and not (grouping and grouping.sources is not None) else x
     # Padding would move a shard's place in the whole matrix, which keys its noise.
     if any(axes and old != new for axes, old, new in zip(shard, x.shape, whole.shape, strict=True)):
         whole = x
-    x = whole if in_kernel and _is_read_once(whole, requests.values()) else floats.as_stored(computed(x))
-    matrix = _Matrix(kernel if in_kernel else reference, x, grouping, shard)
+    is_portable = any(each.storage.portable for each in requests.values())
+    if is_portable and all(portable.is_one_cast(each.storage) for each in requests.values()):
+        x = portable.unstored(x)
+    else:
+        x = whole if in_kernel and _is_read_once(whole, requests.values()) else floats.as_stored(computed(x))
+    matrix = _Matrix(kernel if in_kernel else portable if is_portable else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
     top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))
     jobs = matrix.measured(
@@ -72,7 +76,7 @@ def quantize(
     fused, operands = iter(matrix.together([job for job in jobs if not job.storage.format.per_row])), {}
     for job, (index, request) in zip(jobs, requests.items(), strict=True):
         operands[index] = _times(matrix.by_rows(job) if job.storage.format.per_row else next(fused), unit)
-        if for_kernel and not job.storage.format.is_quantized:  # Both operands of a kernel's GEMM have one dtype.
+        if (for_kernel or is_portable) and not job.storage.format.is_quantized:  # Both operands need one dtype.
             operands[index] = dataclasses.replace(operands[index], data=operands[index].data.astype(job.storage.dtype))
         if request.report:
             request.report(matrix.error_statistics(job, unit))

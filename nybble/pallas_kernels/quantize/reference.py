@@ -33,7 +33,9 @@ def error_statistics(x: jax.Array, job: Job, grouping: Grouping | None) -> Error
     """Measures the quantisation error of the whole matrix or, with groups, of each piece of a group."""
 
     def of_view(x: jax.Array, job: Job) -> ErrorStatistics:
-        return measure_errors(x, job.storage.format, _dither(x, job), job.largest, job.storage.shared_scales)
+        storage = job.storage
+        whole_rows = storage.portable and storage.is_folded
+        return measure_errors(x, storage.format, _dither(x, job), job.largest, storage.shared_scales, whole_rows)
 
     if grouping is None:
         return of_view(_view(x, job), job)

@@ -55,6 +55,7 @@ def suits(shape: Sequence[int], dtype: DTypeLike, storages: Sequence[Storage]) -
     is_plain = all(
         x.rounds_once and not (x.is_premultiplied or x.quantizer.stochastic or x.quantizer.rotation) for x in storages
     )
+    is_plain = is_plain and not any(x.portable for x in storages)
     return is_whole and is_plain and len({x.dtype for x in storages}) == 1 and jnp.dtype(dtype).itemsize == 2
 
 

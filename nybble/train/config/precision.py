@@ -74,7 +74,16 @@ class PrecisionConfig(Section):
     """Changes during the run. Each has a `start` step and a new `recipe`, `overrides` or `attention`:
     `[{start: -100, recipe: bf16}]` takes the last 100 steps in BF16."""
     backend: Literal[
-        "auto", "reference", "reference_folded", "hopper", "hopper_exact", "blackwell", "blackwell_exact"
+        "auto",
+        "reference",
+        "reference_folded",
+        "hopper",
+        "hopper_exact",
+        "blackwell",
+        "blackwell_exact",
+        "cudnn",
+        "portable",
+        "portable_exact",
     ] = "auto"
     """What computes the linear layers; `auto` chooses by device and recipe."""
     attention_backend: Literal["auto", "reference", "cudnn", "hopper", "hopper_fp8", "blackwell"] = "auto"

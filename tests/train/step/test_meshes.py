@@ -239,6 +239,16 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
             mesh(fsdp=2, tensor=2),
             marks=exhaustive,
         ),
+        pytest.param(
+            f"{ONE_MIXTURE} precision.recipe=mxfp8 precision.backend=portable {QUANTISED_HEAD}",
+            mesh(fsdp=2, tensor=2, expert=2, microbatches=2),
+            marks=exhaustive,
+        ),
+        pytest.param(
+            f"{WIDE} model.layers=1 precision.recipe=mxfp8 precision.backend=cudnn",
+            mesh(fsdp=2, tensor=2),
+            marks=exhaustive,
+        ),
         pytest.param(f"{ONE_MIXTURE} precision.recipe=fp8", mesh(data=2, context=2, expert=2), marks=exhaustive),
         pytest.param(f'{WIDE} precision.overrides={{"blocks/1":"mxfp8"}}', mesh(pipeline=2, fsdp=2), marks=exhaustive),
         (f"{WIDE} model.layers=1 precision.recipe=nvfp4", mesh(data=2, fsdp=2)),
@@ -247,11 +257,11 @@ ONE_MIXTURE = f"{WIDE} {MIXED} model.layers=1 model.moe.dense_layers=0"
         ),
         pytest.param(f"{WIDE} model.layers=1 precision.recipe=quartet", mesh(data=2, fsdp=2), marks=exhaustive),
     ],
-    ids=["mxfp8", "fusions", "fp8", "overrides", "nvfp4", "ring", "quartet"],
+    ids=["mxfp8", "fusions", "portable", "cudnn", "fp8", "overrides", "nvfp4", "ring", "quartet"],
 )
 def test_quantised_gradients(model, layout, half_rounds):
     """In the MXFP8 mixture, sums in another order move a code across a tie, which costs up to 6e-4."""
-    assert_equals_one_device(model, layout, 1e-3 if model == f"{ONE_MIXTURE} precision.recipe=mxfp8" else 1e-4)
+    assert_equals_one_device(model, layout, 1e-3 if model.startswith(f"{ONE_MIXTURE} precision.recipe=mxfp8") else 1e-4)
 
 
 @exhaustive

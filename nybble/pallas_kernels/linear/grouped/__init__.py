@@ -13,11 +13,12 @@ from jax.typing import DTypeLike
 from nybble.framework import floats
 from nybble.framework.activations import GatedActivation, GatedDerivatives, activate_with_derivatives
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
+from nybble.pallas_kernels.gemm import portable as portable_gemm
 from nybble.pallas_kernels.gemm import with_row_scales
 from nybble.pallas_kernels.gemm.gated import Routed
 from nybble.pallas_kernels.gemm.kernel import can_accumulate, can_fuse_activation, can_pair_columns, can_sum_squares
 from nybble.pallas_kernels.groups import Groups, take_rows
-from nybble.pallas_kernels.linear.grouped import kernel, reference
+from nybble.pallas_kernels.linear.grouped import kernel, portable, reference
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
 
@@ -25,7 +26,7 @@ from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
 @functools.partial(
     jax.tree_util.register_dataclass,
     data_fields=["groups"],
-    meta_fields=["in_kernel", "packed_operands", "packed_output"],
+    meta_fields=["in_kernel", "packed_operands", "packed_output", "is_portable"],
 )
 @dataclasses.dataclass(frozen=True)
 class GroupedGemm:
@@ -34,11 +35,14 @@ class GroupedGemm:
     packed_operands: bool = False
     """Whether the operands that have the groups' rows are packed. Only unquantised ones can be."""
     packed_output: bool = False
+    is_portable: bool = False
 
     def by_rows(self, a: Operand, b: Operand, width: int, dtype: DTypeLike) -> jax.Array:
         """Multiplies each group's rows of `a` by b[group].T, giving [rows, width]. Spare rows come out as zeros."""
         by_rows = functools.partial(kernel.by_rows, width=width) if self.in_kernel else reference.by_rows
         packed = self.packed_operands, self.packed_output
+        if self.is_portable:
+            return portable.by_rows(a, b, self.groups, packed, width, dtype)
 
         def multiply(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
             return by_rows(a, b, self.groups, packed, dtype)[:, :width]
@@ -60,6 +64,8 @@ class GroupedGemm:
         self, a: Operand, b: Operand, width: int, dtype: DTypeLike, activation: GatedActivation
     ) -> tuple[jax.Array, GatedDerivatives]:
         """Returns the activation of the result of `by_rows` for aligned rows, and its derivatives."""
+        if self.is_portable:
+            return portable_gemm.activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
         if not (self.in_kernel and can_fuse_activation(a, b, width, dtype)):
             return activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
         active, codes, scales = kernel.with_derivatives(a, b, self.groups, dtype, activation)
@@ -110,5 +116,6 @@ class GroupedGemm:
         return accumulator.add(self._by_k(a, b, shape, jnp.float32))
 
     def _by_k(self, a: Operand, b: Operand, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
-        by_k = functools.partial(kernel.by_k, shape=shape) if self.in_kernel else reference.by_k
+        by_xla = portable.by_k if self.is_portable else reference.by_k
+        by_k = functools.partial(kernel.by_k, shape=shape) if self.in_kernel else by_xla
         return by_k(a, b, self.groups, self.packed_operands, dtype)[:, : shape[0], : shape[1]]

@@ -66,7 +66,7 @@ class GroupedPasses(Quantization):
         return self.requantize(dataclasses.replace(rounded, data=weighted), x.shape, Role.INPUT, seeds, grouping)
 
     def gemm(self, groups: Groups) -> GroupedGemm:
-        return GroupedGemm(groups, self.in_kernel)
+        return GroupedGemm(groups, self.in_kernel, is_portable=self.is_portable)
 
     def forward(
         self, x: jax.Array, w: Operand, groups: Groups, seeds: Seeds, width: int, for_backward: bool
@@ -90,4 +90,4 @@ class GroupedPasses(Quantization):
         grouping = Grouping(groups, None if in_place else groups.sources())
         first, second = self.quantize(x, role, seeds, (True, by_feature), grouping)
         assert first is not None
-        return GroupedGemm(groups, self.in_kernel, packed_operands=in_place, packed_output=True), first, second
+        return dataclasses.replace(self.gemm(groups), packed_operands=in_place, packed_output=True), first, second

@@ -2,6 +2,7 @@
 
 import dataclasses
 from types import ModuleType
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,8 @@ from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import with_row_scales
 from nybble.pallas_kernels.gemm.kernel import can_fuse_activation
 from nybble.pallas_kernels.linear import backends
-from nybble.pallas_kernels.linear.sparse import kernel, reference
+from nybble.pallas_kernels.linear.dense import Quantization
+from nybble.pallas_kernels.linear.sparse import kernel, portable, reference
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
@@ -32,9 +34,16 @@ def choose_backend(recipe: Recipe, block: int, dtype: DTypeLike, device: Device,
 @dataclasses.dataclass(frozen=True)
 class SparseGemm:
     in_kernel: bool
+    is_portable: bool = False
+
+    @classmethod
+    def of(cls, passes: Quantization) -> Self:
+        return cls(passes.in_kernel, passes.is_portable)
 
     def by_weight(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> jax.Array:
         """Returns the first `rows` rows of a @ w, for a block-sparse w."""
+        if self.is_portable and portable.suits(b.pattern):
+            return portable.by_weight(a, b, rows, dtype)
         return with_row_scales(
             lambda a, _, dtype: self._implementation.by_weight(a, b, dtype)[:rows], a, b.operand, dtype
         )
@@ -64,6 +73,8 @@ class SparseGemm:
 
     def kept_blocks(self, a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
         """Returns the blocks of a @ b.T that `pattern` keeps, as [slots, block, width], with zeros in spare slots."""
+        if self.is_portable:
+            return portable.kept_blocks(a, b, pattern, dtype)
         return self._implementation.kept_blocks(a, b, pattern, dtype)
 
     @property

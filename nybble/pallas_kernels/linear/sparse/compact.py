@@ -1,10 +1,13 @@
 """Quantises a weight that stores only its kept blocks, with the scales that the whole matrix would have."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
 from nybble.framework import folding
-from nybble.pallas_kernels.linear.dense import Quantization, Role
+from nybble.pallas_kernels.linear.dense import Quantization, Role, requested
+from nybble.pallas_kernels.linear.sparse import portable
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.seeds import Seeds
 
@@ -16,6 +19,13 @@ def quantize_blocks(
 
     Only a folded scale covers more than one sparse block, so only folded formats need the blocks rearranged.
     """
+    if passes.is_portable and portable.suits(pattern):
+        whole = portable.whole_matrix(blocks, pattern)
+        plain, transposed = passes.quantize(whole, Role.WEIGHT, seeds, (for_backward, True))
+        backward = None if plain is None else Weight.in_place(pattern.transposed(), plain)
+        return backward, Weight.in_place(pattern, requested(transposed))
+    if passes.is_portable:  # A row of the matrix lies in many blocks, and cannot be folded.
+        passes = dataclasses.replace(passes, backend="portable_exact")
     if passes.recipe.matmuls and any(passes.storage(each).is_folded for each in passes.quantizers(Role.WEIGHT)):
         backward = _in_strips(passes, blocks, pattern.transposed(), seeds, side=0) if for_backward else None
         return backward, _in_strips(passes, blocks, pattern, seeds, side=1)
