@@ -14,7 +14,7 @@ from nybble.layers.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
 from nybble.pallas_kernels.operand import Operand
-from nybble.parallel.axis import NO_AXIS
+from nybble.parallel.axis import NO_AXIS, Axis
 
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
@@ -118,3 +118,19 @@ def test_the_kernel_bypasses_nothing_that_a_user_changed(changes, is_fused):
     for name, value in changes.items():
         setattr(layer, name, value)
     assert (layer._for_kernels(jnp.arange(32)[None], 1, 32) is not None) == is_fused
+
+
+@pytest.mark.exhaustive
+def test_a_norm_over_all_heads_spans_the_devices_of_tensor_parallelism(hopper):
+    """The interpreter cannot run on a mesh, so `vmap` stands in for two devices, each with one key-value head."""
+    tables, whole = Rope(100).tables(np.arange(32)[None], 16), rotary.Heads(1, 32, 16, 1e-4, NO_AXIS.mean)
+    own = dataclasses.replace(whole, mean_over_devices=Axis((("tensor", 2),)).mean)
+
+    def split(x, gains):
+        on_device = jax.vmap(lambda x, gains: rotary.split_heads(own, x, tables, gains), (2, 0), 2, "tensor")
+        return jnp.concatenate(on_device(x.reshape(1, 32, 2, 96), tuple(gains.reshape(2, 2, 32))), 2)[:, :, :, 0]
+
+    x = (normal(1, 32, 192) * np.repeat([1, 5], 96)).astype("bfloat16")
+    arguments = normal(1, 32, 6, 32, seed=1, dtype="bfloat16"), x, normal(2, 64, seed=2)
+    expected = both_passes(lambda x, gains: jnp.concatenate(unfused(whole, x, tables, tuple(gains)), 2))(*arguments)
+    assert_trees_close(both_passes(split)(*arguments), expected, 4e-3)
