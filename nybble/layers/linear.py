@@ -165,7 +165,8 @@ class Projection(HasMode):
         if not self.pads_outputs:
             yield Division(f"the outputs of {name}", n, split.outputs, max(dgrad, self.block))
         side, size = [("inputs", k), ("outputs", n)][split.storage_side]
-        yield Division(f"the {side} of {name}", size, split.storage, max(self.recipe.weight_tile, self.shard_multiple))
+        whole = self.recipe.weight_tile if isinstance(self.kernel, PackedKernel) else self.recipe.forward_run
+        yield Division(f"the {side} of {name}", size, split.storage, max(whole, self.shard_multiple))
 
     @abc.abstractmethod
     def choose_backend(self, dtype: DTypeLike, device: Device) -> Backend: ...

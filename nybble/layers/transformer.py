@@ -405,7 +405,7 @@ class Transformer(HasMode):
         return next(filter(None, reasons), None) if axes.sequence else None
 
     def divisions(self, axes: Axes, seq_len: int) -> Iterator[Division]:
-        yield Division("the width", self.embedding.shape[1], axes.fsdp, self.tied_recipe.weight_tile)
+        yield Division("the width", self.embedding.shape[1], axes.fsdp, self.tied_recipe.forward_run)
         yield Division("a sequence", seq_len, axes.sequence)
 
     def operations(self) -> Iterator[Operation]:

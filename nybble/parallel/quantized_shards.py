@@ -2,7 +2,8 @@
 
 Scale blocks and K blocks run along an operand's contracted axis, so each device takes some of its rows, with all of K.
 One of a matrix's two operands is split that way already. For the other, the devices first do an all-to-all, which moves
-each element once, where an all-gather would move it to everyone.
+each element once, where an all-gather would move it to everyone. Shards of a weight that cut through square tiles
+take two all-to-alls, after which each device has whole tiles.
 """
 
 import dataclasses
@@ -120,10 +121,13 @@ def quantize_shards(
     def quantize_side(side: int) -> OperandShard:
         quantizer, part, own_runs = passes.quantizers(role)[side], computed(x), runs if side == 0 else 1
         rows = own_runs * x.shape[side - 2] * (axis.size if side == along else 1)
+        shared_rows = folding.SHARED_SCALE_ROWS if passes.storage(quantizer).is_folded else 1
+        multiple = max(quantizer.format.tile_rows, passes.recipe.forward_run, shared_rows)
         if side != along:
-            shared_rows = folding.SHARED_SCALE_ROWS if passes.storage(quantizer).is_folded else 1
-            multiple = axis.size * max(quantizer.format.tile_rows, passes.recipe.forward_run, shared_rows)
-            part = axis.all_to_all(pad_to_multiple(part, *[(multiple, 1), (multiple,)][side]), side - 2, along - 2)
+            part = _split_along(side, part, axis, multiple)
+        elif role == Role.WEIGHT and x.shape[side - 2] % quantizer.format.tile_rows:
+            part = _split_along(side, _split_along(1 - side, part, axis, 1), axis, multiple)
+            part = lax.slice_in_dim(part, 0, x.shape[-1 - side], axis=part.ndim - 1 - side)
         shard = Shard(*(names + axis.names if index == side else names for index, names in enumerate(passes.shard)))
         for_transfer = passes.of(shard, for_transfer=True)
         operand = rows_of(
@@ -132,6 +136,12 @@ def quantize_shards(
         return OperandShard(operand, _Route(axis, for_transfer.storage(quantizer), rows, own_runs, name=name(side)))
 
     return quantize_side(0) if wanted[0] else None, quantize_side(1) if wanted[1] else None
+
+
+def _split_along(side: int, part: jax.Array, axis: Axis, multiple: int) -> jax.Array:
+    """Turns a shard of a matrix's other side into one of this `side`, padded so that each device has a `multiple`."""
+    padded = pad_to_multiple(part, *[(axis.size * multiple, 1), (axis.size * multiple,)][side])
+    return axis.all_to_all(padded, side - 2, -1 - side)
 
 
 def as_matrix(x: jax.Array) -> jax.Array:

@@ -91,7 +91,7 @@ LOW_PRECISION = "precision.recipe=nvfp4", "precision.attention=mxfp8"
     [
         ("llama3_8b", (*LOW_PRECISION, "model.layers=2")),
         *variations(
-            ("gpt_oss_20b", (*LOW_PRECISION, "model.layers=2", "mesh.fsdp=8", "data.microbatches=16")),
+            ("gpt_oss_20b", (*LOW_PRECISION, "model.layers=2", "mesh.fsdp=8", "data.microbatches=32")),
             ("llama3_8b", ("model.layers=2", "mesh.fsdp=4", "mesh.context=2")),
         ),
         pytest.param("llama3_8b", LOW_PRECISION, marks=[exhaustive, pytest.mark.long]),

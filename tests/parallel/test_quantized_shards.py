@@ -38,8 +38,19 @@ def without_padding(operand, rows, depth):
 def test_gathered_operands_equal_one_devices(recipe, backend, role, along):
     """The shards' largest values differ a thousandfold, and a span of 384 straddles them."""
     passes, magnitudes = LinearPasses(RECIPES[recipe], backend), jnp.repeat(jnp.array([1, 1000, 1, 30]), 128)
-    x = jnp.moveaxis(hostile(512, 176) * magnitudes[:, None], 0, along)
+    assert_gathered_as_on_one_device(
+        passes, jnp.moveaxis(hostile(512, 176) * magnitudes[:, None], 0, along), role, along
+    )
 
+
+@pytest.mark.parametrize("along", [0, pytest.param(1, marks=exhaustive)])
+def test_shards_may_cut_through_square_tiles(along):
+    """As gpt-oss's width of 2,880 does among eight devices. Here the devices do not divide the other side either."""
+    x = jnp.moveaxis(hostile(4 * 24, 50), 0, along)
+    assert_gathered_as_on_one_device(LinearPasses(RECIPES["nvfp4"], "reference"), x, Role.WEIGHT, along)
+
+
+def assert_gathered_as_on_one_device(passes, x, role, along):
     def gathered(x):
         return [
             share.gather()
