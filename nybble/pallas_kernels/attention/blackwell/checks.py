@@ -82,7 +82,8 @@ def _backward_example(arguments: tuple[Any, ...]) -> tuple[Any, ...]:
     call, types, _, dout = arguments
     prepared, dout = _made_up_operands(call, types.operands), _tensor(dout, call.value_size, 4)
     out, lse = _reference_forward(call, prepared, None, False)
-    return call, prepared, Statistics(lse, jnp.sum(out.astype(jnp.float32) * dout, 3).mT), dout
+    # The 1 stands for a gradient of the log-sum-exp. Without it, a query with one key would leave only rounding errors.
+    return call, prepared, Statistics(lse, jnp.sum(out.astype(jnp.float32) * dout, 3).mT - 1), dout
 
 
 _FORWARD = Check("Blackwell's attention", backend.forward, _reference_forward, _forward_example)
