@@ -71,9 +71,9 @@ class Peak:
 
 # The first of these patterns that matches a device's kind is used. GeForce cards halve their rate for float32 sums.
 _PEAKS = {
-    "* A100*40GB": Peak(312e12, 1.555e12),
-    "* A100 80GB PCIe": Peak(312e12, 1.935e12),
-    "* A100*": Peak(312e12, 2.039e12),
+    "* A[18]00*40GB": Peak(312e12, 1.555e12),
+    "* A[18]00 80GB PCIe": Peak(312e12, 1.935e12),
+    "* A[18]00[- ]*": Peak(312e12, 2.039e12),
     "* H[18]00 PCIe": Peak(756e12, 2.0e12),
     "* H100 NVL": Peak(835e12, 3.9e12),
     "* H[18]00*": Peak(989e12, 3.35e12),
@@ -82,19 +82,33 @@ _PEAKS = {
     "* GH200*HBM3e": Peak(989e12, 4.9e12),
     "* GH200*": Peak(989e12, 4.0e12),
     "* H20": Peak(148e12, 4.0e12),
+    "* H20-3e": Peak(148e12, 4.8e12),
     "* B[23]00*": Peak(2250e12, 8e12),
     "* GB[23]00*": Peak(2500e12, 8e12),
+    "* A10": Peak(125e12, 0.6e12),
+    "* A40": Peak(149.7e12, 0.696e12),
+    "* L4": Peak(121e12, 0.3e12),
+    "* L40": Peak(181e12, 0.864e12),
     "* L40S": Peak(362e12, 0.864e12),
     "* RTX 3090": Peak(71e12, 0.936e12),
+    "* RTX 4080": Peak(97.5e12, 0.717e12),
     "* RTX 4090": Peak(165.2e12, 1.008e12),
+    "* RTX 5080": Peak(112.6e12, 0.96e12),
     "* RTX 5090": Peak(209.5e12, 1.792e12),
+    "* RTX A6000": Peak(154.8e12, 0.768e12),
+    "* RTX 6000 Ada*": Peak(364.2e12, 0.96e12),
+    "* RTX PRO 6000 Blackwell Workstation*": Peak(503.8e12, 1.792e12),
 }
 
 
 def peak(device: jax.Device) -> Peak | None:
+    return peak_of_kind(device.device_kind)
+
+
+def peak_of_kind(kind: str) -> Peak | None:
     """Returns None for an unknown card, and for a slice of one."""
-    matches = (limits for pattern, limits in _PEAKS.items() if fnmatch.fnmatchcase(device.device_kind, pattern))
-    return None if " MIG " in device.device_kind else next(matches, None)
+    matches = (limits for pattern, limits in _PEAKS.items() if fnmatch.fnmatchcase(kind, pattern))
+    return None if " MIG " in kind else next(matches, None)
 
 
 def peak_flops(device: jax.Device) -> float | None:

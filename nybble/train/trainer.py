@@ -82,7 +82,7 @@ class Trainer:
             loss, gradients = program.gradients(start.initial_state(), next(batches))
         return float(loss), jax.device_get(gradients)
 
-    def plan(self, gpus: int, gpu: str = "h100", per_node: int = 8) -> list[str]:
+    def plan(self, gpus: int, gpu: str = "h100", per_node: int | None = None) -> list[str]:
         """Prints what `nybble plan` does, and returns the overrides that give the fastest layout."""
         config, make, cluster = self.config, self._experiment.user.model, Cluster.of(gpu, gpus, per_node)
 

@@ -10,7 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import distributed, xla_bridge
+from jax._src import dispatch, distributed, xla_bridge
 from jax._src.cudnn import fused_attention_stablehlo
 from jax._src.lib import _jax
 from jax._src.mesh import thread_resources
@@ -21,6 +21,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
+from jax.interpreters import mlir
 from jax.typing import DTypeLike
 from jaxlib._hlo import HloModule as HloModule
 
@@ -332,6 +333,22 @@ def cudnn_attention(
     if len(arrays) == 3:
         return module._dot_product_attention_fwd_p.bind(*operands, **options, is_training=True)
     return module._dot_product_attention_bwd_p.bind(*operands, **options)
+
+
+def lower_cudnn_attention_opaquely() -> None:
+    """From now on, `cudnn_attention` lowers to calls that XLA can schedule with no GPU or driver, and cannot run."""
+
+    def lower(
+        name: str, context: Any, *operands: Any, mask_type: Any, sliding_window_length: int | None, **_: Any
+    ) -> Any:
+        band = f"{mask_type.name} window {sliding_window_length or 0}"
+        return jax.ffi.ffi_lowering(f"cudnn_attention_{name}")(context, *operands, band=band)
+
+    module = fused_attention_stablehlo
+    primitives = {"forward": module._dot_product_attention_fwd_p, "backward": module._dot_product_attention_bwd_p}
+    for name, primitive in primitives.items():
+        mlir.register_lowering(primitive, functools.partial(lower, name), platform="cuda")
+        dispatch.prim_requires_devices_during_lowering.discard(primitive)
 
 
 def pass_for(trace: jax.core.Trace, other: jax.core.Trace) -> None:

@@ -188,13 +188,17 @@ def plan(
     config: ConfigName,
     gpus: Annotated[int, typer.Option(min=1, help="How many GPUs the job has.")],
     overrides: Overrides = None,
-    gpu: Annotated[str, typer.Option(help="Their kind: h100 or h200.")] = "h100",
-    per_node: Annotated[int | None, typer.Option(min=1, help="How many share a node.", show_default="8")] = None,
+    gpu: Annotated[
+        str, typer.Option(help="Their kind: h100 or h200, or from published rates a100, b200 or gb200.")
+    ] = "h100",
+    per_node: Annotated[
+        int | None, typer.Option(min=1, help="How many share an NVLink domain.", show_default="by --gpu")
+    ] = None,
     inside: Annotated[
-        float | None, typer.Option(min=1, help="A GPU's GB/s each way within its node.", show_default="450")
+        float | None, typer.Option(min=1, help="A GPU's GB/s each way within its node.", show_default="by --gpu")
     ] = None,
     between: Annotated[
-        float | None, typer.Option(min=0.1, help="A GPU's GB/s each way to other nodes.", show_default="50")
+        float | None, typer.Option(min=0.1, help="A GPU's GB/s each way to other nodes.", show_default="by --gpu")
     ] = None,
     links: Annotated[
         Path | None, typer.Option(help="A report of bench --cluster, to take the last three from.")

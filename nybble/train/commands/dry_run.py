@@ -13,7 +13,7 @@ from nybble.train.loop.training import Experiment
 from nybble.train.monitoring.announcement import announce
 from nybble.train.planner.search import Search
 from nybble.train.run.saved_run import SavedRun
-from nybble.train.schedule.cluster import GPUS, Cluster
+from nybble.train.schedule.cluster import Cluster, nearest_gpu
 from nybble.train.section import with_keys
 from nybble.train.step.program import TrainState
 
@@ -48,8 +48,7 @@ def _describe_state(state: TrainState) -> str:
 
 def _describe_peak(config: Config, count: int, vocab_size: int) -> str:
     """Gives the planner's estimate for the phase that needs most, on GPUs of this machine's kind, or else on H100s."""
-    kind = next((name for name, gpu in GPUS.items() if gpu.kind == jax.devices()[0].device_kind), "h100")
-    cluster = Cluster.of(kind, count)
+    cluster = Cluster.of(nearest_gpu(jax.devices()[0].device_kind), count)
     peak = Search(with_keys(config, {"model.vocab_size": vocab_size}), cluster).own().estimate.bytes
     return f"Estimated peak on {count} × {cluster.gpu.kind}: {_spell(peak)} of {_spell(cluster.gpu.memory)} each"
 

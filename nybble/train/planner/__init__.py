@@ -77,6 +77,8 @@ def show_layouts(config: Config, options: Search, cluster: Cluster, search: bool
 
     flops = flops_per_token(options.model, config.data.seq_len) * options.mean_batch_size * config.data.seq_len
     rich.print(_tabulate(rows, options, cluster, flops))
+    if not cluster.gpu.is_measured:
+        print(f"No {cluster.gpu.kind} was measured: these assume its published rates, at an H100's efficiency.")
     first = next(iter(rows.values()))
     if search and not options.fits(first):
         raise UserError(

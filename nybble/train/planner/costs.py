@@ -1,6 +1,7 @@
 """What a block, or the embedding and the head, cost one device of a mesh. The layers say what they do."""
 
 import dataclasses
+import functools
 import operator
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -21,21 +22,26 @@ from nybble.layers.variables import is_trained
 from nybble.pallas_kernels.delta_rule import choose_backend
 from nybble.pallas_kernels.delta_rule.chunked import CHUNK
 from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.linear import backends
 from nybble.pallas_kernels.linear.low_rank import suits_adapter
+from nybble.pallas_kernels.mosaic.durations import LAUNCH_SECONDS
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
 from nybble.parallel.experts.all_to_all import HEADROOM
 from nybble.parallel.mesh import Axes
 from nybble.parallel.weights import Split
 from nybble.train.config import Config
-from nybble.train.schedule.cluster import LAUNCH_SECONDS, Cluster, Link
+from nybble.train.errors import UserError
+from nybble.train.schedule.cluster import Cluster, Link
 
 _ELEMENTWISE_PASSES = 1, 2
 """How often norms, activations and sums read or write a matmul's inputs and outputs, forward and backward."""
 _EXCHANGE_PASSES = 0.5, 2
 """The further passes over an expert's inputs and outputs when tokens travel, to pack, clear and decode buffers."""
-_PACKING_PASSES = 16
-"""The passes over an activation's shard with which XLA, for want of a kernel, packs it into 4 bits to be gathered."""
+_PACKING_PASSES = {4: 16, 8: 4}
+"""The passes over an activation's shard with which XLA, for want of a kernel, packs it to be gathered, by its bits."""
+_PORTABLE_PASSES = 4
+"""The passes that XLA's quantiser makes over a tensor beyond those of our own, with the fusions that it lacks."""
 _SMALL_KERNEL_SECONDS = 15 * LAUNCH_SECONDS
 """For the small kernels around each pass of a matmul whose tokens travel."""
 _EXPOSED_BY_TENSOR, _EXPOSED_BY_EXPERTS = (0.6, 0.3), (0.8, 0.2)
@@ -176,7 +182,10 @@ class Costs:
         one_pass = top_k * (k + n) * self.itemsize / self.cluster.gpu.bandwidth * (link.size > 1)
         there, back = gemm + around + _EXCHANGE_PASSES[0] * one_pass, back + _EXCHANGE_PASSES[1] * one_pass
         # Of the two matmuls, one takes tokens from the wire and the other puts them on it.
-        rows, wire = top_k * self.axes.expert_tensor.size * (k if is_up else n), _wire_bytes(recipe) or self.itemsize
+        rows, wire = (
+            top_k * self.axes.expert_tensor.size * (k if is_up else n),
+            self._wire_bytes(recipe) or self.itemsize,
+        )
         sent = link.exchange(rows * (wire if is_up else self.itemsize))
         returned = link.exchange(rows * (wire + self.itemsize * is_up))
         weights = self._weights(matmul, matmul.experts // split.experts.size)
@@ -203,7 +212,7 @@ class Costs:
     def _dense(self, matmul: Matmul, remat: str, is_last: bool) -> Cost:
         """Under a tensor axis, operands are gathered on one side of the matmul and sums scattered on the other."""
         k, n, recipe, split = matmul.inputs, matmul.outputs, matmul.recipe, matmul.split
-        link, wire = self.link(split.inputs + split.outputs), _wire_bytes(recipe) or self.itemsize
+        link, wire = self.link(split.inputs + split.outputs), self._wire_bytes(recipe) or self.itemsize
         side = k if split.outputs else n
         gathering, scattering = (link.gather(link.size * side * size) for size in (wire, self.itemsize))
         sent = gathering if split.outputs else scattering
@@ -211,15 +220,16 @@ class Costs:
         returned = scattering + gathering if split.outputs else gathering * (1 + bool(recipe.matmuls))
         returned += link.exchange(side * self.itemsize) * bool(recipe.matmuls)
         (gemm, around, back), weights = self._gemm(matmul, 1), self._weights(matmul, 1)
-        if link.size > 1 and wire < 1:  # Each of the two gathered operands is packed, and decoded on arrival.
-            packing = (_PACKING_PASSES + 1.3 * link.size) * side * self.itemsize / self.cluster.gpu.bandwidth
+        if link.size > 1 and self._is_packed(recipe):  # Each of the two gathered operands is, and may be decoded.
+            passes = _PACKING_PASSES[4 if wire < 1 else 8] + 1.3 * link.size * (self._operand_bytes(recipe) == 2)
+            packing = passes * side * self.itemsize / self.cluster.gpu.bandwidth
             around, back = around + packing * bool(split.outputs), back + packing * (1 if split.outputs else 2)
         overhead = link.latency + _SMALL_KERNEL_SECONDS * (link.size > 1)
         forward = weights.forward + Pass(gemm + around, 0, sent, _EXPOSED_BY_TENSOR[0] * sent, overhead)
         backward = weights.backward + Pass(back, 0, returned, _EXPOSED_BY_TENSOR[1] * returned, overhead)
 
         per_output = self.itemsize if matmul.saved_bytes_per_output is None else matmul.saved_bytes_per_output
-        for_wgrad = 0 if matmul.frozen_bits else _operand_bytes(recipe, 2) or self.itemsize
+        for_wgrad = 0 if matmul.frozen_bits else self._operand_bytes(recipe, 2) or self.itemsize
         for_adapter = (1 if suits_adapter(recipe) else self.itemsize) * bool(matmul.adapter_rank)
         operands = k * (for_wgrad + for_adapter) + n * per_output
         outputs = n * self.itemsize * (not is_last)
@@ -238,12 +248,12 @@ class Costs:
     def _gemm(self, matmul: Matmul | ExpertMatmul, copies: int) -> tuple[float, float, float]:
         """Returns the seconds a token of the forward GEMM, of the other forward work, and of the backward pass."""
         k, n, recipe, is_grouped = matmul.inputs, matmul.outputs, matmul.recipe, isinstance(matmul, ExpertMatmul)
-        gpu, operand = self.cluster.gpu, _operand_bytes(recipe)
+        gpu, operand = self.cluster.gpu, self._operand_bytes(recipe)
         fprop, dgrad, wgrad = (2 * copies * k * n / self._rate(recipe, index, is_grouped) for index in range(3))
         one_pass = copies * self.itemsize / gpu.bandwidth
         quantizing = copies * (self.itemsize + 2 * operand) / gpu.bandwidth if operand else 0
         forward, backward = (count * (k + n) * one_pass for count in _ELEMENTWISE_PASSES)
-        of_x, _, of_dy = (quantizing + count * one_pass for count in _extra_passes(recipe))
+        of_x, _, of_dy = (quantizing + count * one_pass for count in self._extra_passes(recipe))
         # An adapter's matmuls are narrow, and take as long as reading the codes, or else as updating the activations.
         if matmul.adapter_rank and suits_adapter(recipe):
             one_read = copies / gpu.bandwidth
@@ -254,28 +264,55 @@ class Costs:
 
     def _rate(self, recipe: Recipe, index: int, is_grouped: bool) -> float:
         """Returns the FLOP/s of fprop, dgrad or wgrad."""
-        gpu = self.cluster.gpu
-        if _operand_bytes(recipe, index) != 1:
-            return gpu.grouped_bf16 if is_grouped else gpu.bf16
-        if (format := recipe.matmuls[index][0].format).block and not format.is_microscaled:
+        gpu, bits = self.cluster.gpu, int(8 * self._operand_bytes(recipe, index)) or 16
+        if bits == 8 and (storage := self._storage(recipe, index)).k_block and not storage.is_folded:
             return gpu.blockwise_fp8
-        return gpu.grouped_fp8 if is_grouped else gpu.fp8
+        return gpu.gemm_rate(bits, is_grouped)
+
+    def _storage(self, recipe: Recipe, index: int = 0, for_transfer: bool = False) -> Storage:
+        """How the left operand of fprop, dgrad or wgrad is held."""
+        return _storage(recipe, self.cluster.gpu.device, self.config.precision.backend, index, for_transfer)
+
+    def _operand_bytes(self, recipe: Recipe, index: int = 0) -> float:
+        """Returns the bytes of an element as fprop, dgrad or wgrad reads it, or 0 if the recipe quantises nothing."""
+        if not recipe.matmuls:
+            return 0
+        storage = self._storage(recipe, index)
+        return 2 if storage.is_premultiplied else storage.format.element.bits / 8 if storage.has_short_blocks else 1
+
+    def _is_packed(self, recipe: Recipe) -> bool:
+        return bool(recipe.matmuls) and self._storage(recipe, for_transfer=True).is_packed
+
+    def _wire_bytes(self, recipe: Recipe) -> float:
+        if not self._is_packed(recipe):
+            k_block = self._storage(recipe).k_block if recipe.matmuls else None
+            return self._operand_bytes(recipe) + (4 / k_block if k_block else 0)
+        format = self._storage(recipe).format
+        return format.element.bits / 8 + 1 / (format.block or 1)
+
+    def _extra_passes(self, recipe: Recipe) -> tuple[int, ...]:
+        is_portable = bool(recipe.matmuls) and self._storage(recipe).portable
+        return tuple(count + _PORTABLE_PASSES * is_portable for count in _passes_of(recipe))
 
     def _weights(self, matmul: Matmul | ExpertMatmul, matrices: int) -> Cost:
         recipe, split = matmul.recipe, matmul.split
         k, n, link = matmul.inputs // split.inputs.size, matmul.outputs // split.outputs.size, self.link(split.storage)
         used = matrices * k * n
-        stored, operand = used / link.size, _operand_bytes(recipe) or self.itemsize
+        stored, operand = used / link.size, self._operand_bytes(recipe) or self.itemsize
         partial = jnp.dtype(split.partial_dtype(jnp.dtype(self.config.model.dtype), recipe)).itemsize
         # In one orientation the shards are exchanged for whole rows, in runs that can share their scales.
         rows = (n, k)[split.storage_side]
         padding = round_up(rows, link.size * SHARED_SCALE_ROWS) / rows if recipe.matmuls and split.storage else 1
-        wire = used * (_wire_bytes(recipe) or self.itemsize)
+        wire = used * (self._wire_bytes(recipe) or self.itemsize)
         sizes = (wire, wire * padding) if split.storage_side else (wire * padding, wire)
         # XLA transposes a stack of matrices around each collective.
         per_byte = 2 / self.cluster.gpu.bandwidth * (matrices > 1 and link.size > 1)
         # Each pass decodes 4-bit weights once they are gathered, and the devices agree on their tokens' tensor scales.
-        overhead = (operand * used + wire) / self.cluster.gpu.bandwidth * (link.size > 1 and wire < used)
+        overhead = (
+            (operand * used + wire)
+            / self.cluster.gpu.bandwidth
+            * (link.size > 1 and self._is_packed(recipe) and operand == 2)
+        )
         if any(each.format.has_tensor_scale for each in recipe.quantizers):
             overhead += self.link(self.axes.tokens).seconds("all-reduce", 0) / 2
         there, back = (
@@ -283,7 +320,7 @@ class Costs:
         )
         reducing = link.seconds("reduce-scatter", partial * used)
         summing = self.link(self.axes.tokens - sum(split.sides, split.experts)).gather(8 * stored)
-        moved = stored * (_extra_passes(recipe)[1] * self.itemsize + 3 * operand)
+        moved = stored * (self._extra_passes(recipe)[1] * self.itemsize + 3 * operand)
         exchanging = link.seconds("all-to-all", self.itemsize * stored * padding) * bool(
             recipe.matmuls and split.storage
         )
@@ -337,8 +374,7 @@ class Costs:
         link, values = self.link(self.axes.context), self.itemsize * rule.heads * rule.value_size
         keys, gpu = 2 * self.itemsize * rule.key_heads * rule.key_size, self.cluster.gpu
         inputs, chunks = keys + values, -(-self.config.data.seq_len // CHUNK)
-        device = Device(gpu.kind, (gpu.major, gpu.minor))
-        if has_kernels := choose_backend(self.config.model.dtype, rule.key_size, device).name == "hopper":
+        if has_kernels := choose_backend(self.config.model.dtype, rule.key_size, gpu.device).name == "hopper":
             states, squares = values * rule.key_size / CHUNK, 2 * self.itemsize * rule.heads * CHUNK
             traffic = [4 * keys + 8 * values + 2 * squares + states, 6 * keys + 13 * values + squares + 3 * states]
             loops, saved, scratch = [chunks * _EXPOSED_BY_A_CHUNK] * 2, inputs + squares + states, inputs + states
@@ -366,12 +402,17 @@ def _keeps_outputs(remat: str) -> bool:
     return remat in ("matmuls", "offload")
 
 
-def _operand_bytes(recipe: Recipe, index: int = 0) -> int:
-    """Returns the bytes of an element as fprop, dgrad or wgrad reads it, or 0 if the recipe quantises nothing."""
-    return 0 if not recipe.matmuls else 2 if Storage(recipe.matmuls[index][0], fold=True).is_premultiplied else 1
+@functools.cache
+def _storage(recipe: Recipe, device: Device, requested: str, index: int, for_transfer: bool) -> Storage:
+    """The reference is never planned for."""
+    try:
+        backend = backends.choose_backend(recipe, device, "auto" if requested.startswith("reference") else requested)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    return backends.storage(backend.name, recipe.matmuls[index][0], for_transfer)
 
 
-def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
+def _passes_of(recipe: Recipe) -> tuple[int, ...]:
     """How often x, w and dy are read or written, besides by the quantiser's one pass over each."""
 
     def for_scales(format: Format) -> int:
@@ -384,10 +425,3 @@ def _extra_passes(recipe: Recipe) -> tuple[int, ...]:
     # A basis takes two passes forward and three back. A rounded copy takes a read, a write and a second read.
     of_operands = 5 * bool(recipe.basis) + 3 * recipe.requantize
     return for_scales(x.format) + of_operands, for_scales(w.format) + of_operands, for_scales(dy.format)
-
-
-def _wire_bytes(recipe: Recipe) -> float:
-    if not recipe.matmuls:
-        return 0
-    storage = Storage(recipe.matmuls[0][0], fold=True, for_transfer=True)
-    return storage.format.element.bits / 8 + (4 / storage.k_block if storage.k_block else 0)

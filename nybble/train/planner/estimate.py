@@ -12,7 +12,7 @@ from nybble.parallel.loss import MOST_LOGITS
 from nybble.parallel.pipeline.schedules import Schedule, Stages
 from nybble.train.optimizers.quantized_kernels import keeps_quantized
 from nybble.train.planner.costs import Cost, Costs, Pass
-from nybble.train.schedule.cluster import HOST_BANDWIDTH, Link
+from nybble.train.schedule.cluster import Link
 
 _UNHIDDEN = 0.1
 """The share of FSDP's traffic between nodes that delays the step however much compute there is to hide it."""
@@ -41,6 +41,14 @@ class Cut(NamedTuple):
         return cls([*set(chunks), chunks[-1]], tuple(map(stages.most_in_a_chunk, kinds)), on_a_stage)
 
 
+class Frozen(NamedTuple):
+    """A model that the objective runs forward only: a distillation's teacher, or DPO's reference."""
+
+    blocks: Sequence[Cost]
+    counts: Sequence[int]
+    ends: Cost
+
+
 @dataclasses.dataclass(frozen=True)
 class Estimator:
     """Estimates the layouts of one mesh, under one remat policy and in one phase of precision."""
@@ -53,10 +61,23 @@ class Estimator:
     ends: Cost
     optimizer: Estimate
     """What the optimizer takes beyond AdamW. The bytes are those of its temporary arrays."""
+    frozen: Frozen | None = None
 
     def estimate(self, batch_size: int, schedule: Schedule, cut: Cut) -> Estimate:
         tokens = batch_size * self.costs.config.data.seq_len / schedule.microbatches / self.costs.axes.tokens.size
-        return Estimate(self._seconds(schedule, cut, tokens), self._bytes(schedule, cut, tokens))
+        frozen = self._of_frozen(self.frozen, schedule, tokens) if self.frozen else Estimate(0, 0)
+        seconds, bytes = self._seconds(schedule, cut, tokens), self._bytes(schedule, cut, tokens)
+        return Estimate(seconds + frozen.seconds, bytes + frozen.bytes)
+
+    def _of_frozen(self, frozen: Frozen, schedule: Schedule, tokens: float) -> Estimate:
+        """A pipeline runs it on all microbatches first. Its activations never lie beside the trained model's."""
+        parts, counts = [*frozen.blocks, frozen.ends], [*frozen.counts, 1]
+        seconds = math.sumprod(counts, [self._pass(each.forward, tokens) for each in parts])
+        ticks = schedule.microbatches + (schedule.stages - 1) / schedule.interleave
+        of_blocks = math.sumprod(frozen.counts, [each.stored for each in frozen.blocks])
+        # A loop or a pipeline works on a stacked copy of the blocks.
+        stored = frozen.ends.stored + of_blocks * (2 if self.costs.config.model.scan or schedule.stages > 1 else 1)
+        return Estimate(seconds * ticks / schedule.stages, self.costs.itemsize * stored / schedule.stages)
 
     @functools.cached_property
     def _stored(self) -> float:
@@ -74,6 +95,9 @@ class Estimator:
         """Whether the update quantises the weights for the next step, if there are no microbatches."""
         config, axes = self.costs.config, self.costs.axes
         is_suited = config.precision.recipe == "mxfp8" and not (axes.fsdp or axes.pipeline or config.lora.rank)
+        is_suited = (
+            is_suited and self.costs.cluster.gpu.device.is_hopper and config.precision.backend in ("auto", "hopper")
+        )
         return is_suited and keeps_quantized(config, self.remat, microbatches=1)
 
     @functools.cached_property
@@ -95,7 +119,7 @@ class Estimator:
             moved += 10 * cost.stored * bool(cost.unreduced)
         if schedule.stages > 1:  # A stage copies what it keeps into a stack, and out again.
             moved += 4 * tokens * cost.kept
-        offloading = tokens * cost.kept / HOST_BANDWIDTH * (self.remat == "offload")
+        offloading = tokens * cost.kept / self.costs.cluster.gpu.host * (self.remat == "offload")
         passes = (max(self._pass(each, tokens), offloading) for each in (cost.forward, cost.backward))
         return sum(passes) + moved / self.costs.cluster.gpu.bandwidth
 
@@ -126,7 +150,7 @@ class Estimator:
         seconds = ((_OPTIMIZER_BYTES + 4) * self._stored + 2 * self._moments) / self.costs.cluster.gpu.bandwidth
         seconds += self._pipeline.exchange(6 * self._stored) + self.optimizer.seconds
         if self.costs.config.mesh.offload_optimizer:
-            seconds += 2 * self._moments / HOST_BANDWIDTH
+            seconds += 2 * self._moments / self.costs.cluster.gpu.host
         return seconds + math.sumprod(self.counts, [each.once for each in self.blocks]) / self._stages + self.ends.once
 
     def _bytes(self, schedule: Schedule, cut: Cut, tokens: float) -> float:

@@ -17,7 +17,7 @@ _DESCRIPTION = """
 platform_name: "CUDA"
 device_description_str: "{kind}"
 gpu_device_info {{
-  cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: ACCELERATED_FEATURES }}
+  cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
   core_count: {cores}  fpus_per_core: 128  clock_rate_ghz: 1.9  max_blocks_per_multiprocessor: 32
   threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
   registers_per_block_limit: 65536  registers_per_core_limit: 65536
@@ -33,7 +33,8 @@ def imaginary_gpus(cluster: Cluster) -> Sequence[jax.Device]:
     """Returns GPUs that exist only for the compiler. Mosaic compiles for just one architecture in a process."""
     if not any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
         raise UserError("Compiling for GPUs needs JAX's CUDA plugin, though no GPU: install nybble's cuda extra.")
-    description = _DESCRIPTION.format(**vars(cluster.gpu))
+    features = "feature_extension: ACCELERATED_FEATURES" * (cluster.gpu.major >= 9)
+    description = _DESCRIPTION.format(**vars(cluster.gpu), features=features)
     shape = f"{-(-cluster.count // cluster.per_node)}x1x{min(cluster.count, cluster.per_node)}"
     topology = topologies.get_topology_desc("offline", "cuda", target_config=description, topology=shape)
     return topology.devices[: cluster.count]

@@ -2,6 +2,7 @@
 
 A child process compiles the step with its Pallas kernels left empty, which changes neither the schedule nor the
 buffers. XLA dumps both before it generates any code, and has no option to stop there, so the child is then ended.
+cuDNN's attention is left empty too, and so lacks its workspace.
 """
 
 import hashlib
@@ -21,6 +22,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend.core import Jaxpr, Primitive, jaxprs_in_params
 from jax.interpreters import mlir
 
+from nybble.pallas_kernels.mosaic.private_jax import lower_cudnn_attention_opaquely
 from nybble.train.config import Config
 from nybble.train.distributed import xla_flags
 from nybble.train.errors import UserError
@@ -87,6 +89,7 @@ def _read_dump(folder: Path) -> Scheduled | None:
 def _compile(folder: Path, config: Config, vocab_size: int, cluster: Cluster, options: dict[str, Any]) -> None:
     kernel = jax.make_jaxpr(plgpu.kernel(lambda _: None, out_type=jax.ShapeDtypeStruct((1,), float)))().jaxpr
     mlir.register_lowering(_innermost_call(kernel), _lower_without_body, platform="cuda")
+    lower_cudnn_attention_opaquely()
     # A flag in XLA_FLAGS takes the place of a default, as it does in a run.
     defaults = {name: value for name, value in xla_flags.OVERLAP.items() if f"--{name}=" not in xla_flags.current()}
     # The pass that chooses each fusion's tiling compiles every one of them.

@@ -20,11 +20,12 @@ from nybble.train.data.config import DataConfig
 from nybble.train.models.building import abstract_model
 from nybble.train.planner.candidates import Candidates
 from nybble.train.planner.costs import Costs
-from nybble.train.planner.estimate import Cut, Estimate, Estimator
+from nybble.train.planner.estimate import Cut, Estimate, Estimator, Frozen
 from nybble.train.planner.muon import cost_of_muon
 from nybble.train.schedule.cluster import Cluster
 from nybble.train.section import with_keys
 from nybble.train.step.layout import axes_of, choose_axes, choose_stages, first_fault, relative_times
+from nybble.train.step.teacher import teacher_config
 
 USABLE_MEMORY = 0.88
 """The share of a GPU's memory that a layout may take. The rest is for the estimate's error, CUDA and NCCL."""
@@ -58,12 +59,19 @@ class _Phase:
         self.ends.blocks = nnx.List()
         self.model = model
 
-    def estimators(self, costs: Costs, policies: Iterable[str]) -> dict[str, Estimator]:
+    def as_frozen(self, costs: Costs) -> Frozen:
+        blocks = [costs.of_block(costs.work_of(each), "none") for each in self.one_of_each.blocks]
+        return Frozen(blocks, self.counts, costs.of_ends(self.ends))
+
+    def estimators(self, costs: Costs, policies: Iterable[str], teacher: Frozen | None) -> dict[str, Estimator]:
+        frozen = self.as_frozen(costs) if costs.config.objective.name == "dpo" else teacher
         work, ends = list(map(costs.work_of, self.one_of_each.blocks)), costs.of_ends(self.ends)
         is_muon = costs.config.optimizer.name == "muon"
         optimizer = cost_of_muon(costs, self.one_of_each.blocks, self.counts) if is_muon else Estimate(0, 0)
         return {
-            remat: Estimator(costs, remat, [costs.of_block(each, remat) for each in work], self.counts, ends, optimizer)
+            remat: Estimator(
+                costs, remat, [costs.of_block(each, remat) for each in work], self.counts, ends, optimizer, frozen
+            )
             for remat in policies
         }
 
@@ -87,6 +95,14 @@ class Search:
         self._phases = [_Phase(model(each), steps) for steps, each in phases.items()]
         self.mean_batch_size = sum(len(steps) * x.data.batch_size for steps, x in phases.items()) / config.run.steps
         self.model = self._phases[0].model
+        self._teacher = None
+        if config.objective.name == "distill":
+            of_teacher = teacher_config(config)
+            if "model.layers" in config.objective.teacher_settings:
+                teacher = abstract_model(of_teacher, of_teacher.model.vocab_size or self.model.vocab_size)
+            else:
+                teacher = model(of_teacher)
+            self._teacher = _Phase(teacher, range(0))
         config = _describing(self.model, config)
         if config.mesh.chunk_layers is not None:
             fixed = {*fixed, "mesh.pipeline", "mesh.schedule"}
@@ -94,7 +110,8 @@ class Search:
             fixed = {*fixed, "mesh.schedule"}
         self._config, self._cluster, self._candidates = config, cluster, Candidates(config, cluster, fixed)
         self._own_schedule = choose_stages(config, self.model).schedule
-        self._layers = [layer for phase in self._phases for layer in modules_of(phase.one_of_each, Layer).values()]
+        every = [*self._phases, *filter(None, [self._teacher])]
+        self._layers = [layer for phase in every for layer in modules_of(phase.one_of_each, Layer).values()]
         self._times = functools.cache(lambda phase: relative_times(phase.model, config.data.seq_len))
         self._cut, self._data = functools.cache(self._make_cut), functools.cache(self._data_of)
 
@@ -125,7 +142,8 @@ class Search:
     def _layouts(self, sizes: dict[str, int], schedules: Iterable[Schedule], policies: list[str]) -> Iterator[Layout]:
         """A layout's time is the mean over the run's steps, and its memory is the most that any phase takes."""
         costs, steps = Costs(self._config, self._cluster, axes_of(self._config, sizes)), self._config.run.steps
-        estimators = {phase: phase.estimators(costs, policies) for phase in self._phases}
+        teacher = self._teacher.as_frozen(costs) if self._teacher else None
+        estimators = {phase: phase.estimators(costs, policies, teacher) for phase in self._phases}
         for schedule, remat in itertools.product(schedules, policies):
             seconds = bytes = 0.0
             for phase, of_policies in estimators.items():

@@ -6,10 +6,11 @@ import math
 import re
 from typing import NamedTuple
 
+from nybble.pallas_kernels.attention.cudnn import SWITCH_SCOPE
 from nybble.pallas_kernels.mosaic import durations as of_kernels
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
 from nybble.parallel.experts.all_to_all import HALF_ROUND_SCOPE
-from nybble.train.schedule.cluster import HOST_BANDWIDTH, LAUNCH_SECONDS, Cluster
+from nybble.train.schedule.cluster import Cluster
 from nybble.train.schedule.hlo import Array, Computation, Instruction
 
 _USEFUL_SCORES = 64 / 65
@@ -32,6 +33,12 @@ class Transfer(NamedTuple):
     seconds: float
     bytes: float
     """The size of the array once it is gathered, or before it is summed."""
+
+
+def usual_branches(instruction: Instruction) -> list[Computation]:
+    """Returns what a loop or a conditional calls, without the branches for sequences of many documents."""
+    is_by_documents = instruction.opcode == "conditional" and SWITCH_SCOPE in instruction.scopes
+    return instruction.called[:1] if is_by_documents else instruction.called
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,8 +77,10 @@ class Durations:
         elif name == "cublas":
             contracted = re.findall(r"\d+", work.attribute(r'lhs_contracting_dimensions":\[(.*?)\]') or "")
             k = math.prod(work.inputs[0].shape[int(axis)] for axis in contracted)
-            rate = gpu.bf16 / 2 if work.inputs[0].dtype == "f32" else gpu.bf16
+            rate = gpu.bf16 / 2 if work.inputs[0].dtype == "f32" else gpu.gemm_rate(_operand_bits(work.inputs[:2]))
             compute = 2 * math.prod(work.arrays[0].shape) * k / rate
+        elif name.startswith("cudnn_attention"):
+            compute, slowdown = self._cudnn_attention(name, work), gpu.attention_slowdown
         elif name.startswith(("gemm", "kept_blocks", "sparse")):
             compute, slowdown = self._gemm(work.inputs), gpu.gemm_slowdown
             # A running sum may be stacked over the layers, and the kernel then touches one layer's.
@@ -84,8 +93,8 @@ class Durations:
             moved *= self._rows(work) / rows
 
         if any(each.is_on_host for each in work.inputs + work.arrays):
-            name, compute = "host copy", moved / 2 / HOST_BANDWIDTH
-        return Kernel(name, LAUNCH_SECONDS + max(compute, moved / gpu.bandwidth), moved, slowdown)
+            name, compute = "host copy", moved / 2 / gpu.host
+        return Kernel(name, of_kernels.LAUNCH_SECONDS + max(compute, moved / gpu.bandwidth), moved, slowdown)
 
     def _rows(self, work: Instruction) -> float:
         """The experts' rows that an instruction works on."""
@@ -94,17 +103,18 @@ class Durations:
     def _gemm(self, inputs: list[Array]) -> float:
         """A launch beside an all-gather has a table, which lists the only rows that it multiplies."""
         gpu, dtype = self.cluster.gpu, _operand_dtype(inputs)
-        a, b = [each for each in inputs if each.dtype[:2] == dtype and len(each.shape) > 1][:2]
+        matrices = [each for each in inputs if len(each.shape) > 1 and not _is_block_scales(each)]
+        a, b = [each for each in matrices if each.dtype[:2] == dtype][:2]
         rows, k = math.prod(a.shape[:-1]), a.shape[-1]
         listed = [TILE_ROWS * each.shape[1] for each in inputs if each.dtype == "s32" and each.shape[:-1] == (2,)]
         is_blockwise = any(each.dtype == "f32" and each.shape == (k // 128, rows) for each in inputs) and k > 384
-        rate = gpu.bf16 if dtype != "f8" else gpu.blockwise_fp8 if is_blockwise else gpu.fp8
+        rate = gpu.blockwise_fp8 if dtype == "f8" and is_blockwise else gpu.gemm_rate(_operand_bits(inputs))
         return 2 * min([rows, *listed]) * k * math.prod(b.shape[:-1]) / rate
 
     def _grouped_gemm(self, work: Instruction) -> float:
         gpu, shapes = self.cluster.gpu, [each.shape for each in work.arrays + work.inputs]
         experts = next(shape for shape in shapes if len(shape) >= 3 and min(shape[-2:]) >= 128)
-        rate = gpu.grouped_fp8 if _operand_dtype(work.inputs) == "f8" else gpu.grouped_bf16
+        rate = gpu.gemm_rate(_operand_bits(work.inputs), is_grouped=True)
         return 2 * self._rows(work) * experts[-2] * experts[-1] / rate
 
     def _attention(self, name: str, work: Instruction) -> float:
@@ -122,17 +132,40 @@ class Durations:
             flops = (2 if "forward" in name else 5) * batch * heads * length**2 * size
         return flops / (gpu.attention_forward if "forward" in name else gpu.attention_backward)
 
+    def _cudnn_attention(self, name: str, work: Instruction) -> float:
+        """Sequences are taken to be whole documents."""
+        gpu, ((batch, queries, heads, size), (_, keys, *_), (*_, value_size)) = (
+            self.cluster.gpu,
+            (each.shape for each in work.inputs[:3]),
+        )
+        seen = min(int(work.attribute(r'window(?:_length":"?| )(\d+)') or 0) or keys, keys)
+        scores = batch * heads * (queries * seen - seen**2 / 2 * ("CAUSAL" in work.attributes))
+        if name.endswith("forward"):
+            return 2 * scores * (size + value_size) / gpu.attention_forward
+        return 2 * scores * (3 * size + 2 * value_size) / gpu.attention_backward
+
 
 def _name(work: Instruction) -> str:
     if work.opcode != "custom-call":
         return work.opcode.removesuffix("-start")
     target = work.attribute(r'custom_call_target="(.*?)"') or ""
+    if target.startswith("__cudnn$fmha"):
+        return f"cudnn_attention_{'backward' if target.endswith('Backward') else 'forward'}"
     return [("cublas" if "cublas" in target else target), *re.findall(r"nybble_(\w+)", work.path)][-1]
 
 
 def _operand_dtype(inputs: list[Array]) -> str:
     """The first two letters of the type that a GEMM multiplies, which is the narrowest float that it reads."""
-    return next(kind for kind in ("f8", "bf", "f1", "f3") if any(each.dtype[:2] == kind for each in inputs))
+    return next(kind for kind in ("f4", "f8", "bf", "f1", "f3") if any(each.dtype[:2] == kind for each in inputs))
+
+
+def _operand_bits(inputs: list[Array]) -> int:
+    return {"f4": 4, "f8": 8}.get(_operand_dtype(inputs), 16)
+
+
+def _is_block_scales(array: Array) -> bool:
+    """Whether it holds tiles of scales for Blackwell's tensor cores."""
+    return array.dtype.startswith("f8") and len(array.shape) >= 4
 
 
 @functools.lru_cache(1 << 14)

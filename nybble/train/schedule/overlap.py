@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from nybble.parallel.experts.all_to_all import LATER_ROUNDS_SCOPE
 from nybble.train.schedule.dependencies import Dependencies, does_work
-from nybble.train.schedule.durations import Durations
+from nybble.train.schedule.durations import Durations, usual_branches
 from nybble.train.schedule.hlo import Computation, Instruction
 
 EARLY_BYTES = 3e9
@@ -111,7 +111,7 @@ class Scheduler:
             within = (each for called in instruction.called for each in called.walk())
             task.groups = frozenset(_groups(each) for each in within if each.collective)
             trips = 0 if LATER_ROUNDS_SCOPE in instruction.path else instruction.trips or 1
-            task.seconds = trips * max(self.order(each).seconds for each in instruction.called)
+            task.seconds = trips * max(self.order(each).seconds for each in usual_branches(instruction))
         elif instruction.collective:
             task.seconds = self._durations.of_collective(instruction).seconds
             task.groups = frozenset([_groups(instruction)])

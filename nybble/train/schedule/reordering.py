@@ -14,7 +14,7 @@ from jax.extend import xla
 
 from nybble.pallas_kernels.devices import node_of
 from nybble.pallas_kernels.mosaic.private_jax import HloModule
-from nybble.train.schedule.cluster import GPUS, Cluster
+from nybble.train.schedule.cluster import Cluster, nearest_gpu
 from nybble.train.schedule.durations import Durations
 from nybble.train.schedule.hlo import parse
 from nybble.train.schedule.overlap import Scheduler
@@ -32,7 +32,8 @@ class Reordering:
     def of(cls, module_name: str, gpus: Sequence[jax.Device], expert_rows: int) -> Self:
         """The links are taken to be the usual ones. Only their ratios to the kernels' rates matter, and roughly."""
         nodes = collections.Counter(map(node_of, gpus))
-        return cls(module_name, Durations(Cluster(GPUS["h100"], len(gpus), max(nodes.values())), expert_rows))
+        cluster = Cluster.of(nearest_gpu(gpus[0].device_kind), len(gpus), max(nodes.values()))
+        return cls(module_name, Durations(cluster, expert_rows))
 
     def mark(self, counter: jax.Array) -> jax.Array:
         """Returns `counter + 1`, marked with a digest of all that decides the order.

@@ -8,6 +8,7 @@ import shlex
 
 import jax
 import pytest
+from flax import nnx
 from rotation import variations
 from typer.testing import CliRunner
 
@@ -24,7 +25,7 @@ from nybble.train.planner.compiled_plan import CompiledPlan
 from nybble.train.planner.offline import Compiled, imaginary_gpus
 from nybble.train.planner.replay import Timeline, replay
 from nybble.train.planner.search import Search
-from nybble.train.schedule.cluster import GPUS, Cluster
+from nybble.train.schedule.cluster import GPUS, Cluster, nearest_gpu
 from nybble.train.schedule.durations import Durations
 from nybble.train.schedule.hlo import parse
 from nybble.train.step.program import Program
@@ -65,6 +66,36 @@ def test_estimates_are_near_the_steps_measured_on_an_h200(pytestconfig):
         estimate = Search(config, Cluster(GPUS["h200"], 1)).own().estimate
         assert estimate.seconds == pytest.approx(measured["milliseconds"] / 1e3, rel=0.09), measured["name"]
         assert 0.96 < estimate.bytes / 2**30 / measured["peak_gib"]["ours"] < 1.2, measured["name"]
+
+
+def test_other_gpus_are_planned_from_their_published_rates():
+    def seconds(gpu, recipe):
+        config = load_config("bench_dense", [*WITHOUT_DATA, "model.layers=1", f"precision.recipe={recipe}"])
+        return Search(config, Cluster.of(gpu, 1)).own().estimate.seconds
+
+    assert seconds("h100", "bf16") / seconds("b200", "bf16") == pytest.approx(2250 / 989, rel=0.03)
+    assert seconds("b200", "nvfp4") < 0.93 * seconds("b200", "mxfp8")
+    assert seconds("a100", "mxfp8") > seconds("a100", "bf16")
+    output = plan("quickstart", "model.vocab_size=256", "--gpus", "1", "--gpu", "gb200", "--no-search")
+    assert "NVIDIA GB200" in output and "published rates" in output
+
+
+def test_a_job_takes_equal_parts_of_its_racks():
+    assert [Cluster.of("gb200", count).per_node for count in (64, 72, 144, 256)] == [64, 72, 72, 64]
+    assert Cluster.of("gb200", 256, 4).per_node == 4 and Cluster.of("b200", 12).per_node == 8
+    assert Cluster.of("a100", 8, between=1e9) == Cluster(GPUS["a100"], 8, 8, 300e9, 1e9)
+    kinds = "NVIDIA GB200", "NVIDIA B200", "NVIDIA GB300", "NVIDIA A100-SXM4-40GB", "NVIDIA H200 NVL", "cpu"
+    assert list(map(nearest_gpu, kinds)) == ["gb200", "b200", "gb200", "a100", "h200", "h100"]
+
+
+def test_a_teacher_adds_its_weights_and_a_forward_pass():
+    alone, taught = (
+        search("bench_dense", 1, "model.layers=2", "precision.recipe=bf16", f"objective.name={name}")
+        for name in ("next_token", "distill")
+    )
+    parameters = sum(x.size for x in jax.tree.leaves(nnx.state(alone.model, nnx.Param)))
+    assert taught.own().estimate.bytes - alone.own().estimate.bytes == pytest.approx(2 * parameters, rel=0.01)
+    assert 1.25 < taught.own().estimate.seconds / alone.own().estimate.seconds < 1.34
 
 
 def test_the_fused_loss_saves_the_logits():

@@ -17,7 +17,7 @@ from nybble.parallel.pipeline.schedules import Stages
 from nybble.train.planner.replay.depth import Depth
 from nybble.train.planner.replay.ticks import StageWork, is_over_ticks, work_of_ticks
 from nybble.train.schedule.dependencies import does_work
-from nybble.train.schedule.durations import Durations, Kernel, Transfer
+from nybble.train.schedule.durations import Durations, Kernel, Transfer, usual_branches
 from nybble.train.schedule.hlo import Computation, Instruction
 
 type Part = Literal["compute", "contention", "exposed", "traffic"]
@@ -144,7 +144,7 @@ class _Player:
         if LATER_ROUNDS_SCOPE in instruction.scopes:  # An even load fits the first round.
             count = 0
         if instruction.opcode != "while":
-            branches = [self.play(each, place) for each in instruction.called]
+            branches = [self.play(each, place) for each in usual_branches(instruction)]
             return min(branches, key=lambda each: each.seconds) if count == 0 else slowest(branches)
         line, body, trips = Timeline(), instruction.called[0], instruction.trips
         if self._stages and is_over_ticks(instruction):

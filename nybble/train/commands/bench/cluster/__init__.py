@@ -22,7 +22,7 @@ from nybble.train.errors import UserError
 from nybble.train.planner import WITHOUT_DATA
 from nybble.train.planner.search import Search
 from nybble.train.run.run_folder import versions
-from nybble.train.schedule.cluster import GPUS, Cluster
+from nybble.train.schedule.cluster import Cluster, nearest_gpu
 from nybble.train.section import with_keys
 from nybble.train.step import exhaustion
 from nybble.train.step.layout import choose_axes
@@ -88,13 +88,13 @@ def bench_cluster(name: str, overrides: Sequence[str], out: Path, per_node: int 
 
 def _this_cluster(per_node: int | None) -> Cluster:
     """By default a node is a host. Devices that the planner does not know are planned as H100s."""
-    count, kind = jax.device_count(), jax.devices()[0].device_kind.lower()
+    count, kind = jax.device_count(), jax.devices()[0].device_kind
     if per_node is None:
         hosts = processes.gather(socket.gethostname())
         per_node = min(collections.Counter(hosts[each.process_index] for each in jax.devices()).values())
     if count % per_node:
         raise UserError(f"The {count} devices do not form nodes of {per_node}. Give --per-node.")
-    return Cluster.of(next((name for name in GPUS if name in kind), "h100"), count, per_node)
+    return Cluster.of(nearest_gpu(kind), count, per_node)
 
 
 def _time_step(config: Config, vocab_size: int) -> float:
