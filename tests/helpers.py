@@ -1,9 +1,13 @@
 """Inputs and measures that several test files share."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
+
+from nybble.pallas_kernels import first_use
 
 
 def normal(*shape, seed=0, dtype=jnp.float32):
@@ -68,3 +72,16 @@ def train(config, origin=None):
     from nybble.train.loop.training import Experiment
 
     return Experiment(config, origin).train()
+
+
+def variants_of(function, *arguments):
+    """Returns what the check at first use is asked to verify when `function` is traced, without repeats."""
+    found = {}
+
+    def record(x, variant, device):
+        found[variant] = None
+        return x
+
+    with mock.patch.object(first_use._VERIFIED, "bind", record):
+        jax.eval_shape(lambda *given: function(*given), *arguments)
+    return list(found)

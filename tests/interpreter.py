@@ -8,7 +8,12 @@ import pytest
 import tensor_cores
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from private_jax import ignore_races_on_registers, interpreter_found_races, pass_numpy_to_callbacks
+from private_jax import (
+    detect_races_on_strided_slices,
+    ignore_races_on_registers,
+    interpreter_found_races,
+    pass_numpy_to_callbacks,
+)
 
 from nybble.framework import activations
 from nybble.pallas_kernels import devices, mosaic, sharing
@@ -70,11 +75,23 @@ def _start_gather(matrix, rows, first_column, tile):
 
 
 def _scatter(words, places, values):
-    """Likewise."""
+    """Likewise. Where the places are two runs that are 16 bytes apart within each, two stores are much faster."""
+    stride, runs = 16 // words.dtype.itemsize, places.reshape(2, -1)
+    is_regular = jnp.all(jnp.diff(runs) == stride)
 
-    @pl.loop(0, len(places))
+    @pl.when(is_regular)
+    def _():
+        for run, part in zip(runs, values.reshape(2, -1), strict=True):
+            words[pl.ds(run[0], len(run), stride)] = part
+
+    @pl.loop(0, jnp.where(is_regular, 0, len(places)))
     def _(index):
         words[jax.lax.dynamic_index_in_dim(places, index, keepdims=False)] = jnp.take(values, index)
+
+
+def _load_accumulator(memory, first, count):
+    """Likewise."""
+    return plgpu.async_load_tmem(memory.at[pl.ds(64 * jax.lax.axis_index("warpgroup"), 64), pl.ds(first, count)])
 
 
 def _store(x, destination):
@@ -120,8 +137,6 @@ def hopper(monkeypatch):
     monkeypatch.setattr(private_jax, "overwrite_with_last_wgmma", lambda: None)  # Adding to zero is the same.
     monkeypatch.setattr(promotion, "runs_share_scales", _runs_share_scales)
     monkeypatch.setattr(Ring, "release_after_loads", _release_after_loads)
-    # The race detector takes any two views of one buffer to overlap, whatever their slots.
-    monkeypatch.setattr(gemm, "in_two_widths", lambda *type, both=gemm.in_two_widths: list(both(*type).refs))
     monkeypatch.setattr(forward, "in_same_memory", lambda *types: types)
     monkeypatch.setattr(forward, "NamedPingPongBarrier", PingPongBarrier)  # Inline code again.
     monkeypatch.setattr(DqSums, "sweep", _clear_all)
@@ -147,9 +162,12 @@ def blackwell(monkeypatch):
     tensor_cores.extend_interpreter(monkeypatch)
     monkeypatch.setattr(plgpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=jnp.float32))
     monkeypatch.setattr(private_jax, "as_mma_operand", lambda x: x)
+    monkeypatch.setattr(private_jax, "regroup_consumer_warps", lambda: None)
+    monkeypatch.setattr(private_jax, "load_accumulator", _load_accumulator)
+    detect_races_on_strided_slices(monkeypatch)
     monkeypatch.setattr(private_jax, "scatter", _scatter)
     monkeypatch.setattr(private_jax, "store_unoptimized", _store)
-    yield from _interpret(monkeypatch, devices.Device("interpreted B200", (10, 0), cores=1, is_imaginary=True))
+    yield from _interpret(monkeypatch, devices.Device("interpreted B200", (10, 0), cores=2, is_imaginary=True))
 
 
 def _interpret(monkeypatch, device):
@@ -164,6 +182,8 @@ def _interpret(monkeypatch, device):
     monkeypatch.setattr(private_jax, "from_register_order", activations.from_register_order)
     # It does not lay buffers out, so two views of one would not agree. Nor does it round rows down as TMA does.
     monkeypatch.setattr(mosaic.AnyRow, "allocate", lambda *type: mosaic.AnyRow([mosaic.swizzled(*type)], type[0]))
+    # The race detector takes any two views of one buffer to overlap, whatever their slots.
+    monkeypatch.setattr(gemm, "in_two_widths", lambda *type, both=gemm.in_two_widths: list(both(*type).refs))
     ignore_races_on_registers(monkeypatch)
     pass_numpy_to_callbacks(monkeypatch)
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):

@@ -73,3 +73,15 @@ def check_unions_by_part(monkeypatch, part_of):
                 check_union(self, thread, clock, (key, part), writes, source_info)
 
         monkeypatch.setattr(state, name, by_part)
+
+
+def detect_races_on_strided_slices(monkeypatch):
+    from jax._src.pallas.mosaic.interpret import race_detection_state
+
+    def overlap(first, second, plain=race_detection_state._slices_overlap):
+        if all(getattr(each, "step", None) in (None, 1) for each in (first, second)):
+            return plain(first, second)
+        first, second = (range(x.start, x.stop, x.step or 1) if isinstance(x, slice) else [x] for x in (first, second))
+        return any(index in second for index in first)
+
+    monkeypatch.setattr(race_detection_state, "_slices_overlap", overlap)

@@ -28,6 +28,7 @@ def extend_interpreter(monkeypatch):
     monkeypatch.setattr(plgpu, "copy_gmem_to_smem", _load)
     monkeypatch.setattr(plgpu, "ClusterBarrier", _cluster_barrier)
     monkeypatch.setattr(callbacks, "tcgen05_mma", _issue)
+    monkeypatch.setattr(callbacks, "_pad_to_requested", _pad_with_zero_bytes)
     monkeypatch.setattr(callbacks, "tcgen05_commit_arrive", _commit)
     monkeypatch.setattr(Interpreter, "_interpret_copy_gmem_to_smem_p", _interpret_load)
     monkeypatch.setattr(Interpreter, "_interpret_barrier_arrive_p", _interpret_arrival)
@@ -148,6 +149,11 @@ def _load(source, destination, barrier, copy=plgpu.copy_gmem_to_smem, **options)
         source = source.at[*[slice(None)] * axis, pl.ds(jax.lax.axis_index(options["collective_axes"]) * size, size)]
         options["leader_tracked"] = plgpu.CopyPartition.REPLICATED
     copy(source, destination, barrier, **options)
+
+
+def _pad_with_zero_bytes(values, shape, dtype, fill, pad=callbacks._pad_to_requested):
+    """TMA reads zero bytes beyond an array. E8M0 has no zero, and takes them for its least scale."""
+    return pad(values, shape, dtype, np.zeros((), dtype))
 
 
 def _interpret_load(self, equation, *rest, interpret=Interpreter._interpret_copy_gmem_to_smem_p):

@@ -16,7 +16,7 @@ from nybble.parallel.regions import is_on_one_device
 
 
 def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: int = ALIGNMENT) -> bool:
-    """Whether all of the layer's result for `x` leaves one of Hopper's GEMM kernels, with no padding and no more work.
+    """Whether all of the layer's result for `x` leaves one of our GEMM kernels, with no padding and no more work.
 
     The epilogue will also read the `others`, and needs the outputs to be a `multiple`.
     """
@@ -32,11 +32,11 @@ def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: i
     fits = value.size > 0 and tokens % ALIGNMENT == outputs % multiple == 0
     is_narrow = value.dtype.itemsize == 2 and layer.dtype in (None, value.dtype)
     is_local = is_on_one_device(value, layer.kernel[...], *others)
-    return fits and is_narrow and is_local and _runs_on_hopper(layer.passes(value.dtype))
+    return fits and is_narrow and is_local and _runs_our_kernels(layer.passes(value.dtype))
 
 
-def _runs_on_hopper(passes: Quantization) -> bool:
-    return passes.backend.startswith("hopper")
+def _runs_our_kernels(passes: Quantization) -> bool:
+    return passes.backend.startswith(("hopper", "blackwell"))
 
 
 def add_projection(

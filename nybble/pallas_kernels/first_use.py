@@ -7,6 +7,7 @@ variant, and a call that is traced and then dropped costs nothing.
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -23,6 +24,7 @@ from nybble.pallas_kernels.backends import KernelFault
 
 TOLERANCE = 2e-2
 """A near tie that rounds the other way in FP4 stays well below this relative error, and a misplaced scale does not."""
+_THREAD = threading.local()
 
 
 def made_up(tree: PyTree, seed: int = 0) -> PyTree:
@@ -59,6 +61,26 @@ def relative_errors(actual: PyTree, expected: PyTree) -> list[jax.Array]:
     return jax.tree.leaves(jax.tree.map(error, actual, expected))
 
 
+def unwritten(type: jax.ShapeDtypeStruct) -> jax.Array:
+    """Returns an array with which a reference marks the elements that a kernel need not write."""
+    return jnp.full(type.shape, jnp.nan if jnp.issubdtype(type.dtype, jnp.floating) else -1, type.dtype)
+
+
+def errors_where_written(actual: list[jax.Array], expected: list[jax.Array]) -> list[jax.Array]:
+    """As `relative_errors`, but for what is `unwritten`. Integers are packed bytes, and are compared as such."""
+
+    def error(ours: jax.Array, theirs: jax.Array) -> jax.Array:
+        if jnp.issubdtype(theirs.dtype, jnp.integer):
+            ours, theirs = ours.view(jnp.uint8), theirs.view(jnp.uint8)
+            return jnp.sum((ours != theirs) & (theirs != 255), dtype=float) / jnp.sum(theirs != 255, dtype=float)
+        ours, theirs = ours.astype(jnp.float32), theirs.astype(jnp.float32)
+        is_written = ~jnp.isnan(theirs)
+        (found,) = relative_errors(*(jnp.where(is_written, x, 0) for x in (ours, theirs)))
+        return jnp.where(jnp.any(is_written), found, jnp.nan)
+
+    return [error(*both) for both in zip(actual, expected, strict=True)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Check:
     """How to check one kind of kernel. Its functions must be hashable, and equal from one call to the next."""
@@ -86,18 +108,19 @@ class Variant:
     def arguments(self) -> tuple[Any, ...]:
         return self.structure.unflatten(self.leaves)
 
+    def errors(self) -> list[jax.Array]:
+        """Runs the kernel and its reference on made-up values, and compares them."""
+        check = self.check
+        leaves, structure = jax.tree.flatten(check.example(self.arguments))
+        # Both must read the same stored values, which XLA would otherwise be free to compute more exactly for one.
+        stored = (jax.lax.optimization_barrier(x) if isinstance(x, jax.Array) else x for x in leaves)
+        arguments = jax.tree.unflatten(structure, stored)
+        return check.errors(check.kernel(*arguments), check.reference(*arguments))
+
     def verify(self) -> None:
         """Raises KernelFault if the kernel is wrong."""
         check = self.check
-
-        def errors() -> list[jax.Array]:
-            leaves, structure = jax.tree.flatten(check.example(self.arguments))
-            # Both must read the same stored values, which XLA would otherwise be free to compute more exactly for one.
-            stored = (jax.lax.optimization_barrier(x) if isinstance(x, jax.Array) else x for x in leaves)
-            arguments = jax.tree.unflatten(structure, stored)
-            return check.errors(check.kernel(*arguments), check.reference(*arguments))
-
-        for index, error in enumerate(jax.device_get(jax.jit(errors)())):
+        for index, error in enumerate(jax.device_get(jax.jit(self.errors)())):
             if not error <= check.tolerance:
                 types = [f"{x.dtype}{list(x.shape)}" for x in self.leaves if isinstance(x, jax.ShapeDtypeStruct)]
                 raise KernelFault(
@@ -118,9 +141,13 @@ def checked(check: Check, *arguments: Any) -> PyTree:
 
 
 def run_apart(work: Callable[[], None], device: jax.Device | str | None) -> None:
-    """Does some work on a device unless that is imaginary, outside the caller's trace and mesh."""
+    """Does some work on a device unless that is imaginary, outside the caller's trace and mesh.
+
+    The work is a check, so the kernels that it calls are not checked in turn.
+    """
 
     def run() -> None:
+        _THREAD.is_checking = True
         with jax.default_device(device):
             if not devices.current().is_imaginary:
                 work()
@@ -135,7 +162,8 @@ def _verify_once(variant: Variant, device: jax.Device | str | None) -> None:
 
 
 def _verified[T](x: T, *, variant: Variant, device: jax.Device | str | None) -> T:
-    _verify_once(variant, device)
+    if not getattr(_THREAD, "is_checking", False):
+        _verify_once(variant, device)
     return x
 
 

@@ -38,6 +38,12 @@ class Groups:
     rows: int = dataclasses.field(metadata={"static": True})
     """The number of packed rows, spare ones included. The sizes add up to no more than this."""
 
+    @classmethod
+    def uneven(cls, count: int, rows: int) -> "Groups":
+        """Returns groups to try a kernel on: of several sizes, with every fourth empty, and with some spare rows."""
+        shares = [(2, 3, 0, 1)[index % 4] for index in range(count)]
+        return cls(jnp.array([(rows - rows // 16) * share // sum(shares) for share in shares], jnp.int32), rows)
+
     def __len__(self) -> int:
         return len(self.sizes)
 

@@ -1,4 +1,4 @@
-"""RMSNorm over the last axis, in float32, with a backward kernel for Hopper that reads each array once.
+"""RMSNorm over the last axis, in float32, with a backward kernel that reads each array once.
 
 XLA needs one pass for the rows' sums and another for the gradients. Here a thread block, one warpgroup, takes a whole
 row, and accumulates its part of the scale's gradient from row to row. If the norm is on a branch of the residual
@@ -33,7 +33,7 @@ _WIDEST = 16384
 
 def suits(x: jax.Array) -> bool:
     fits = x.size > 0 and _THREADS <= x.shape[-1] <= _WIDEST
-    return fits and x.dtype.itemsize == 2 and devices.current().is_hopper
+    return fits and x.dtype.itemsize == 2 and devices.current().has_kernels
 
 
 @jax.custom_vjp

@@ -74,7 +74,7 @@ class Heads:
     def suits(self, projected: jax.Array) -> bool:
         tokens = math.prod(projected.shape[:2])
         fits = self.piece >= 8 and self.size <= _LARGEST_HEAD and tokens > 0 and tokens % self.tokens == 0
-        return fits and projected.dtype.itemsize == 2 and devices.current().is_hopper
+        return fits and projected.dtype.itemsize == 2 and devices.current().has_kernels
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

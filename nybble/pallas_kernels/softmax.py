@@ -1,4 +1,4 @@
-"""The softmax of a model's logits, computed in the epilogue of the head's GEMM on Hopper.
+"""The softmax of a model's logits, computed in the epilogue of the head's GEMM.
 
 A softmax is exp(logits) times one factor for each row. So the GEMM stores the exponentials in bfloat16, which has the
 range of float32, with each tile's row sums. The gradients' matmuls apply the factors, and no pass reads the logits.
@@ -84,13 +84,16 @@ class _Exponentiate(Epilogue):
             )
         largest = jnp.max(total, 1) * _LOG2_E
         shift = jnp.where((jnp.abs(largest) <= _REACH) | (largest == -jnp.inf), 0, largest)
-        sums = []
+        sums, chosen = [], None
+        if devices.current().is_blackwell:  # Its ptxas would mix this with the exponentials, and spill.
+            chosen = mosaic.without_delay(lambda x: _pick(x, target), total, block.warpgroup, lambda _: shift)
         for index, part in enumerate(mosaic.split_columns(total, BUFFERS * writer.width)):
             powers = jnp.exp2(part * _LOG2_E - mosaic.along_rows(shift, part.shape))
             pieces = mosaic.split_columns(powers.astype(jnp.bfloat16), writer.width)
             writer.send(dict(enumerate(pieces, index * BUFFERS)))
             sums.append(jnp.sum(powers, 1))
-        for out, vector in zip(block.outputs[1:], (shift, sum(sums[1:], sums[0]), _pick(total, target)), strict=True):
+        vectors = shift, sum(sums[1:], sums[0]), _pick(total, target) if chosen is None else chosen
+        for out, vector in zip(block.outputs[1:], vectors, strict=True):
             out[lax.div(tile.out_column, COLUMNS), rows] = vector
 
 

@@ -122,7 +122,7 @@ def has_softmax_kernel(x: jax.Array, options: MatmulOptions) -> bool:
     """Whether the head's GEMM can compute the softmax in its epilogue."""
     has_row_scales = any(each.format.per_row for each in options.recipe.quantizers)
     suits = x.size > 0 and x.dtype == jnp.bfloat16 and is_on_one_device(x) and not has_row_scales
-    return suits and devices.current().is_hopper and allows_kernels(options.backend)
+    return suits and devices.current().has_kernels and allows_kernels(options.backend)
 
 
 @jax.tree_util.register_static

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import assert_trees_close, both_passes, hostile, normal, relative_error
+from rotation import variations
 
 import nybble
 from nybble.framework.recipes import RECIPES
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, first_use
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.gemm import gemm
@@ -50,13 +51,12 @@ def test_the_quantiser_writes_the_references_bytes(format):
 @pytest.mark.parametrize(
     ("format", "rows", "depth", "columns"),
     [
-        ("mxfp8", 200, 600, 250),
-        pytest.param("nvfp4", 100, 200, 300, marks=exhaustive),
-        pytest.param("mxfp4", 1, 130, 1, marks=exhaustive),
+        ("mxfp8", 300, 300, 250),
+        *variations(("nvfp4", 300, 600, 600), ("nvfp4", 100, 200, 300), ("mxfp4", 1, 130, 1), ("mxfp4", 200, 100, 100)),
     ],
 )
 def test_the_scaled_product(format, rows, depth, columns):
-    """Wide tiles whose ring wraps round, and narrow ones that take turns in two accumulators."""
+    """Pairs and single blocks, overlapping accumulators and separate ones, and last tiles and stages half empty."""
     a, b = hostile(rows, depth), hostile(columns, depth, seed=1)
     product = jax.jit(functools.partial(gemm, shape=(rows, columns), dtype=jnp.float32, in_kernel=True))
     left, right = (np.float64(nybble.quantize(x, format).dequantize()) for x in (a, b))
@@ -91,7 +91,7 @@ def test_all_three_matmuls(recipe):
 )
 def test_grouped_and_sparse_matmuls_pass_their_own_check(monkeypatch, kind, recipe, block):
     monkeypatch.setattr(self_check, "SHAPE", (110, 256 if block else 128, 256))
-    monkeypatch.setattr(self_check, "_TOLERANCE", 1e-3)
+    monkeypatch.setattr(first_use, "TOLERANCE", 1e-3)
     self_check.check(kind(RECIPES[recipe], "blackwell"), block)
 
 

@@ -1,16 +1,18 @@
 """Compiles for a B200 down to machine code, with no GPU. Nothing may spill."""
 
-import dataclasses
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import both_passes
+from flax import nnx
+from helpers import both_passes, variants_of
 
 import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
+from nybble.layers import Transformer
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.attention import cudnn
 from nybble.pallas_kernels.gemm import add_gemm
@@ -54,7 +56,13 @@ def check(compile_for, recipe, product, shapes, specs=None):
     ],
 )
 def test_dense_matmuls(compile_for, recipe, m, k, n):
-    check(compile_for, recipe, functools.partial(nybble.matmul, recipe=recipe), [(m, n), (m, k), (k, n)])
+    _, ptx = check(compile_for, recipe, functools.partial(nybble.matmul, recipe=recipe), [(m, n), (m, k), (k, n)])
+    for kernel in (each for each in ptx.split(".entry ") if "tcgen05.mma" in each):
+        assert "tcgen05.mma.cta_group::2" in kernel and "cta_group::1" not in kernel and "16x256b" in kernel
+        # A stage is 128 bytes deep, and each instruction takes 32 of them.
+        assert kernel.count("tcgen05.mma") % 4 == 0
+        # Only Mosaic's prefetch of descriptors, by the first warp, knows a thread by its number before regrouping.
+        assert "is_consumer" in kernel and len(re.findall(r"%r\d+, %tid.x", kernel)) <= 1
 
 
 @exhaustive
@@ -77,7 +85,7 @@ def test_grouped_matmuls(compile_for, recipe):
 
 @exhaustive
 def test_experts_under_fsdp(compile_for):
-    recipe = dataclasses.replace(RECIPES["mxfp8"], narrow_slopes=False)  # Only Hopper's epilogue writes derivatives.
+    recipe = RECIPES["mxfp8"]
 
     def moe_layer(x, up, down):
         kernels = (Kernels(w, recipe, "auto", gated=w is up) for w in (up, down))
@@ -86,6 +94,34 @@ def test_experts_under_fsdp(compile_for):
     shapes = [(4096, 1024), (4096, 1024), (8, 1024, 1536), (8, 768, 1024)]
     _, ptx = check(compile_for, "mxfp8", moe_layer, shapes, [jax.P("fsdp")] * 2 + [jax.P(None, "fsdp")] * 2)
     assert "ex2.approx" in ptx  # SwiGLU is in a kernel.
+
+
+@exhaustive
+@pytest.mark.long
+@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
+def test_a_model_with_every_fusion(compile_for, recipe):
+    def gradients(x):
+        sizes = {"vocab_size": 4096, "width": 1024, "layers": 1, "heads": 8, "kv_heads": 2, "ffn": 2048}
+        model = Transformer(**sizes, recipe=recipe, attention_backend="blackwell", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+        tokens = x.astype(jnp.int32)
+        return nnx.value_and_grad(lambda model: model.summed_loss(model.features(tokens)[0], tokens))(model)
+
+    _, ptx = compile_for(jax.jit(gradients), [(16, 512)], jnp.bfloat16, parked_bytes=0)
+    fused = ["gemm_rope", "gemm_residual", "gemm_softmax", "norm_backward"]
+    fused += ["gemm_swiglu", "gemm_swiglu_gradient", "quantize_normalized"] * (recipe == "mxfp8")
+    assert {f"nybble_{name}_mosaic_gpu_kernel" for name in fused} <= set(re.findall(r"\.entry (\w+)", ptx))
+
+
+@exhaustive
+def test_the_checks_at_first_use_compile_too(compile_for, gpus):
+    def product(x, w):
+        return nybble.grouped_matmul(x, w, jnp.sum(w[:, 0] > 0, 1), "nvfp4")
+
+    shapes = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in [(2000, 384), (2000, 256), (2, 256, 384)]]
+    with jax.default_device(gpus[0]):
+        variants = variants_of(both_passes(product).__wrapped__, *shapes)
+    _, ptx = compile_for(jax.jit(lambda x: (x, [each.errors() for each in variants])), [(1,)], jnp.float32)
+    assert "nybble_grouped_rows_check" in ptx and "nybble_grouped_depth_check" in ptx
 
 
 @slow

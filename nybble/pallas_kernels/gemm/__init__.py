@@ -49,6 +49,8 @@ def gemm_through_activation(
     dy: Operand, w: Operand, derivatives: GatedDerivatives, features: int, *, in_kernel: bool
 ) -> tuple[Operand, Operand]:
     """Returns the gradient of the gates and values and its transpose, quantised. The activation's is dy @ w.T."""
+    if dy.block_scales is not None:
+        return kernel.gemm_through_activation_with_scales(dy, w, derivatives, features)
     gradient = BoundedGradient.of(derivatives, row_norms(dy), row_norms(w), features)
     if not in_kernel:
         return gradient.operands(*gradient.factors.codes(reference.gemm(dy, w, jnp.bfloat16)[:, :features]))

@@ -62,10 +62,10 @@ class DerivativesEpilogue(Epilogue):
     def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
         assert self.activation is not None
         activation_out, codes_out, scales_out = block.outputs
-        rows, first, dtype = _rows(block, tile), tile.out_column >> 1, activation_out.dtype
+        rows, first, dtype = rows_of(block, tile), tile.out_column >> 1, activation_out.dtype
         for tensor_scale in tensor_scales:
             total *= tensor_scale
-        gates, values = map(mosaic.widened, mosaic.split_columns(_rounded(total, dtype), DERIVATIVE_BLOCK))
+        gates, values = map(mosaic.widened, mosaic.split_columns(rounded(total, dtype), DERIVATIVE_BLOCK))
         if self.run < DERIVATIVE_BLOCK:  # The first values follow the last gates in B, and must not affect a scale.
             has_second = first + self.run < activation_out.shape[1]
             gates = jnp.concatenate([gates[:, : self.run], jnp.where(has_second, gates[:, self.run :], 0)], 1)
@@ -76,7 +76,7 @@ class DerivativesEpilogue(Epilogue):
         if self.run < DERIVATIVE_BLOCK:
             second = activation_out.at[rows, pl.ds(first + self.run, self.run)]
             pl.when(has_second)(lambda: plgpu.copy_smem_to_gmem(staging[1], second))
-        for column, derivative in zip(_columns(first, codes_out, self.interleaved), derivatives, strict=True):
+        for column, derivative in zip(saved_columns(first, codes_out, self.interleaved), derivatives, strict=True):
             scale = rounding.block_scale(DERIVATIVE_FORMAT, rounding.row_maxima(derivative), None)
             codes = codes_out.at[rows, pl.ds(column, DERIVATIVE_BLOCK)]
             mosaic.store_in_register_order(mosaic.scale_rows(derivative, scale.encode), codes)
@@ -110,10 +110,10 @@ class GradientEpilogue(Epilogue):
     def prefetch(self, block: Block, tile: Tile, columns: int) -> None:
         if self.is_routed:
             return
-        (factors, _), rows = block.inputs.extra, _rows(block, tile)
+        (factors, _), rows = block.inputs.extra, rows_of(block, tile)
         derivatives = factors.derivatives
         for offset in range(0, columns, DERIVATIVE_BLOCK):
-            for column in _columns(tile.out_column + offset, derivatives.codes, derivatives.interleaved):
+            for column in saved_columns(tile.out_column + offset, derivatives.codes, derivatives.interleaved):
                 plgpu.async_prefetch(derivatives.codes.at[rows, pl.ds(column, DERIVATIVE_BLOCK)])
                 plgpu.async_prefetch(derivatives.scales.at[lax.div(column, DERIVATIVE_BLOCK), rows])
                 if self.run == DERIVATIVE_BLOCK:
@@ -131,18 +131,18 @@ class GradientEpilogue(Epilogue):
         return [mosaic.swizzled((writers, *each), _CODE) for each in (shape, shape[::-1])]
 
     def store(self, block: Block, tile: Tile, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
-        (factors, routed), rows = block.inputs.extra, _rows(block, tile)
+        (factors, routed), rows = block.inputs.extra, rows_of(block, tile)
         derivatives, features = factors.derivatives, block.outputs[0].shape[1] // 2
-        gradients = mosaic.split_columns(_rounded(total, jnp.bfloat16), self.run)
+        gradients = mosaic.split_columns(rounded(total, jnp.bfloat16), self.run)
         firsts = [tile.out_column + index * self.run for index in range(len(gradients))]
         if routed:
             gradients = [
-                _weighted(routed, *each, rows, block.outputs[2]) for each in zip(gradients, firsts, strict=True)
+                weighted(routed, *each, rows, block.outputs[2]) for each in zip(gradients, firsts, strict=True)
             ]
 
         def columns_of(first: Index) -> Iterable[tuple[Index, Index]]:
             """Gives a run's gates' and its values' column among the derivatives, and in the output or else -1."""
-            saved = _columns(first, derivatives.codes, derivatives.interleaved)
+            saved = saved_columns(first, derivatives.codes, derivatives.interleaved)
             if self.run == DERIVATIVE_BLOCK:
                 return zip(saved, saved, strict=True)
             in_output = (jnp.where(first < features, each, -1) for each in (first, first + features))
@@ -178,11 +178,12 @@ class GradientEpilogue(Epilogue):
             pl.when(lax.optimization_barrier(column) >= 0)(functools.partial(send, gradient, column, *loaded))
 
 
-def _rows(block: Block, tile: Tile) -> pl.Slice:
+def rows_of(block: Block, tile: Tile) -> pl.Slice:
+    """Returns one warpgroup's rows of the output."""
     return pl.ds(tile.out_row + block.rows.start, WARPGROUP_ROWS)
 
 
-def _rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Without the barrier, LLVM would round one value at a time, with an instruction that is eight times as slow."""
     return lax.optimization_barrier(x.astype(dtype))
 
@@ -193,7 +194,7 @@ def _logistic(x: jax.Array) -> jax.Array:
     return root * root
 
 
-def _columns(feature: Index, codes: Ref, interleaved: bool) -> list[Index]:
+def saved_columns(feature: Index, codes: Ref, interleaved: bool) -> list[Index]:
     """Returns where the gates and the values of the block that starts at `feature` lie among the derivatives."""
     return [2 * feature, 2 * feature + DERIVATIVE_BLOCK] if interleaved else [feature, feature + codes.shape[1] // 2]
 
@@ -217,7 +218,7 @@ def _load(
     return codes, first, second
 
 
-def _weighted(routed: Routed, gradient: jax.Array, first: Index, rows: pl.Slice, terms: Ref) -> jax.Array:
+def weighted(routed: Routed, gradient: jax.Array, first: Index, rows: pl.Slice, terms: Ref) -> jax.Array:
     """Stores one run's term of the routing weights' gradients, and returns the gradient times those weights."""
     run, features = gradient.shape[1], routed.activation.shape[1]
     # Beyond the last feature the gradient is zero, so any activation will do.

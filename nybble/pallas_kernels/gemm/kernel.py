@@ -2,19 +2,22 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import floats
-from nybble.framework.activations import GatedActivation
+from nybble.framework.activations import GatedActivation, GatedDerivatives
 from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.framework.types import PyTree
-from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels import devices, first_use, mosaic
 from nybble.pallas_kernels.accumulation import Accumulator
-from nybble.pallas_kernels.gemm import blackwell, hopper
+from nybble.pallas_kernels.gemm import hopper
+from nybble.pallas_kernels.gemm.blackwell import check, gradient
+from nybble.pallas_kernels.gemm.blackwell import kernel as blackwell
+from nybble.pallas_kernels.gemm.blackwell import tiles as blackwell_tiles
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, run_of
 from nybble.pallas_kernels.gemm.gathered import launches, without_own_rows
@@ -57,10 +60,14 @@ def _split_gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array | None:
     If the result is in bfloat16, so are the parts, which makes its rounding error about 1.5 times as large.
     """
     device, part_dtype = devices.current(), jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32
-    if not device.is_hopper or a.low_rank is not None or b.bias is not None:
+    if a.low_rank is not None or b.bias is not None:
         return None
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)
-    if not isinstance(schedule := fastest_schedule(a, b, device.cores, part_dtype), SplitK):
+    if device.is_blackwell:
+        schedule = blackwell_tiles.schedule_dense(a, b, Epilogue(), may_split=True)
+    else:
+        schedule = fastest_schedule(a, b, device.cores, part_dtype)
+    if not isinstance(schedule, SplitK):
         return None
     out = jax.ShapeDtypeStruct((schedule.parts, a.rows, b.rows), part_dtype)
     (parts,) = multiply("gemm_split", a, b, schedule, Epilogue(), out)
@@ -72,7 +79,7 @@ def can_accumulate(accumulator: Accumulator, a: Operand, b: Operand) -> bool:
 
 
 def can_sum_squares(shape: tuple[int, ...], a: Operand, b: Operand) -> bool:
-    return devices.current().is_hopper and _is_final(shape, a, b)
+    return _is_final(shape, a, b)
 
 
 def _is_final(shape: tuple[int, ...], a: Operand, b: Operand) -> bool:
@@ -92,17 +99,23 @@ def stored_shape(wanted: Shape | None, a: Operand, b: Operand) -> tuple[int, int
 
 
 def can_pair_columns(a: Operand, b: Operand, columns: int) -> bool:
-    """Whether a tile can take both gates and their values. Block scales come in tiles, at which values must begin."""
-    multiple = mosaic.ALIGNMENT if b.block_scales is None and devices.current().is_hopper else WIDE_COLUMNS
-    return columns % multiple == 0 and a.row_scales is None and b.row_scales is None
+    """Whether a tile can take both gates and their values."""
+    return columns % mosaic.ALIGNMENT == 0 and a.row_scales is None and b.row_scales is None
 
 
 def can_fuse_activation(a: Operand, b: Operand, columns: int, dtype: DTypeLike) -> bool:
-    return can_pair_columns(a, b, columns) and jnp.dtype(dtype).itemsize == 2 and devices.current().is_hopper
+    return can_pair_columns(a, b, columns) and jnp.dtype(dtype).itemsize == 2
 
 
 def gemm_with_activation(a: Operand, b: Operand, activation: GatedActivation, dtype: DTypeLike) -> list[jax.Array]:
     return dense(f"gemm_{activation.name}", a, b, DerivativesEpilogue(activation, run=run_of(b.rows // 2)), dtype)
+
+
+def gemm_through_activation_with_scales(
+    dy: Operand, w: Operand, derivatives: GatedDerivatives, features: int
+) -> tuple[Operand, Operand]:
+    epilogue, extra = gradient.ScaledGradientEpilogue(), (derivatives.padded(mosaic.ALIGNMENT), None)
+    return gradient.operands(dense("gemm_swiglu_gradient", dy, w, epilogue, jnp.bfloat16, None, extra, (-1, features)))
 
 
 def dense(
@@ -118,12 +131,13 @@ def dense(
     """Chooses the tiles for a @ b.T, and returns what `multiply` does. `shape` is as in `stored_shape`."""
     # Operands from the quantiser's kernel are padded already.
     a, b = a.padded(mosaic.ALIGNMENT), b.padded(mosaic.ALIGNMENT)
-    if (device := devices.current()).is_hopper and not epilogue.needs_wide_tiles:
+    if (device := devices.current()).is_blackwell:
+        schedule = blackwell_tiles.schedule_dense(a, b, epilogue, may_split=False)
+    elif not epilogue.needs_wide_tiles:
         schedule = fastest_schedule(a, b, device.cores, split_dtype=None)
     else:
-        cores = 0 if epilogue.needs_wide_tiles else device.cores
         columns = epilogue.tiled_columns(b.rows)
-        tiles = fit(choose_tiles(a.rows, columns, a.data.dtype, a.k_block, cores), a)
+        tiles = choose_tiles(a.rows, columns, a.data.dtype, a.k_block, cores=0)
         schedule = Dense(tiles, tiles.grid(a.rows, columns), a.k // tiles.step)
     out = jax.ShapeDtypeStruct(stored_shape(shape, a, b), dtype)
     outputs: list[jax.Array] = []
@@ -132,9 +146,16 @@ def dense(
     return outputs
 
 
-def fit(tiles: Tiles, a: Operand) -> Tiles:
-    """Adapts tiles that were chosen for Hopper to the current GPU. Blackwell keeps their shape."""
-    return blackwell.fit(tiles, a) if devices.current().is_blackwell else tiles
+def tiles_for(rows: int, columns: int, a: Operand, epilogue: Epilogue, cores: int, can_pair: bool = True) -> Tiles:
+    """Chooses tiles for an output of this shape, which are narrow if wide ones would leave most `cores` idle."""
+    if devices.current().is_blackwell:
+        return blackwell_tiles.choose_tiles(rows, columns, a, epilogue, cores, can_pair)
+    return choose_tiles(rows, columns, a.data.dtype, a.k_block, cores)
+
+
+def fit(tiles: Tiles, a: Operand, can_pair: bool, is_sparse: bool) -> Tiles:
+    """Adapts tiles that were chosen for Hopper to the current GPU. Blackwell keeps their width and their step."""
+    return blackwell_tiles.fit(tiles, a, can_pair, is_sparse) if devices.current().is_blackwell else tiles
 
 
 def multiply(
@@ -154,18 +175,36 @@ def multiply(
     `tails` has an array of [groups, K, rows] for each operand, which continues each group along K.
     """
     inputs = Inputs(_as_input(a), _as_input(b), tails, schedule, extra=extra, into=into)
-    run = (blackwell if devices.current().is_blackwell else hopper).multiply
-    if accumulator is None:
+    if accumulator is not None:
+        scalars = (jnp.full(1, each, jnp.int32) for each in (accumulator.slot, accumulator.is_first))
+        name, inputs = f"{name}_accumulate", inputs._replace(accumulator=Accumulator(accumulator.total, *scalars))
+    if devices.current().is_blackwell:
+        return first_use.checked(_CHECK, name, inputs, epilogue, out)
+    return _launch(hopper.multiply, name, inputs, epilogue, out)
+
+
+def _launch(
+    run: Callable[..., list[jax.Array]], name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeStruct
+) -> list[jax.Array]:
+    if inputs.accumulator is None:
         return shared(run)(name, inputs, epilogue, out)
-    total: mosaic.Ref = jax.new_ref(accumulator.total)
-    scalars = (jnp.full(1, each, jnp.int32) for each in (accumulator.slot, accumulator.is_first))
-    run(f"{name}_accumulate", inputs._replace(accumulator=Accumulator(total, *scalars)), epilogue, out)
+    total: mosaic.Ref = jax.new_ref(inputs.accumulator.total)
+    run(name, inputs._replace(accumulator=inputs.accumulator._replace(total=total)), epilogue, out)
     return [jax.freeze(total)]
+
+
+_CHECK = first_use.Check(
+    "Blackwell's GEMM",
+    functools.partial(_launch, blackwell.multiply),
+    check.multiply,
+    check.example,
+    first_use.errors_where_written,
+)
 
 
 def _as_input(x: Operand) -> Operand:
     if x.low_rank is not None:
-        assert devices.current().is_hopper and x.data.dtype.itemsize == 1, "No other main loop adds a low-rank part."
+        assert jax.dtypes.itemsize_bits(x.data.dtype) == 8, "Only 8-bit operands have a low-rank part."
         low_rank = pad_to_multiple(x.low_rank.astype(jnp.bfloat16), mosaic.ALIGNMENT, LOW_RANK_STEP)
         x = dataclasses.replace(x, low_rank=low_rank)
     if x.bias is not None:  # The last tile of values may reach beyond the operand.

@@ -1,4 +1,4 @@
-"""A GEMM on Hopper whose epilogue adds the residual stream, and sums the squares that the next norm needs."""
+"""A GEMM whose epilogue adds the residual stream, and sums the squares that the next norm needs."""
 
 import dataclasses
 

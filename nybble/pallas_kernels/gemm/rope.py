@@ -1,4 +1,4 @@
-"""A GEMM on Hopper whose epilogue applies RoPE, and stores attention's q, k and v as three arrays."""
+"""A GEMM whose epilogue applies RoPE, and stores attention's q, k and v as three arrays."""
 
 import dataclasses
 import functools

@@ -83,6 +83,12 @@ class Dense:
 
     is_sparse = False
     """Whether any K block may be short, and a tile may have no steps at all."""
+    cuts_k = False
+    """Whether a tile's K may end after any step, with another tile's next to it."""
+
+    def example(self, a: Operand, b: Operand, has_tails: bool) -> "Dense":
+        """Given a schedule whose tables are only types, returns one with made-up tables that fit these operands."""
+        return self
 
     @property
     def parts_of_a(self) -> int:
@@ -194,6 +200,8 @@ class GroupedRows(Dense):
     """int32[4, rows of tiles]: the group, the first row in A, the first row in the output, and the height."""
     count: Ref
     """int32[1]: how many rows of clusters are in use."""
+    planned_for: tuple[int, int, tuple[bool, bool]] = dataclasses.field(metadata={"static": True})
+    """The number of groups, their rows, and what is packed."""
 
     @classmethod
     def plan(cls, tiles: Tiles, columns: int, steps: int, groups: Groups, packed: tuple[bool, bool]) -> "GroupedRows":
@@ -201,7 +209,11 @@ class GroupedRows(Dense):
 
         A packed output's spare rows are one more group.
         """
+        planned_for = len(groups), groups.rows, packed
         groups = groups.with_spare_rows() if packed[1] else groups
+        if tiles.is_pair:
+            table, count = _paired_rows(groups, packed)
+            return cls(tiles, (table.shape[1] // 2, pl.cdiv(columns, tiles.columns)), steps, table, count, planned_for)
         pieces = groups.cut(TILE_ROWS)
         group, offset = (jnp.pad(x, (0, len(x) % tiles.cluster), mode="edge") for x in pieces[:2])
         index = jnp.arange(len(group))
@@ -210,8 +222,12 @@ class GroupedRows(Dense):
         rows = [groups.packed_starts[group] + offset if is_packed else index * TILE_ROWS for is_packed in packed]
         # A thread block with no work stays in step with its cluster: it multiplies the first rows, and stores nothing.
         table = jnp.stack([group, jnp.where(in_use, rows[0], 0), rows[1], jnp.where(in_use, height, 0)])
-        grid = len(group) // tiles.cluster, columns // tiles.columns
-        return cls(tiles, grid, steps, table, -(-pieces.first[-1:] // tiles.cluster))
+        grid = len(group) // tiles.cluster, pl.cdiv(columns, tiles.columns)
+        return cls(tiles, grid, steps, table, -(-pieces.first[-1:] // tiles.cluster), planned_for)
+
+    def example(self, a: Operand, b: Operand, has_tails: bool) -> "GroupedRows":
+        count, rows, packed = self.planned_for
+        return self.plan(self.tiles, self.grid[1] * self.tiles.columns, self.steps, Groups.uneven(count, rows), packed)
 
     def visits(self) -> Index:
         return self.count[0] * self.grid[1]
@@ -226,6 +242,15 @@ class GroupedRows(Dense):
         return Tile([row], column, out_row, column, self.steps, group, multicasts_b=multicasts_b, height=height)
 
 
+def _paired_rows(groups: Groups, packed: tuple[bool, bool]) -> tuple[jax.Array, jax.Array]:
+    """Returns the table and count of `GroupedRows` for pairs. A group's last pair may have an empty tile."""
+    pairs = groups.cut(2 * TILE_ROWS)
+    group, offset = pairs.group.repeat(2), (pairs.offset[:, None] + jnp.array([0, TILE_ROWS])).ravel()
+    rows = [(groups.packed_starts if is_packed else groups.aligned_starts)[group] + offset for is_packed in packed]
+    height = jnp.clip((groups.sizes if packed[1] else groups.extents)[group] - offset, 0, TILE_ROWS)
+    return jnp.stack([group, *rows, height]), pairs.first[-1:]
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class GroupedK(Dense):
@@ -233,6 +258,8 @@ class GroupedK(Dense):
 
     table: Ref
     """int32[5, groups]: the group, its start along K, its steps, its first K block, and the steps of its tail."""
+
+    cuts_k = True
 
     @classmethod
     def plan(
@@ -249,6 +276,12 @@ class GroupedK(Dense):
         table = jnp.stack(jnp.broadcast_arrays(jnp.arange(len(steps)), starts, steps, k_blocks, tails))
         # With the longest first, clusters finish together.
         return cls(tiles, grid, k // tiles.step, table[:, jnp.argsort(-steps)])
+
+    def example(self, a: Operand, b: Operand, has_tails: bool) -> "GroupedK":
+        index, room = jnp.arange(self.table.shape[1]), self.steps // self.table.shape[1]
+        tails = has_tails * (1 + index % 2)
+        steps = jnp.maximum(room - index % 3, int(not has_tails)) + tails
+        return self.plan(self.tiles, self.grid, a.k, index * room * self.tiles.step, steps, 0, tails)
 
     @property
     def most_visits(self) -> int:

@@ -17,7 +17,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import Block
 
 @dataclasses.dataclass(frozen=True)
 class SquaresEpilogue(Epilogue):
-    """Its second output has a partial sum for each row and each run of `ALIGNMENT` columns. It serves Hopper only.
+    """Its second output has a partial sum for each row and each run of `ALIGNMENT` columns.
 
     Each has one writer, so their total does not depend on which thread block took which tile.
     """

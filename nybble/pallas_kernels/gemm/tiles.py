@@ -29,6 +29,8 @@ class Tiles:
     """Tiles are visited in bands of this many columns, so that those in flight share operands in the L2 cache."""
     lead: int = 1
     """How many steps of a K block a consumer issues before the other may start, so that they do not promote at once."""
+    is_pair: bool = False
+    """Whether a cluster's two blocks share their MMAs, as on Blackwell. They must then have the same B."""
 
     @property
     def columns(self) -> int:
@@ -40,7 +42,7 @@ class Tiles:
 
     def grid(self, rows: int, columns: int) -> tuple[int, int]:
         """Returns the shape of an output, counted in the tiles that one cluster computes at a time."""
-        return rows // (TILE_ROWS * self.cluster), columns // self.columns
+        return pl.cdiv(rows, TILE_ROWS * self.cluster), pl.cdiv(columns, self.columns)
 
 
 LOW_RANK_STEP = 64

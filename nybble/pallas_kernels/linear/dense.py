@@ -13,7 +13,6 @@ from nybble.framework import noise
 from nybble.framework.activations import GatedActivation, GatedDerivatives
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Quantizer, Recipe
-from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
 from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_with_activation
 from nybble.pallas_kernels.gemm.kernel import can_sum_squares, gemm_with_squares
@@ -73,7 +72,7 @@ class Quantization:
     def adds_bias(self) -> bool:
         """Whether the GEMMs take an `Operand.bias`. A scale for each row is applied after them, and would scale it."""
         has_row_scales = self.is_portable or any(each.format.per_row for each in self.recipe.quantizers)
-        return not has_row_scales and (not self.in_kernel or devices.current().is_hopper)
+        return not has_row_scales
 
     def of(self, shard: Shard, for_transfer: bool = False) -> Self:
         return dataclasses.replace(self, shard=shard, for_transfer=for_transfer)
@@ -87,12 +86,14 @@ class Quantization:
         return backends.storage(self.backend, quantizer, self.for_transfer)
 
     def bounds_gated_gradient(self, features: int, dtype: DTypeLike, seeds: Seeds) -> bool:
-        """Whether this layer can take part, on either side of the activation, in what `quantize/bounded.py` describes.
+        """Whether this layer can take part, on either side of the activation, in a dgrad that writes quantised.
 
-        A probe measures the quantiser's errors, so it needs the quantiser to run.
+        `quantize/bounded.py` and `gemm/blackwell/gradient.py` describe it. A probe measures the quantiser's errors,
+        so it needs the quantiser to run.
         """
         is_mxfp8 = all(
-            each == Quantizer(bounded.FORMAT) and self.storage(each).is_folded for each in self.recipe.quantizers
+            each == Quantizer(bounded.FORMAT) and not self.storage(each).is_premultiplied
+            for each in self.recipe.quantizers
         )
         suits = features % HALF_TILE == 0 and dtype == jnp.bfloat16 and seeds.probe is None
         return self.recipe.narrow_slopes and is_mxfp8 and suits and not (self.recipe.basis or self.is_portable)

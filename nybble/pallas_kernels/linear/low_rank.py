@@ -21,7 +21,7 @@ type Multiply = Callable[[Operand, Operand], jax.Array]
 
 
 def can_fuse_adapter(passes: Quantization) -> bool:
-    return (passes.backend == "hopper" or not passes.in_kernel) and suits_adapter(passes.recipe)
+    return (passes.backend in ("hopper", "blackwell") or not passes.in_kernel) and suits_adapter(passes.recipe)
 
 
 def suits_adapter(recipe: Recipe) -> bool:

@@ -1,8 +1,10 @@
-"""Checks kernels that no hardware has run against the reference, before their first use."""
+"""Checks a recipe's three matmuls from end to end, on kernels that no hardware has run, before their first use.
+
+`first_use.py` checks each kernel by itself. This shows that they also agree with each other, and with plain JAX.
+"""
 
 import dataclasses
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -10,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nybble.framework.activations import swiglu
-from nybble.pallas_kernels import devices
+from nybble.pallas_kernels import devices, first_use
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role, requested
@@ -23,8 +25,6 @@ from nybble.pallas_kernels.seeds import Seeds
 
 SHAPE = 4500, 1280, 2560
 """Tokens, inputs and outputs: enough for the rings to wrap, and for each multiprocessor to take several wide tiles."""
-_TOLERANCE = 2e-2
-"""A near tie that rounds the other way in FP4 stays well below this relative error, and a misplaced scale does not."""
 
 
 def before_first_use(passes: Quantization, sparse_block: int | None = None) -> None:
@@ -36,12 +36,7 @@ def before_first_use(passes: Quantization, sparse_block: int | None = None) -> N
 
 @functools.cache
 def _check_once(passes: Quantization, sparse_block: int | None, device: jax.Device | str | None) -> None:
-    def run() -> None:
-        with jax.default_device(device):
-            check(passes, sparse_block)
-
-    with ThreadPoolExecutor(1) as pool:  # A new thread is outside the caller's trace and mesh.
-        pool.submit(run).result()
+    first_use.run_apart(lambda: check(passes, sparse_block), device)
 
 
 def check(passes: Quantization, sparse_block: int | None = None) -> None:
@@ -62,7 +57,7 @@ def check(passes: Quantization, sparse_block: int | None = None) -> None:
     )
     for name, theirs in expected.items():
         ours, theirs = np.asarray(actual[name], np.float64), np.asarray(theirs, np.float64)
-        if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) <= _TOLERANCE:
+        if not (error := np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)) <= first_use.TOLERANCE:
             raise KernelFault(
                 f"Backend {passes.backend!r} failed its check on this {devices.current().kind}: its {kind} {name} in "
                 f"recipe {passes.recipe.name!r} differs from the reference by {error:.1e}. Please report this. Backend "

@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import inspect
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
@@ -17,11 +19,12 @@ from jax._src.mesh import thread_resources
 from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu import lowering, primitives
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import tcgen05
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 from jax.extend.backend import register_backend_factory
 from jax.extend.mlir import ir
-from jax.interpreters import mlir
+from jax.interpreters import batching, mlir
 from jax.typing import DTypeLike
 from jaxlib._hlo import HloModule as HloModule
 
@@ -389,3 +392,96 @@ def any_row(flags: jax.Array, layout: Any) -> jax.Array:
         return mgpu.FragmentedArray.splat(count, (), is_signed=True)
 
     return vote(flags.astype(np.int32)) > 0
+
+
+_LOOPS = "scf.while", "scf.for"
+_REGROUPED_THREAD = """{
+    .reg .b32 thread, quarter, half; .reg .pred is_consumer;
+    mov.u32 thread, %tid.x; setp.lt.u32 is_consumer, thread, 256;
+    bfe.u32 quarter, thread, 5, 2; bfe.u32 half, thread, 7, 1;
+    @is_consumer bfi.b32 thread, half, thread, 5, 1;
+    @is_consumer bfi.b32 thread, quarter, thread, 6, 2;
+    mov.u32 $0, thread;
+}"""
+
+
+def regroup_consumer_warps() -> None:
+    """Renumbers a kernel's first eight warps, so that warp w can read rows 16 w to 16 w + 15 of tensor memory.
+
+    A warp reaches only the quarter of tensor memory's rows that its place in its warpgroup gives it. Here warps 0, 4,
+    1 and 5 act as warpgroup 0, and the others as warpgroup 1. Only `wgmma`, which Blackwell lacks, needs a warpgroup's
+    warps to be neighbours. This rewrites the code so far, so it must be the kernel's last call.
+    """
+
+    @plgpu.inline_mgpu()
+    def renumber(_: Any) -> None:
+        launch: Any = ir.InsertionPoint.current.block.owner.operation
+        while launch.name != "gpu.launch":
+            launch = launch.parent
+        reads: dict[ir.Block, list[Any]] = {}
+
+        def visit(operation: Any) -> Any:
+            if operation.name == "gpu.thread_id" and "x" in str(operation.attributes["dimension"]).split()[-1]:
+                # Each turn of an outermost loop reads the number anew. LLVM would otherwise compute all of an
+                # epilogue's addresses before the loop over tiles, and they would spill.
+                scope, inner = launch.regions[0].blocks[0], operation
+                while inner != launch:
+                    scope, inner = inner.block if inner.parent.name in _LOOPS else scope, inner.parent
+                reads.setdefault(scope, []).append(operation)
+            return ir.WalkResult.ADVANCE
+
+        launch.walk(visit)
+        for scope, operations in reads.items():
+            with ir.InsertionPoint.at_block_begin(scope):
+                word = ir.IntegerType.get_signless(32)
+                thread: Any = mgpu.utils.inline_ptx(_REGROUPED_THREAD, result_types=word, has_side_effects=True)
+                # The mask tells LLVM that the number is small.
+                thread = mgpu.utils.arith.index_castui(
+                    ir.IndexType.get(), mgpu.utils.arith.andi(thread, mgpu.c(511, word))
+                )
+            for operation in operations:
+                operation.result.replace_all_uses_with(thread)
+
+    renumber()
+
+
+def load_accumulator(memory: Any, first: Index, count: int) -> jax.Array:
+    """Starts reading this warpgroup's 64 rows of some float32 columns of tensor memory, in the layout of `wgmma`.
+
+    It needs `regroup_consumer_warps`. `plgpu.wait_load_tmem` waits for it.
+    """
+    layout = plgpu.Layout.WGMMA
+
+    @plgpu.inline_mgpu(
+        arg_types=(plgpu.Layout.WG_SPLAT(()),),
+        return_type=plgpu.ShapeDtypeStruct((64, count), np.dtype(np.float32), layout),
+    )
+    def load(_: Any, address: Any) -> Any:
+        utils, pair, words = mgpu.utils, ir.VectorType.get((1,), ir.F32Type.get()), []
+        address, warp = address.registers.item(), utils.warp_idx()
+        address = utils.arith.addi(address, utils.arith.shli(warp, mgpu.c(20, warp.type)))  # Rows count from bit 16.
+        for column in range(0, count, width := math.gcd(count, 64)):
+            place = utils.arith.addi(address, mgpu.c(column, address.type))
+            words += tcgen05._tmem_load(place, "16x256b", width // 8, False)
+        values = [utils.bitcast(word, pair) for word in words]
+        return _fragmented([utils.vector_concat(list(x)) for x in itertools.batched(values, 2)], layout, (64, count))
+
+    return load(_TENSOR_MEMORY_ADDRESS.bind(memory) + first)
+
+
+_TENSOR_MEMORY_ADDRESS = core.Primitive("tensor_memory_address")
+_TENSOR_MEMORY_ADDRESS.def_abstract_eval(lambda _: jax.core.ShapedArray((), np.int32))
+lowering.register_lowering_rule(_TENSOR_MEMORY_ADDRESS, mgpu.LoweringSemantics.Lane)(
+    lambda _, memory: mgpu.FragmentedArray.splat(memory.address, (), is_signed=True)
+)
+
+
+def unvarying(x: Any) -> Any:
+    """Returns an array, typed as not varying over any axis of a caller's `shard_map`, as a kernel's results are."""
+    return _UNVARYING.bind(x) if jax.typeof(x).manual_axis_type.varying and not isinstance(x, jax.Ref) else x
+
+
+_UNVARYING = core.Primitive("nybble_unvarying")
+_UNVARYING.def_abstract_eval(lambda x: x.update(manual_axis_type=x.manual_axis_type.update(varying=frozenset())))
+mlir.register_lowering(_UNVARYING, lambda _, x: [x])
+batching.defvectorized(_UNVARYING)

@@ -141,6 +141,10 @@ class TileQueue:
         self.ring.release(slot)
         return carry
 
+    def follow[T](self, count: Index, body: Callable[[jax.Array, T], T], carry: T) -> T:
+        """Reads the tickets without freeing them, for a warp that the consumers wait for in each tile."""
+        return self._fold(self._receive, count, lambda ticket, _, carry: body(ticket, carry), carry)[2]
+
     def _receive(self, slot: jax.Array) -> jax.Array:
         plgpu.barrier_wait(self.ring.full.at[slot])
         return self.tickets.read(slot)

@@ -33,6 +33,7 @@ class Block:
     queue: TileQueue
     counter: Ref | None
     """The queue's counter, which only the producer has."""
+    is_issuer: bool = False
 
     def fold_tiles[T](self, count: Index, body: Callable[[jax.Array, T], T], carry: T) -> T:
         """Folds `body(index, carry)` over this cluster's share of `count` tiles, which go in order to whoever is free.
@@ -42,6 +43,8 @@ class Block:
         """
         if isinstance(count, int) and count == lax.axis_size("cluster"):  # The GPU itself hands out whole clusters.
             return body(lax.axis_index("cluster"), carry)
+        if self.is_issuer:
+            return self.queue.follow(count, body, carry)
         if self.counter is None:
             return self.queue.consume(count, body, carry)
         return self.queue.produce(self.counter, count, body, carry)
@@ -67,14 +70,19 @@ def launch(
     approx_math: bool = False,
     compute_seconds: float = 0.0,
     aside: Callable[[Block], None] = lambda _: None,
+    issue: Callable[[Block], None] | None = None,
+    registers: tuple[int, int] | None = None,
 ) -> PyTree:
     """Runs a persistent kernel, whose blocks find themselves on the axes "cluster" and "block".
 
     `compute_seconds` is how long its matmuls take, for XLA's scheduler. The producer's warpgroup first calls `aside`,
-    which may give work to the three warps that do not load.
+    which may give work to the three warps that do not load. `registers` are those of its threads and of a consumer's.
+
+    On Blackwell, the second of its warps may `issue` the MMAs. The consumers must then wait for it in each tile, and
+    can read their rows of tensor memory with `private_jax.load_accumulator`.
     """
-    of_producer, of_consumers = _REGISTERS[consumers]
-    flat_inputs, input_tree = jax.tree.flatten(inputs)
+    of_producer, of_consumers = registers or _REGISTERS[consumers]
+    flat_inputs, input_tree = jax.tree.flatten(jax.tree.map(private_jax.unvarying, inputs) if issue else inputs)
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 
     def kernel(*refs: Ref, rings: PyTree, scratch: PyTree, queue: TileQueue) -> None:
@@ -95,19 +103,25 @@ def launch(
             aside(block)
             # Loading with one warp is faster, since four take issue slots from the consumers. But `warp_map` refuses
             # the arrays of a `shard_map` that tracks how they vary.
-            if any(jax.typeof(x).manual_axis_type.varying for x in flat_inputs):
+            if issue:
+                _in_warps(load, lambda: issue(dataclasses.replace(block, is_issuer=True)))
+            elif any(jax.typeof(x).manual_axis_type.varying for x in flat_inputs):
                 load()
             else:
-                plgpu.warp_map(lambda warp: pl.when(warp == 0)(load))
+                _in_warps(load)
 
         @pl.when(warpgroup < consumers)
         def _() -> None:
             plgpu.set_max_registers(of_consumers, action="increase")
-            pl.when(warpgroup == 0)(queue.prepare)
+            # The queue's inline code picks a thread by the hardware's numbering, in which regrouped warps have two.
+            pl.when(warpgroup == 0)((lambda: _in_warps(queue.prepare)) if issue else queue.prepare)
             for ring in each_ring:
                 ring.open()
             consume(block)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        if issue:
+            private_jax.regroup_consumer_warps()
 
     *outputs, _ = timed_kernel(
         kernel,
@@ -124,6 +138,15 @@ def launch(
         compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, approx_math=approx_math),
     )(*flat_inputs)
     return jax.tree.unflatten(output_tree, outputs)
+
+
+def _in_warps(*roles: Callable[[], None]) -> None:
+    """Runs each role in one of the warpgroup's warps."""
+
+    @plgpu.warp_map
+    def _(warp: jax.Array) -> None:
+        for index, role in enumerate(roles):
+            pl.when(warp == index)(role)
 
 
 @dataclasses.dataclass(frozen=True)

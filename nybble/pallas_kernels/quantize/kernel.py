@@ -24,11 +24,11 @@ from nybble.framework import floats, folding, noise, scales
 from nybble.framework.encoding import block_magnitudes, constant_scale
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import devices, first_use, mosaic
 from nybble.pallas_kernels.groups import TILE
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import blackwell, rounding, scale_tiles
+from nybble.pallas_kernels.quantize import blackwell, check, rounding, scale_tiles
 from nybble.pallas_kernels.quantize.deferred import Deferred
 from nybble.pallas_kernels.quantize.job import Grouping, Job
 from nybble.pallas_kernels.quantize.rotation import rotate
@@ -55,10 +55,24 @@ def unsupported_reason(storage: Storage) -> str | None:
     return None
 
 
-@shared
 def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
     """Returns the largest magnitude of the matrix for each job, after its rotation. At least one job must rotate."""
+    if not devices.current().is_blackwell:
+        return _measure(x, jobs, grouping)
+    maxima = first_use.Check("The quantiser's search for maxima", _measure, check.measure, check.example)
+    return first_use.checked(maxima, x, jobs, grouping)
 
+
+def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
+    """Runs all jobs in one kernel. A Deferred `x` must need no padding."""
+    if not devices.current().is_blackwell:
+        return _quantize(x, jobs, grouping)
+    codes = first_use.Check("The quantiser", _quantize, check.quantize, check.example, check.errors)
+    return first_use.checked(codes, x, jobs, grouping)
+
+
+@shared
+def _measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
             chunk = strip.read(index)
@@ -96,8 +110,7 @@ class _Inputs(NamedTuple):
 
 
 @shared
-def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
-    """Runs all jobs in one kernel. A Deferred `x` must need no padding."""
+def _quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
     name, x = (
         (f"quantize_{type(x).__name__.lower()}", x) if isinstance(x, Deferred) else ("quantize", _padded(x, grouping))
     )

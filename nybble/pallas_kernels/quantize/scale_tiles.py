@@ -5,6 +5,7 @@ r % 32. A matrix of scales is [rows / 128, blocks / 4, 32, 16].
 """
 
 import jax
+import jax.numpy as jnp
 
 ROWS, PER_WORD, LINES = 128, 4, 32
 TILE = LINES, ROWS // LINES * PER_WORD
@@ -19,6 +20,19 @@ def tile(scales: jax.Array) -> jax.Array:
     *leading, rows, blocks = scales.shape
     parts = scales.reshape(*leading, rows // ROWS, ROWS // LINES, LINES, blocks // PER_WORD, PER_WORD)
     return parts.swapaxes(-4, -2).reshape(*leading, *shape(rows, blocks))
+
+
+def untile(tiles: jax.Array) -> jax.Array:
+    """Undoes `tile`."""
+    *leading, across, along, _, _ = tiles.shape
+    parts = tiles.reshape(*leading, across, along, LINES, ROWS // LINES, PER_WORD)
+    return parts.swapaxes(-4, -2).reshape(*leading, across * ROWS, along * PER_WORD)
+
+
+def apply(codes: jax.Array, tiles: jax.Array) -> jax.Array:
+    """Returns codes[..., rows, K] times their scales, which is exact in bfloat16."""
+    scales = untile(tiles.astype(jnp.float32))
+    return (codes.astype(jnp.float32) * scales.repeat(codes.shape[-1] // scales.shape[-1], -1)).astype(jnp.bfloat16)
 
 
 def word_in_tile(row: jax.Array) -> jax.Array:

@@ -9,11 +9,14 @@ the whole square, so the blocks first exchange their own maxima through global m
 
 A side may end half-way through a tile of the GEMMs. The operands are then padded with zeros, as the quantiser's are.
 
+On Blackwell a scale spans only 32 elements, so the blocks have nothing to exchange, and form no cluster.
+
 Several blocks share a multiprocessor, which is what overlaps one's loads with another's arithmetic.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -23,16 +26,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from nybble.framework import floats
 from nybble.framework.folding import K_BLOCK
-from nybble.framework.padding import round_up
+from nybble.framework.padding import pad_to_multiple, round_up
+from nybble.framework.qtensor import quantize
 from nybble.framework.scales import Scale
 from nybble.framework.types import Index, PyTree
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import first_use, mosaic
 from nybble.pallas_kernels.mosaic import ALIGNMENT, Barrier, Ref, private_jax
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS as ROWS
 from nybble.pallas_kernels.mosaic.durations import BYTES_PER_SECOND, timed_kernel
 from nybble.pallas_kernels.operand import Operand, Storage
-from nybble.pallas_kernels.quantize import rounding
+from nybble.pallas_kernels.quantize import blackwell, bounded, rounding, scale_tiles
 from nybble.pallas_kernels.sharing import shared
 
 type Rule = Callable[[PyTree, jax.Array, list[jax.Array], jax.Array], list[jax.Array]]
@@ -53,7 +58,9 @@ def suits(shape: Sequence[int], dtype: DTypeLike, storages: Sequence[Storage]) -
     """Whether the kernel can write these operands of a weight[..., K, N] that is cast to `dtype`."""
     is_whole = all(size and size % ROWS == 0 for size in shape[-2:])
     is_plain = all(
-        x.rounds_once and not (x.is_premultiplied or x.quantizer.stochastic or x.quantizer.rotation) for x in storages
+        (x.rounds_once or (x.is_tiled and x.format == bounded.FORMAT))
+        and not (x.is_premultiplied or x.quantizer.stochastic or x.quantizer.rotation)
+        for x in storages
     )
     is_plain = is_plain and not any(x.portable for x in storages)
     return is_whole and is_plain and len({x.dtype for x in storages}) == 1 and jnp.dtype(dtype).itemsize == 2
@@ -64,6 +71,8 @@ def operand_types(shape: Sequence[int], storages: Sequence[Storage]) -> tuple[Op
 
     def operand(storage: Storage, rows: int, length: int) -> Operand:
         codes: PyTree = jax.ShapeDtypeStruct((*stack, rows, length), storage.dtype)
+        if storage.is_tiled:
+            return jax.eval_shape(blackwell.operand, *blackwell.square_types(storage.format, codes.shape))
         scales: PyTree = jax.ShapeDtypeStruct((*stack, pl.cdiv(length, K_BLOCK), rows), jnp.float32)
         return Operand(codes, scales, k_block=K_BLOCK)
 
@@ -71,7 +80,6 @@ def operand_types(shape: Sequence[int], storages: Sequence[Storage]) -> tuple[Op
     return tuple(map(operand, storages, (k, n), (n, k)))
 
 
-@shared
 def update_and_quantize(
     rule: Rule,
     scalars: PyTree,
@@ -85,41 +93,90 @@ def update_and_quantize(
 
     Every array is [..., K, N].
     """
+    if not storages[0].is_tiled:
+        return _update_and_quantize(rule, scalars, gradient, state, dtype, storages)
+    update = first_use.Check("The quantising update", _update_and_quantize, _reference, _example, _errors)
+    return first_use.checked(update, rule, scalars, gradient, state, dtype, storages)
+
+
+@shared
+def _update_and_quantize(
+    rule: Rule,
+    scalars: PyTree,
+    gradient: jax.Array,
+    state: list[jax.Array],
+    dtype: DTypeLike,
+    storages: tuple[Storage, Storage],
+) -> tuple[list[jax.Array], list[Operand]]:
     *stack, k, n = gradient.shape
     gradient = gradient.reshape(-1, k, n)
     squares = len(gradient), pl.cdiv(k, K_BLOCK), pl.cdiv(n, K_BLOCK)
     strips = min(round_up(k, ALIGNMENT), K_BLOCK) // ROWS
     numbers, tree = jax.tree.flatten(scalars)
 
+    is_tiled = storages[0].is_tiled
+
     def kernel(*refs: Ref, **scratch: Ref) -> None:
         words, gradient, *state, plain, transposed, exchange = refs
         given = jax.tree.unflatten(tree, [_from_word(words[index], x.dtype) for index, x in enumerate(numbers)])
         matrix, row, column = mosaic.unravel(lax.axis_index("square"), squares)
-        strip = _Strip((k, n), matrix, row, column, lax.axis_index("strip"), **scratch)
+        strip = (_TiledStrip if is_tiled else _Strip)((k, n), matrix, row, column, lax.axis_index("strip"), **scratch)
         strip.run(functools.partial(rule, given), gradient, state, storages, (plain, transposed), exchange)
 
     refs = [jax.new_ref(each.reshape(gradient.shape)) for each in state]
     exchange = jax.ShapeDtypeStruct((*squares, strips, K_BLOCK), jnp.float32)
+    out_types: PyTree = [*operand_types(gradient.shape, storages), exchange]
+    scratch = {"maxima": plgpu.SMEM((K_BLOCK,), jnp.float32), "sent": plgpu.ClusterBarrier(collective_axes=("strip",))}
+    grid: PyTree = {
+        "grid": (math.prod(squares),),
+        "grid_names": ("square",),
+        "cluster": (strips,),
+        "cluster_names": ("strip",),
+    }
+    if is_tiled:
+        out_types = [*(blackwell.square_types(storages[0].format, x.data.shape) for x in out_types[:2]), None]
+        scratch, grid = (
+            dict.fromkeys(scratch),
+            {"grid": (math.prod(squares), strips), "grid_names": ("square", "strip")},
+        )
     *outputs, _ = timed_kernel(
         kernel,
-        out_type=[*operand_types(gradient.shape, storages), exchange],
+        out_type=out_types,
         scratch_types={
             "tiles": mosaic.swizzled((_TILES, ROWS, ROWS), dtype),
             "staging": mosaic.swizzled((ROWS, ROWS), storages[0].dtype),
-            "maxima": plgpu.SMEM((K_BLOCK,), jnp.float32),
-            "sent": plgpu.ClusterBarrier(collective_axes=("strip",)),
+            **scratch,
         },
         # The state is passed by reference, which would count as free.
         compute_seconds=(gradient.nbytes + 2 * gradient.size + 2 * sum(x.nbytes for x in state)) / BYTES_PER_SECOND,
-        grid=(squares[0] * squares[1] * squares[2],),
-        grid_names=("square",),
-        cluster=(strips,),
-        cluster_names=("strip",),
+        **grid,
         kernel_name="nybble_update",
         compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16, approx_math=True),
     )(jnp.stack([_to_word(each) for each in numbers]), gradient, *refs)
+    outputs = [blackwell.operand(*each) for each in outputs] if is_tiled else outputs
     operands = jax.tree.map(lambda x: x.reshape(*stack, *x.shape[1:]), outputs)
     return [jax.freeze(each).reshape(*stack, k, n) for each in refs], operands
+
+
+def _example(arguments: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+    """Makes up arguments for the check at first use. Moments are positive, and the update is applied."""
+    rule, scalars, gradient, (weight, *moments), *rest = first_use.made_up(arguments)
+    scalars = jax.tree.map(lambda x: jnp.abs(x) if jnp.issubdtype(x.dtype, jnp.floating) else jnp.ones_like(x), scalars)
+    return rule, scalars, gradient, [weight, *map(jnp.abs, moments)], *rest
+
+
+def _reference(
+    rule: Rule, scalars: PyTree, gradient: jax.Array, state: list[jax.Array], dtype: DTypeLike, storages: PyTree
+) -> tuple[list[jax.Array], list[jax.Array]]:
+    after = rule(scalars, gradient, state, lax.iota(jnp.int32, gradient.size).reshape(gradient.shape))
+    weight = pad_to_multiple(floats.as_stored(after[0].astype(dtype)), ALIGNMENT, ALIGNMENT)
+    return after, [quantize(x, storages[0].format).dequantize() for x in (weight, weight.mT)]
+
+
+def _errors(actual: tuple[list[jax.Array], list[Operand]], expected: PyTree) -> list[jax.Array]:
+    state, operands = actual
+    values = [scale_tiles.apply(x.data, x.block_scales) for x in operands if x.block_scales is not None]
+    return first_use.relative_errors((state, values), expected)
 
 
 def _to_word(scalar: jax.Array) -> jax.Array:
@@ -295,3 +352,30 @@ class _Strip:
         values = mosaic.load_tile(self.tiles.at[tile], transposed).astype(jnp.float32)
         codes = rounding.to_codes(mosaic.scale_rows(values, base.encode), storage.format, None)
         mosaic.store(codes.astype(storage.dtype), self.staging, destination)
+
+
+class _TiledStrip(_Strip):
+    """The same for Blackwell's block scales."""
+
+    def run(
+        self,
+        rule: Callable[..., list[jax.Array]],
+        gradient: Ref,
+        state: list[Ref],
+        storages: tuple[Storage, Storage],
+        outputs: tuple[Ref, Ref],
+        exchange: Ref,
+    ) -> None:
+        @pl.when(self.top < round_up(self.shape[0], ALIGNMENT))
+        def _() -> None:
+            self.update(rule, gradient, state)
+
+            @pl.loop(0, self.count(1, ROWS))
+            def _(tile: jax.Array) -> None:
+                corner = self.top, self.left + tile * ROWS
+                for transposed, out in zip((False, True), outputs, strict=True):
+                    values, own = mosaic.load_tile(self.tiles.at[tile], transposed), [x.at[self.matrix] for x in out]
+                    row, column = corner[::-1] if transposed else corner
+                    blackwell.quantize_square(storages[0].format, values, self.staging, own, row, column)
+
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)

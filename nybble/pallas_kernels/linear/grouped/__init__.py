@@ -85,6 +85,8 @@ class GroupedGemm:
     ) -> tuple[tuple[Operand, Operand], jax.Array]:
         """Returns what `activation_gradient` does, with the first quantised. `norms` bounds those of dy's rows."""
         norms, features = norms * jnp.abs(routed.weights), routed.activation.shape[1]
+        if dy.block_scales is not None:
+            return kernel.through_activation_with_scales(dy, w, self.groups, derivatives, routed)
         gradient = BoundedGradient.of(derivatives, norms, row_norms(w), features, self.groups)
         if not self.in_kernel:
             chained, of_weights = self.activation_gradient(dy, w, derivatives, routed)

@@ -11,23 +11,26 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework.activations import GatedActivation
+from nybble.framework.activations import GatedActivation, GatedDerivatives
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.accumulation import Accumulator
+from nybble.pallas_kernels.gemm.blackwell import gradient
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, GradientEpilogue, Routed, run_of
-from nybble.pallas_kernels.gemm.kernel import Shape, fit, multiply, stored_shape
+from nybble.pallas_kernels.gemm.kernel import Shape, multiply, stored_shape, tiles_for
 from nybble.pallas_kernels.gemm.schedule import GroupedK, GroupedRows
 from nybble.pallas_kernels.gemm.squares import SquaresEpilogue
-from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS, Tiles, choose_tiles
+from nybble.pallas_kernels.gemm.tiles import WIDE_COLUMNS
 from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.mosaic import ALIGNMENT
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import Factors
 
 _OCTET = 8  # The rows of one tile of shared memory.
+_PAIRED_ROWS = 512
+"""Half of the groups leave a pair's second tile empty. For smaller groups, that costs more than pairs gain."""
 
 
 def by_rows(
@@ -54,6 +57,14 @@ def through_activation(dy: Operand, w: Operand, groups: Groups, factors: Factors
     features = routed.activation.shape[1]
     epilogue = GradientEpilogue(is_routed=True, run=run_of(features))
     return _by_rows(dy, w, groups, (False, False), epilogue, jnp.bfloat16, (factors, routed), features)
+
+
+def through_activation_with_scales(
+    dy: Operand, w: Operand, groups: Groups, derivatives: GatedDerivatives, routed: Routed
+) -> tuple[tuple[Operand, Operand], jax.Array]:
+    epilogue, features = gradient.ScaledGradientEpilogue(is_routed=True), routed.activation.shape[1]
+    *both, terms = _by_rows(dy, w, groups, (False, False), epilogue, jnp.bfloat16, (derivatives, routed), features)
+    return gradient.operands(both), jnp.sum(terms, 0)
 
 
 def by_k(
@@ -86,7 +97,7 @@ def _by_k(
     accumulator: Accumulator | None = None,
 ) -> list[jax.Array]:
     a, b = _padded(a), _padded(b)
-    tiles = _tiles(a.rows, b.rows, a, devices.current().cores // len(groups))
+    tiles = tiles_for(a.rows, b.rows, a, epilogue, devices.current().cores // len(groups))
     step, tails = tiles.step, None
     if packed:
         *table, tail_rows = _with_tails(groups, step)
@@ -110,15 +121,12 @@ def _by_rows(
 ) -> list[jax.Array]:
     a, b = _padded(a), _padded(b)
     # How many rows are in use is not known yet, so tiles are as wide as they can be.
-    tiles = _tiles(WIDE_COLUMNS, columns := epilogue.tiled_columns(b.rows), a, cores=0)
+    columns, can_pair = epilogue.tiled_columns(b.rows), groups.rows >= _PAIRED_ROWS * len(groups)
+    tiles = tiles_for(WIDE_COLUMNS, columns, a, epilogue, cores=0, can_pair=can_pair)
     schedule = GroupedRows.plan(tiles, columns, a.k // tiles.step, groups, packed)
     rows = max(groups.rows, TILE) if packed[1] else groups.aligned_rows
     out = jax.ShapeDtypeStruct((rows, stored_shape((-1, width), a, b)[1]), dtype)
     return multiply("grouped_rows", a, b, schedule, epilogue, out, extra=extra)
-
-
-def _tiles(rows: int, columns: int, a: Operand, cores: int) -> Tiles:
-    return fit(choose_tiles(rows, columns, a.data.dtype, a.k_block, cores), a)
 
 
 def _padded(x: Operand) -> Operand:

@@ -66,6 +66,8 @@ class SparseGemm:
 
     def through_activation(self, dy: Operand, w: Weight, derivatives: GatedDerivatives) -> tuple[Operand, Operand]:
         """As `gemm_through_activation`, for a `w` that is held in place, in the blocks of the derivatives."""
+        if dy.block_scales is not None:
+            return kernel.through_activation_with_scales(dy, w, derivatives)
         gradient = BoundedGradient.of(derivatives, row_norms(dy), row_norms(w.operand), w.operand.rows)
         if self.in_kernel:
             return gradient.operands(*kernel.through_activation(dy, w, gradient.factors))

@@ -5,7 +5,7 @@ block. If a block's side is under 128 bytes, the steps and the swizzle narrow to
 
 Tiles of 128 x 128 load more than the L2 cache can deliver, and only their columns can grow. So where blocks are that
 size, Hopper computes the transposed result, with 256 tokens as the columns, and transposes each tile as it stores it.
-In wgrad, it puts two blocks of one row side by side.
+In wgrad, it puts two blocks of one row side by side. Blackwell shares the loads between the blocks of a pair instead.
 """
 
 import dataclasses
@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from nybble.framework.activations import swiglu
+from nybble.framework.activations import GatedDerivatives, swiglu
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices, mosaic
+from nybble.pallas_kernels.gemm.blackwell import gradient
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, GradientEpilogue
 from nybble.pallas_kernels.gemm.kernel import fit, multiply
@@ -49,16 +50,22 @@ def through_activation(dy: Operand, w: Weight, factors: Factors) -> list[jax.Arr
     return _by_weight(dy, w, GradientEpilogue(), jnp.bfloat16, (factors, None))
 
 
+def through_activation_with_scales(dy: Operand, w: Weight, derivatives: GatedDerivatives) -> tuple[Operand, Operand]:
+    extra = derivatives.padded(TILE_ROWS), None
+    return gradient.operands(_by_weight(dy, w, gradient.ScaledGradientEpilogue(), jnp.bfloat16, extra))
+
+
 def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
     if a.k_first and pattern.block < TILE_ROWS:  # A tile's blocks can be loaded only one below another.
         a = dataclasses.replace(a, data=a.data.T, k_first=False)
     a, b = _with_whole_steps(a), _with_whole_steps(b)
     step = pattern.width if b.k_first else mosaic.SWIZZLE_BYTES
     tiles = _tiles(a, pattern.width, step, scales_in_every_stage=a.k_block == step)
+    tiles = fit(tiles, a, can_pair=pattern.block == TILE_ROWS and a.rows > TILE_ROWS, is_sparse=False)
     if _can_widen(pattern) and pattern.capacity > devices.current().cores:
         tiles = dataclasses.replace(tiles, panels=2)
     schedule, places = KeptBlocks.plan(tiles, a.k // tiles.step, pattern)
-    out = jax.ShapeDtypeStruct((schedule.most_visits * TILE_ROWS, tiles.columns), dtype)
+    out = jax.ShapeDtypeStruct((schedule.most_visits * tiles.cluster * TILE_ROWS, tiles.columns), dtype)
     (product,), across = multiply("kept_blocks", a, b, schedule, Epilogue(), out), tiles.columns // pattern.width
     blocks = product.reshape(-1, pattern.block, across, pattern.width)
     return blocks.at[places // across, :, places % across].get(mode="fill", fill_value=0)
@@ -68,7 +75,9 @@ def _by_weight(a: Operand, b: Weight, epilogue: Epilogue, dtype: DTypeLike, extr
     a, pattern = a.map_rows(lambda x, axis: pad_to_multiple(x, TILE_ROWS, *[1] * (-1 - axis))), b.pattern
     transposed = extra is None and _runs_transposed(a.rows, pattern, dtype)
     tiles = _tiles(a, WIDE_COLUMNS if transposed else pattern.width, pattern.block, a.k_block is not None)
-    schedule = SparseK.plan(tiles, a.rows, b, promotion_interval(a), transposed)
+    tiles = fit(tiles, a, can_pair=a.rows > TILE_ROWS, is_sparse=True)
+    k_block = promotion_interval(a) if devices.current().is_hopper else None
+    schedule = SparseK.plan(tiles, a.rows, b, k_block, transposed)
     out = jax.ShapeDtypeStruct((a.rows, pattern.grid[1] * pattern.width), dtype)
     operands = (b.operand, a) if transposed else (a, b.operand)
     epilogue = dataclasses.replace(epilogue, transposed=transposed)
@@ -85,12 +94,12 @@ def _can_widen(pattern: Pattern) -> bool:
 
 
 def _tiles(a: Operand, columns: int, longest_step: int, scales_in_every_stage: bool) -> Tiles:
-    """Chooses tiles without clusters, since waiting for each other costs more than sharing a narrow load saves."""
+    """Chooses Hopper's tiles, without clusters: waiting for each other costs more than sharing a narrow load."""
     itemsize, step = a.data.dtype.itemsize, min(mosaic.swizzle_width(a.data.dtype), longest_step)
     panel = min(columns, TILE_ROWS * itemsize)
     stage_bytes = (TILE_ROWS + panel) * (step * itemsize + 4 * scales_in_every_stage)
     stages = min(_RING_BYTES // stage_bytes, _MOST_STAGES)
-    return fit(Tiles(panel, columns // panel, stages, step, lead=2), a)
+    return Tiles(panel, columns // panel, stages, step, lead=2)
 
 
 def _with_whole_steps(x: Operand) -> Operand:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework.types import Index
@@ -16,6 +17,7 @@ from nybble.pallas_kernels.groups import count_below
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.mosaic import Ref
 from nybble.pallas_kernels.mosaic.warpgroups import TILE_ROWS
+from nybble.pallas_kernels.operand import Operand
 
 _BAND = 4096
 """The tiles in flight come from this many rows or columns of the weight, so that they share loads in the L2 cache."""
@@ -56,9 +58,18 @@ class SparseK(Dense):
         fields = [field for each in starts for field in (each[:-1], jnp.diff(each))]
         columns = lax.sort([-jnp.diff(starts[0]), index[:-1], *fields])[1:]
         blocks = pattern.rows * pattern.block, b.first_ks, b.first_rows
-        grid = rows // (tiles.columns if transposed else TILE_ROWS), pattern.grid[1]
+        grid = pl.cdiv(rows, tiles.columns if transposed else tiles.cluster * TILE_ROWS), pattern.grid[1]
         tiles = dataclasses.replace(tiles, band=min(_BAND // pattern.width, grid[1]))
         return cls(tiles, grid, pattern.block // tiles.step, pattern.block, transposed, columns, blocks, k_blocks)
+
+    def example(self, a: Operand, b: Operand, has_tails: bool) -> "SparseK":
+        """Every fifth column has no blocks."""
+        rank, slot = jnp.arange(self.grid[1]), jnp.arange(self.blocks[0].shape[0])
+        starts = jnp.arange(len(rank) + 1) * len(slot) // len(rank)
+        columns = [rank[::-1], starts[:-1], jnp.where(rank % 5 == 1, 0, jnp.diff(starts))]
+        sides = (7, a.k, self.block), (5, b.k, self.block), (3, b.rows, self.tiles.columns)
+        blocks = tuple(stride * slot % (size // unit) * unit for stride, size, unit in sides)
+        return dataclasses.replace(self, columns=columns, blocks=blocks)
 
     @property
     def most_steps(self) -> int:
@@ -72,7 +83,7 @@ class SparseK(Dense):
         if self.transposed:
             token = row * self.tiles.columns
             return Tile(None, token, column * TILE_ROWS, token, **along_k)
-        token = row * TILE_ROWS
+        token = (self._own(row) if self.tiles.is_pair else row) * TILE_ROWS
         return Tile([token], None, token, column * self.tiles.columns, **along_k)
 
     def count_k_blocks(self, tile: Tile, per_k_block: int) -> Index:
@@ -100,7 +111,8 @@ class SparseK(Dense):
 class KeptBlocks(Dense):
     """Schedules the kept blocks of a @ b.T, which are written as tiles one below another.
 
-    A tile has as many blocks of one column as fill it or, if it is wider than a block, of one row.
+    A tile has as many blocks of one column as fill it or, if it is wider than a block, of one row. The two
+    tiles of a pair have one block each, of the same column.
     """
 
     table: Ref
@@ -114,7 +126,7 @@ class KeptBlocks(Dense):
     def plan(cls, tiles: Tiles, steps: int, pattern: Pattern) -> tuple["KeptBlocks", jax.Array]:
         """Returns the schedule, and each slot's place among the blocks of all tiles. A spare slot's is out of range."""
         across = tiles.columns > pattern.width
-        per_tile = tiles.panels if across else TILE_ROWS // pattern.block
+        per_tile = tiles.panels if across else tiles.cluster * TILE_ROWS // pattern.block
         band = 2 * _BAND if across else _BAND  # Each band's rows may end in a tile that is half empty.
         pattern, slots = (pattern.transposed() if across else pattern).ordered(band)
         index = lax.iota(jnp.int32, pattern.capacity)
@@ -131,13 +143,22 @@ class KeptBlocks(Dense):
 
     @property
     def parts_of_a(self) -> int:
-        return 1 if self.across else self.table.shape[0] - 1
+        return 1 if self.across or self.tiles.is_pair else self.table.shape[0] - 1
+
+    def example(self, a: Operand, b: Operand, has_tails: bool) -> "KeptBlocks":
+        (fields, most), height = self.table.shape, TILE_ROWS // self.parts_of_a
+        shared = jnp.arange(most) % (b.rows // self.tiles.columns) * self.tiles.columns
+        own = (jnp.arange(most) // 2 + jnp.arange(fields - 1)[:, None]) % (a.rows // height) * height
+        return dataclasses.replace(self, table=jnp.vstack([shared, own]), count=jnp.array([max(most - 1, 1)]))
 
     def visits(self) -> Index:
         return self.count[0]
 
     def tile(self, visit: jax.Array) -> Tile:
         shared, *own = (mosaic.load_scalar(self.table, field, visit) for field in range(self.table.shape[0]))
+        if self.tiles.is_pair:  # The second block's loads need its rows to lie beyond the first tile's, even if unused.
+            row = jnp.where(lax.axis_index("block") == 0, own[0], jnp.maximum(own[1], TILE_ROWS))
+            return Tile([row], shared, self._own(visit) * TILE_ROWS, 0, self.steps)
         rows, column = ([shared], own) if self.across else (own, shared)
         return Tile(rows, column, visit * TILE_ROWS, 0, self.steps)
 
