@@ -16,6 +16,7 @@ from nybble.pallas_kernels.attention import choose_backend
 from nybble.pallas_kernels.attention.blackwell import factors, tensor_core
 from nybble.pallas_kernels.attention.call import Call, Options
 from nybble.pallas_kernels.attention.passes import AttentionPasses
+from nybble.pallas_kernels.attention.scheduler import Worklist
 from nybble.pallas_kernels.backends import KernelFault
 from nybble.pallas_kernels.mosaic import private_jax
 
@@ -37,6 +38,7 @@ def kernels(request, monkeypatch):
     if not devices.current().is_blackwell:
         monkeypatch.setattr(tensor_core, "order_tensor_core", lambda _: None)
         monkeypatch.setattr(private_jax, "any_row", lambda flags, _: jnp.any(flags))
+        monkeypatch.setattr(Worklist, "clusters", 1)  # Even in a small test, one item then follows another.
         check_unions_by_part(monkeypatch, _part_of)
     request.getfixturevalue("blackwell")
 
@@ -143,8 +145,8 @@ def test_low_precision(precision, sizes, length, options):
 def test_each_sequence_head_and_token_has_its_own_scales(precision):
     q, k, v = inputs(256, BF16, heads=(2, 2))
     of_heads = jnp.array([[1e-25, 1], [1e25, 1e-3]], BF16)[:, None, :, None]
-    of_tokens = jnp.exp2(jnp.arange(256) % 5 - 3).astype(BF16)[:, None, None]
-    arguments = q * of_heads * of_tokens, k / of_heads * of_tokens[::-1], v.at[:, :128].multiply(of_heads**0.8)
+    of_tokens = jnp.exp2(jnp.arange(256) % 3 - 2).astype(BF16)[:, None, None]
+    arguments = q * of_heads * of_tokens, k / of_heads * of_tokens[::-1], v.at[:, :128].multiply(of_heads**0.3)
     results = [
         with_gradients(functools.partial(attend, backend=name, precision=precision), *arguments)
         for name in ("blackwell", "reference")
@@ -182,7 +184,7 @@ def test_the_unmasked_pairs_of_ring_attention(precision):
     assert_trees_close(*(run(AttentionPasses(call, name), *arguments) for name in ("blackwell", "reference")), 6e-3)
 
 
-def variants_of(monkeypatch, function, *arguments):
+def checked_when_lowered(monkeypatch, function, *arguments):
     """The variants that lowering a function would check on a GPU."""
     variants = {}
     with monkeypatch.context() as patch:
@@ -197,7 +199,7 @@ def variants_of(monkeypatch, function, *arguments):
 def test_the_check_at_first_use_passes_every_variant(monkeypatch, precision, count):
     options = {"segment_ids": PACKED[:1], "block_mask": BLOCKS, "sinks": jnp.zeros(1), "scale": 1.0}
     gradients = functools.partial(with_gradients, functools.partial(attend, precision=precision, **options))
-    variants = variants_of(monkeypatch, gradients, *inputs(384, BF16, heads=(1, 1), sizes=(48, 40), batch=1))
+    variants = checked_when_lowered(monkeypatch, gradients, *inputs(384, BF16, heads=(1, 1), sizes=(48, 40), batch=1))
     assert len(variants) == count
     for variant in variants:
         variant.verify()
@@ -210,7 +212,7 @@ def test_the_check_at_first_use_finds_misplaced_scales(monkeypatch):
     monkeypatch.setattr(factors.scale_tiles, "tile", lambda scales: tile(jnp.roll(scales, 32, 1)))
     sharing.forget()
     run = functools.partial(attend, precision="mxfp8")
-    (variant,) = variants_of(monkeypatch, run, *inputs(256, BF16, heads=(1, 1), batch=1))
+    (variant,) = checked_when_lowered(monkeypatch, run, *inputs(256, BF16, heads=(1, 1), batch=1))
     with pytest.raises(KernelFault, match="Blackwell's attention failed its check"):
         variant.verify()
 

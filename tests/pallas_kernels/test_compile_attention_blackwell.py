@@ -6,8 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from helpers import both_passes
-from rotation import variations
+from helpers import both_passes, variants_of
 
 import nybble
 from nybble.train.config import load_config
@@ -71,6 +70,22 @@ def test_both_passes(compile_for, precision, sizes, options):
 
 
 @exhaustive
+def test_the_checks_at_first_use_compile_too(compile_for, gpus):
+    attend = both_passes(functools.partial(nybble.attention, precision="mxfp8"))
+    with jax.default_device(gpus[0]):
+        variants = variants_of(attend.__wrapped__, *[jax.ShapeDtypeStruct((2, 1000, 2, 80), jnp.bfloat16)] * 4)
+    _, ptx = compile_for(jax.jit(lambda x: (x, [each.errors() for each in variants])), [(1,)], jnp.float32)
+    assert_intended_instructions(ptx, "mxfp8")
+
+
+@exhaustive
+def test_under_vmap_in_float16_on_a_mesh(compile_for):
+    attend = jax.vmap(functools.partial(nybble.attention, deterministic=True))
+    shapes, specs = [(2, 8, 1024, 4, 64)] * 4, [jax.P(None, "fsdp")] * 4
+    assert_intended_instructions(compile_for(both_passes(attend), shapes, jnp.float16, specs, 0)[1], "bf16")
+
+
+@exhaustive
 def test_in_a_shard_map_that_tracks_how_arrays_vary(compile_for):
     """There the whole of the producer's warpgroup loads, and not just one warp."""
 
@@ -83,30 +98,39 @@ def test_in_a_shard_map_that_tracks_how_arrays_vary(compile_for):
 
 
 LOW_PRECISION = "precision.recipe=nvfp4", "precision.attention=mxfp8"
+STEPS = {
+    "llama3_8b": ("llama3_8b", *LOW_PRECISION),
+    "gpt_oss_20b": ("gpt_oss_20b", *LOW_PRECISION, "mesh.fsdp=8", "data.microbatches=32"),
+    "ring": ("llama3_8b", "model.layers=2", "mesh.fsdp=4", "mesh.context=2"),
+    "mxfp8": ("llama3_8b", "model.layers=2", "precision.attention=mxfp8"),
+}
+
+
+def program_without_a_reference(gpus, preset, *overrides):
+    config = load_config(preset, ["data.train=builtin:random", *overrides])
+    program = Program(config, config.model.vocab_size, gpus)
+    assert all(choice.startswith(("blackwell (native", "xla")) for choice in program.backends.values())
+    return program, config.precision.attention
+
+
+@pytest.mark.parametrize("step", ["llama3_8b", "gpt_oss_20b"])
+def test_the_presets_take_nvfp4_on_eight(gpus, step):
+    with jax.default_device(gpus[0]):
+        program, _ = program_without_a_reference(gpus, *STEPS[step], "model.layers=2")
+    assert program.backends["attention mxfp8"] == "blackwell (native)"
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("preset", "overrides"),
-    [
-        ("llama3_8b", (*LOW_PRECISION, "model.layers=2")),
-        *variations(
-            ("gpt_oss_20b", (*LOW_PRECISION, "model.layers=2", "mesh.fsdp=8", "data.microbatches=32")),
-            ("llama3_8b", ("model.layers=2", "mesh.fsdp=4", "mesh.context=2")),
-        ),
-        pytest.param("llama3_8b", LOW_PRECISION, marks=[exhaustive, pytest.mark.long]),
-    ],
-    ids=["llama3_8b", "gpt_oss_20b", "ring", "all of llama3_8b"],
+    "step", [pytest.param(each, marks=[] if each == "mxfp8" else [exhaustive, pytest.mark.long]) for each in STEPS]
 )
-def test_a_training_step_on_eight(gpus, capfd, monkeypatch, preset, overrides):
+def test_a_training_step_on_eight(gpus, capfd, monkeypatch, step):
     for kind in ("PTX", "PTXAS"):
         monkeypatch.setenv(f"MOSAIC_GPU_DUMP_{kind}", "1")
-    config = load_config(preset, ["data.train=builtin:random", *overrides])
     with jax.default_device(gpus[0]):
-        program = Program(config, config.model.vocab_size, gpus)
+        program, precision = program_without_a_reference(gpus, *STEPS[step])
         compiled = Compiled.of(program.compile({"xla_backend_optimization_level": 0}))
     log = capfd.readouterr().out
-    assert all(choice.startswith(("blackwell (native", "xla")) for choice in program.backends.values())
-    assert compiled.kernels >= 15 and compiled.peak_bytes < 180e9
+    assert compiled.kernels >= 15 and compiled.peak_bytes < 180e9 and "all-gather u8" in compiled.collectives
     assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
-    assert_intended_instructions(log, config.precision.attention)
+    assert_intended_instructions(log, precision)

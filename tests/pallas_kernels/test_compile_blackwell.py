@@ -14,15 +14,11 @@ from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.layers import Transformer
 from nybble.pallas_kernels.accumulation import Accumulator
-from nybble.pallas_kernels.attention import cudnn
 from nybble.pallas_kernels.gemm import add_gemm
 from nybble.pallas_kernels.operand import Operand
 from nybble.parallel.experts import Kernels, apply_experts
 from nybble.parallel.matmul import MatmulOptions, split_matmul
 from nybble.parallel.structure import Masked
-from nybble.train.config import load_config
-from nybble.train.planner.offline import Compiled
-from nybble.train.step.program import Program
 
 pytestmark = [pytest.mark.compile, pytest.mark.sm_100]
 slow = pytest.mark.slow
@@ -133,16 +129,3 @@ def test_a_block_sparse_mlp(compile_for, recipe, block):
         return sum(each[:, :1536] for each in both)
 
     check(compile_for, recipe, product, [(3328, 1536), (3328, 1024), (1024, 3072)])
-
-
-@slow
-@pytest.mark.parametrize("layers", [2, pytest.param(32, marks=[exhaustive, pytest.mark.long])])
-def test_llama3_8b_on_eight(gpus, monkeypatch, layers):
-    """cuDNN compiles only on a GPU, so a sum of its inputs stands in for attention."""
-    monkeypatch.setattr(cudnn, "attend", lambda _, __, q, k, v, ids: q + jnp.repeat(k + v, q.shape[2] // k.shape[2], 2))
-    config = load_config("llama3_8b", ["data.train=builtin:random", f"model.layers={layers}"])
-    with jax.default_device(gpus[0]):
-        program = Program(config, config.model.vocab_size, gpus)
-        compiled = Compiled.of(program.compile({"xla_backend_optimization_level": 0}))
-    assert all(choice.startswith(("blackwell (native", "xla", "cudnn")) for choice in program.backends.values())
-    assert compiled.kernels >= 12 and compiled.peak_bytes < 180e9 and "all-gather u8" in compiled.collectives

@@ -69,7 +69,7 @@ def bench(out: Path, choice: Choice, rounds: int) -> None:
     results: list[Result] = []
     parts = {
         measure_kernels: choice.kernels,
-        measure_attention: choice.attention and device.is_hopper,  # Other GPUs use cuDNN's attention.
+        measure_attention: choice.attention,
         measure_delta_rule: choice.delta_rule and device.is_hopper,
         measure_grouped: choice.moe,
         measure_sparse: choice.sparse,

@@ -1,4 +1,4 @@
-"""The Hopper attention kernels against cuDNN and FlexAttention: checked first, then timed in turns."""
+"""Our attention kernels against cuDNN and FlexAttention: checked first, then timed in turns."""
 
 import functools
 from collections.abc import Iterable, Iterator
@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from nybble.pallas_kernels import devices
 from nybble.parallel.attention import attention
 from nybble.train.commands.bench import torch_peers
 from nybble.train.commands.bench.measuring import compare, compiled, normal, worst_error
@@ -58,7 +59,8 @@ def _measure(case: str, shape: tuple[int, ...], documents: tuple[int, ...] | Non
 
         return compiled(run, ids, *arrays)
 
-    ours = [contender("hopper", both) for both in (False, True)]
+    kernels = "blackwell" if devices.current().is_blackwell else "hopper"
+    ours = [contender(kernels, both) for both in (False, True)]
     cudnn = [contender("cudnn", both, "bf16") for both in (False, True)]
     exact: Any = contender("reference", True, dtype=jnp.float32).run()
     errors, limits = jax.tree.map(worst_error, ours[1].run(), exact), [_QUANTISED_ERROR] * 4
@@ -74,7 +76,7 @@ def _measure(case: str, shape: tuple[int, ...], documents: tuple[int, ...] | Non
     for both in (False, True):
         name = f"Attention, {case}, {'both passes' if both else 'forward'}"
         if documents and precision != "bf16":
-            peers = {"nybble in BF16": contender("hopper", both, "bf16")}
+            peers = {"nybble in BF16": contender(kernels, both, "bf16")}
         else:
             peers = torch_peers.attention(shape, documents, both)
             peers |= {} if documents else {"cuDNN from JAX": cudnn[both]}
