@@ -184,8 +184,8 @@ class _Block:
         factor = self.for_each_token(lax.rsqrt(square + self.heads.epsilon))
         return [x * factor for x in pieces], factor
 
-    def sum_over_tokens(self, pieces: Pieces, out: Ref, row: jax.Array) -> None:
-        """Writes the column sums of the pieces, side by side, to the start of a row of these tokens' part of `out`."""
+    def sum_over_tokens(self, pieces: Pieces, out: Ref, head: _Head | None = None) -> None:
+        """Writes the column sums of the pieces, side by side, to the start of this block's or head's row of `out`."""
         tokens, piece, columns = self.heads.tokens, self.heads.piece, out.shape[-1]
         layout = plgpu.Layout.WG_STRIDED((columns,), vec_size=math.gcd(columns // 128, 4))
 
@@ -194,7 +194,9 @@ class _Block:
                 private_jax.store_unoptimized(x, buffer.at[:, pl.ds(index * piece, piece)])
             plgpu.commit_smem()
             rows = [plgpu.load(buffer.at[token], layout=layout) for token in range(tokens)]
-            out[lax.axis_index("tokens"), row] = functools.reduce(jnp.add, rows)
+            out[lax.axis_index("tokens"), head.fused if head else lax.axis_index("group")] = functools.reduce(
+                jnp.add, rows
+            )
 
         pl.run_scoped(through, plgpu.SMEM((tokens, columns), jnp.float32))
 
@@ -266,13 +268,13 @@ def _join(
                     along = block.for_each_token(along)
                     if means:
                         plgpu.commit_smem()  # The previous head's sums have then left shared memory.
-                        block.sum_over_tokens(dgain, outputs[1], head.fused)
+                        block.sum_over_tokens(dgain, outputs[1], head)
                     else:
                         dgains[head.kind] = list(map(jnp.add, dgains.get(head.kind, ()), dgain)) or dgain
                     dy = [(d - u * along) * factor for d, u in zip(dunit, unit, strict=True)]
                 block.store(outputs[0], head.fused, dy)
         if dgains:
-            block.sum_over_tokens([*dgains[0], *dgains[1]], outputs[1], lax.axis_index("group"))
+            block.sum_over_tokens([*dgains[0], *dgains[1]], outputs[1])
 
     batch, seq, groups, _ = cotangents[1].shape
     types = [jax.ShapeDtypeStruct((batch * seq, groups * (heads.group + 2) * heads.size), cotangents[1].dtype)]
