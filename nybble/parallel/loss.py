@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from nybble.framework.first_order import first_order_only
 from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels import devices, softmax
-from nybble.pallas_kernels.linear.backends import allows_kernels
+from nybble.pallas_kernels.linear.backends import KERNELS, allows_kernels, choose_backend
 from nybble.pallas_kernels.mosaic import vary_like
 from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.head import Criterion, Error, Head, Logits, fused_head_loss, in_chunks
@@ -122,7 +122,9 @@ def has_softmax_kernel(x: jax.Array, options: MatmulOptions) -> bool:
     """Whether the head's GEMM can compute the softmax in its epilogue."""
     has_row_scales = any(each.format.per_row for each in options.recipe.quantizers)
     suits = x.size > 0 and x.dtype == jnp.bfloat16 and is_on_one_device(x) and not has_row_scales
-    return suits and devices.current().has_kernels and allows_kernels(options.backend)
+    if not (suits and (device := devices.current()).has_kernels and allows_kernels(options.backend)):
+        return False
+    return not options.recipe.matmuls or choose_backend(options.recipe, device, options.backend).name in KERNELS
 
 
 @jax.tree_util.register_static

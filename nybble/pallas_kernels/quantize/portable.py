@@ -72,4 +72,5 @@ def _of_each_group(magnitudes: jax.Array, groups: Groups) -> jax.Array:
     """Reduces float32[tiles, features] to the largest of each group. It compares integers, which keeps NaN."""
     tiles = groups.cut(TILE)
     owners = jnp.where(tiles.extent > 0, tiles.group, len(groups))
-    return floats.from_bits(jax.ops.segment_max(floats.to_bits(magnitudes), owners, len(groups)))
+    bits = lax.optimization_barrier(floats.to_bits(magnitudes))  # Inside the scatter, the tiles' reduction is slow.
+    return floats.from_bits(jax.ops.segment_max(bits, owners, len(groups)))

@@ -63,9 +63,9 @@ def bench(out: Path, choice: Choice, rounds: int) -> None:
     """Prints the report. `out` is rewritten as JSON after each measurement, so a later failure loses nothing."""
     refuse_to_replace(out, "a report of `nybble bench`", lambda head: head.startswith(b'{\n  "device": '))
     device, gpu_bytes = in_new_process(_device_and_memory)
-    if not (device.is_hopper or device.is_blackwell):
-        raise UserError(f"nybble bench needs a Hopper or Blackwell GPU, but JAX's default device is {device.kind}.")
-    cases = choice.cases(["mxfp8"] if device.is_hopper else ["mxfp8", "nvfp4"])
+    if not device.has_bf16_cores:
+        raise UserError(f"nybble bench needs a GPU from Ampere on, but JAX's default device is {device.kind}.")
+    cases = choice.cases(["mxfp8", "nvfp4"] if device.has_block_scaled_cores else ["mxfp8"])
     results: list[Result] = []
     parts = {
         measure_kernels: choice.kernels,
@@ -75,7 +75,7 @@ def bench(out: Path, choice: Choice, rounds: int) -> None:
         measure_sparse: choice.sparse,
     }
     for measure, wanted in parts.items():
-        if wanted and choice.models is None:
+        if wanted and choice.models is None and device.has_kernels:
             results = in_new_process(add_measures, measure, results, out, device.kind)
     try:
         for result in measure_steps(cases, rounds, gpu_bytes):

@@ -79,7 +79,7 @@ def _measure(case: str, shape: tuple[int, ...], documents: tuple[int, ...] | Non
             peers = {"nybble in BF16": contender(kernels, both, "bf16")}
         else:
             peers = torch_peers.attention(shape, documents, both)
-            peers |= {} if documents else {"cuDNN from JAX": cudnn[both]}
+            peers |= {"cuDNN from JAX": cudnn[both]}
         error, flops = (max(errors), forward_flops * 7 // 2) if both else (errors[0], forward_flops)
         results.append(compare(name, ours[both], peers, error, flops=flops, calls=10 if length < 2**15 else 2))
     return results
