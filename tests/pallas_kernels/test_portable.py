@@ -132,6 +132,18 @@ def test_what_each_card_takes(device, recipe, dense, grouped):
     assert str(choose_own_backend("grouped", RECIPES[recipe], BF16, device, "auto")) == grouped
 
 
+@pytest.mark.compile
+def test_cublas_gets_fp8_and_promotes_its_sums(gpus):
+    x = jax.ShapeDtypeStruct(
+        (256, 256), BF16, sharding=jax.NamedSharding(jax.make_mesh((1,), "x", devices=gpus[:1]), jax.P())
+    )
+    with jax.default_device(gpus[0]):
+        traced = both_passes(functools.partial(nybble.matmul, recipe="mxfp8", backend="portable")).trace(x, x, x)
+    hlo = traced.lower().compile({"xla_gpu_enable_triton_gemm": False, "xla_backend_optimization_level": 0}).as_text()
+    calls = [line for line in hlo.splitlines() if "custom_call_target" in line]
+    assert len(calls) == 3 and all("matmul$f8" in call and '["HIGHEST","HIGHEST"]' in call for call in calls)
+
+
 def test_block_scales_that_bfloat16_would_round_are_refused():
     both = (nybble.Quantizer(Format(E4M3, 128, Scaling.FLOAT32)),) * 2
     with pytest.raises(ValueError, match="portable: needs block scales that are powers of two"):

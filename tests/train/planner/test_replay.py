@@ -6,7 +6,7 @@ import types
 
 import pytest
 
-from nybble.pallas_kernels.attention import scheduler
+from nybble.pallas_kernels.attention import cudnn, scheduler
 from nybble.parallel.pipeline.schedules import Schedule, Stages
 from nybble.train.planner.replay import replay
 from nybble.train.planner.replay.depth import Depth
@@ -91,6 +91,17 @@ def test_attention_takes_as_long_as_the_scores_that_its_mask_leaves():
     causal = 2 * 32 * 8192**2 * 128 / H100.attention_forward
     found = [seconds(each) - 2e-6 for each in ("", stating(64 * 65 // 2), stating(64 * 65))]
     assert found == pytest.approx([causal, causal, 2 * causal], rel=1e-4)
+
+
+def test_cudnn_is_timed_by_its_band_and_only_its_first_branch_counts():
+    def seconds(band):
+        q = "%q = bf16[1,8192,32,128]{3,2,1,0} parameter(1)"
+        return play(q, f'%y = () custom-call(%q, %q, %q), custom_call_target="__cudnn$fmhaSoftmax", {band}').seconds
+
+    causal = 2 * 32 * 8192**2 * 128 / H100.attention_forward
+    found = [seconds(each) - 2e-6 for each in ("NO_MASK", "CAUSAL", 'CAUSAL "sliding_window_length":4096')]
+    assert found == pytest.approx([2 * causal, causal, 0.75 * causal])
+    assert play(branch("c", cudnn.SWITCH_SCOPE)).seconds == 0 < play(branch("c", "other")).seconds
 
 
 def test_a_collective_slows_the_kernels_that_hide_it_and_the_rest_of_it_is_exposed():
