@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from attention_cases import documents, inputs, with_gradients
 from helpers import assert_trees_close, hostile
+from rotation import variations
 
 import nybble
 from nybble.framework import attention_modes
@@ -56,6 +57,16 @@ def test_the_codes_of_q_and_k_are_the_references(dtype, tokens, size):
     errors = abs(codes - wanted_codes)[np.isfinite(scales).repeat(tokens, 2).mT]
     # The rotation's sums take another order, and the kernel rounds each product once, so a tie may fall the other way.
     assert errors.max() <= (dtype == jnp.int8) and errors.mean() < 2e-3
+
+
+@pytest.mark.parametrize("heads", [4, *variations(3, 6, 12)])
+def test_a_heads_codes_do_not_depend_on_the_heads_that_share_its_thread_block(heads):
+    x = hostile(128, heads * 64, dtype=jnp.bfloat16).reshape(1, 128, heads, 64)
+    encoded = jax.jit(lambda x: encode.encode_heads(x, jnp.int8, False, None))
+    (codes, scales), (rolled, rolled_scales) = encoded(x), encoded(jnp.roll(x, 1, 2))
+    np.testing.assert_array_equal(np.roll(codes, 1, 2), rolled)
+    np.testing.assert_array_equal(np.roll(scales, 1, 1), rolled_scales)
+    np.testing.assert_allclose(scales, attention_modes.encode_heads(x, jnp.int8, 128)[1], rtol=1e-6)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -1,12 +1,13 @@
 """Quantises Q, K and V to 8-bit codes and scales, in one pass each, for attention on 8-bit tensor cores.
 
-A thread block, one warpgroup, quantises 128 tokens of one head. Several share a multiprocessor, which is what overlaps
-one's load with another's arithmetic. The values are those of `framework.attention_modes`.
+A thread block, one warpgroup, quantises 128 tokens of a few heads, and loads each head's tile while it works on the one
+before. The values are those of `framework.attention_modes`.
 
 Each function takes `used`, a bool[batch, blocks] or None for all. The other blocks are neither read nor written.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -18,6 +19,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework import floats, hadamard
 from nybble.framework.attention_modes import BLOCK, ROTATION, code_scale
+from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Codes
 from nybble.pallas_kernels.mosaic import Ref, private_jax
@@ -25,6 +27,8 @@ from nybble.pallas_kernels.mosaic.durations import timed_kernel
 from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits of a float32.
+_HEADS = 4  # The most that a thread block takes.
+_SLOTS = 2
 
 type _Place = list[jax.Array]
 """The indices of a sequence, a block and a head."""
@@ -41,7 +45,7 @@ def encode_heads(x: jax.Array, dtype: DTypeLike, per_token: bool, used: jax.Arra
         (batch, block, head), tokens = place, pl.ds(place[1] * BLOCK, BLOCK)
         values = _rotated(tile, rotation) if are_integers else plgpu.load(tile, layout=mosaic.MATRIX)
         scale = code_scale(dtype, row_maxima(values) if per_token else jnp.max(row_maxima(values)))
-        codes = mosaic.scale_rows(values.astype(jnp.float32), scale.encode)
+        codes = mosaic.scale_rows(mosaic.widened(values), scale.encode)
         codes = floats.to_bits(codes + _ROUNDER) if are_integers else codes
         mosaic.store(codes.astype(dtype), staging, out.data.at[batch, tokens, head])
         out.scales[batch, head, tokens if per_token else block] = scale.decode
@@ -64,7 +68,7 @@ def encode_values(v: jax.Array, used: jax.Array | None) -> Codes:
         (batch, block, head), values = place, plgpu.load(tile.transpose((1, 0)), layout=mosaic.MATRIX)
         largest = jnp.max(row_maxima(values))
         scale, finite = code_scale(dtype, largest), largest <= floats.LARGEST
-        codes = values.astype(jnp.float32) * jnp.where(finite, scale.encode, jnp.nan)
+        codes = mosaic.widened(values) * jnp.where(finite, scale.encode, jnp.nan)
         destination = out.data.at[batch, head, pl.ds(block * size, size)]
         mosaic.store(private_jax.as_fp8_operand(codes, dtype), staging, destination)
         out.scales[batch, head, block] = jnp.where(finite & (largest > 0), scale.decode, floats.SMALLEST_NORMAL)
@@ -97,31 +101,44 @@ def _for_each_tile(
     staged: tuple[int, int],
 ) -> Codes:
     batch, length, heads, size = x.shape
+    own_heads = math.gcd(heads, _HEADS)
+    slots, blocks = min(_SLOTS, own_heads), (batch, length // BLOCK, heads // own_heads)
     inputs, tree = jax.tree.flatten((x, rotation, None if used is None else used.astype(jnp.int32)))
 
-    def kernel(*refs: Ref, tile: Ref, matrix: Ref, staging: Ref, loaded: Ref) -> None:
+    def kernel(*refs: Ref, tiles: Ref, matrix: Ref, staging: Ref, loaded: Ref) -> None:
         source, rotation, used = jax.tree.unflatten(tree, refs[:-2])
-        sequence, block, head = place = mosaic.unravel(lax.axis_index("tile"), (batch, length // BLOCK, heads))
+        sequence, block, group = mosaic.unravel(lax.axis_index("tile"), blocks)
+
+        def load(index: Index, slot: Index) -> None:
+            tile = source.at[sequence, pl.ds(block * BLOCK, BLOCK), group * own_heads + index]
+            plgpu.copy_gmem_to_smem(tile, tiles.at[slot], loaded.at[slot])
+
+        def encode_head(index: jax.Array) -> None:
+            plgpu.barrier_wait(loaded.at[slot := lax.rem(index, slots)])
+            # This ends with a fence and a barrier, after which the slot may be filled again.
+            encode(tiles.at[slot], matrix, staging, Codes(*refs[-2:]), [sequence, block, group * own_heads + index])
+            pl.when(index + slots < own_heads)(lambda: load(index + slots, slot))
 
         @pl.when(used is None or used[sequence, block] == 1)
         def _() -> None:
-            plgpu.copy_gmem_to_smem(source.at[sequence, pl.ds(block * BLOCK, BLOCK), head], tile, loaded)
+            for slot in range(slots):
+                load(slot, slot)
             if rotation is not None:
-                plgpu.copy_gmem_to_smem(rotation, matrix, loaded)
-            plgpu.barrier_wait(loaded)
-            encode(tile, matrix, staging, Codes(*refs[-2:]), place)
+                plgpu.copy_gmem_to_smem(rotation, matrix, loaded.at[slots])
+                plgpu.barrier_wait(loaded.at[slots])
+            pl.loop(0, own_heads)(encode_head)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     outputs = timed_kernel(
         kernel,
         out_type=list(out_types),
         scratch_types={
-            "tile": mosaic.swizzled((BLOCK, size), x.dtype),
+            "tiles": mosaic.swizzled((slots, BLOCK, size), x.dtype),
             "matrix": None if rotation is None else mosaic.swizzled(rotation.shape, x.dtype),
             "staging": mosaic.swizzled(staged, out_types.data.dtype),
-            "loaded": plgpu.Barrier(num_arrivals=1 if rotation is None else 2),
+            "loaded": plgpu.Barrier(num_barriers=slots + 1),
         },
-        grid=(x.size // (BLOCK * size),),
+        grid=(math.prod(blocks),),
         grid_names=("tile",),
         kernel_name=f"nybble_attention_encode_{name}",
         # A block's largest value is reduced across warps, which needs scratch memory.
