@@ -81,7 +81,7 @@ def encode_heads(x: jax.Array, dtype: DTypeLike, tokens: int) -> tuple[jax.Array
     """
     x = floats.as_stored(x)
     x = hadamard.rotate(x, ROTATION) if dtype == jnp.int8 else x
-    runs = x.reshape(len(x), -1, tokens, *x.shape[2:])
+    runs = x.astype(jnp.float32).reshape(len(x), -1, tokens, *x.shape[2:])
     scale = code_scale(dtype, jnp.max(jnp.abs(runs), (2, 4), keepdims=True))
     codes = jnp.round(runs * scale.encode) if dtype == jnp.int8 else runs * scale.encode
     return codes.astype(dtype).reshape(x.shape), scale.decode[:, :, 0, :, 0].mT

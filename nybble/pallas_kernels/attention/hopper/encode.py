@@ -1,7 +1,7 @@
 """Quantises Q, K and V to 8-bit codes and scales, in one pass each, for attention on 8-bit tensor cores.
 
-A thread block, one warpgroup, quantises 128 tokens of a few heads, and loads each head's tile while it works on the one
-before. The values are those of `framework.attention_modes`.
+A thread block, one warpgroup, quantises 128 tokens of two heads, so that the second's load overlaps the first's
+arithmetic. The values are those of `framework.attention_modes`.
 
 Each function takes `used`, a bool[batch, blocks] or None for all. The other blocks are neither read nor written.
 """
@@ -19,7 +19,6 @@ from jax.typing import DTypeLike
 
 from nybble.framework import floats, hadamard
 from nybble.framework.attention_modes import BLOCK, ROTATION, code_scale
-from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.attention.call import Codes
 from nybble.pallas_kernels.mosaic import Ref, private_jax
@@ -27,8 +26,6 @@ from nybble.pallas_kernels.mosaic.durations import timed_kernel
 from nybble.pallas_kernels.quantize.rounding import row_maxima
 
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in the low bits of a float32.
-_HEADS = 4  # The most that a thread block takes.
-_SLOTS = 2
 
 type _Place = list[jax.Array]
 """The indices of a sequence, a block and a head."""
@@ -101,31 +98,26 @@ def _for_each_tile(
     staged: tuple[int, int],
 ) -> Codes:
     batch, length, heads, size = x.shape
-    own_heads = math.gcd(heads, _HEADS)
-    slots, blocks = min(_SLOTS, own_heads), (batch, length // BLOCK, heads // own_heads)
+    own_heads = math.gcd(heads, 2)
+    blocks = batch, length // BLOCK, heads // own_heads
     inputs, tree = jax.tree.flatten((x, rotation, None if used is None else used.astype(jnp.int32)))
 
     def kernel(*refs: Ref, tiles: Ref, matrix: Ref, staging: Ref, loaded: Ref) -> None:
         source, rotation, used = jax.tree.unflatten(tree, refs[:-2])
         sequence, block, group = mosaic.unravel(lax.axis_index("tile"), blocks)
 
-        def load(index: Index, slot: Index) -> None:
-            tile = source.at[sequence, pl.ds(block * BLOCK, BLOCK), group * own_heads + index]
-            plgpu.copy_gmem_to_smem(tile, tiles.at[slot], loaded.at[slot])
-
-        def encode_head(index: jax.Array) -> None:
-            plgpu.barrier_wait(loaded.at[slot := lax.rem(index, slots)])
-            # This ends with a fence and a barrier, after which the slot may be filled again.
-            encode(tiles.at[slot], matrix, staging, Codes(*refs[-2:]), [sequence, block, group * own_heads + index])
-            pl.when(index + slots < own_heads)(lambda: load(index + slots, slot))
+        def encode_head(slot: jax.Array) -> None:
+            plgpu.barrier_wait(loaded.at[slot])
+            encode(tiles.at[slot], matrix, staging, Codes(*refs[-2:]), [sequence, block, group * own_heads + slot])
 
         @pl.when(used is None or used[sequence, block] == 1)
         def _() -> None:
-            for slot in range(slots):
-                load(slot, slot)
+            for slot in range(own_heads):
+                tile = source.at[sequence, pl.ds(block * BLOCK, BLOCK), group * own_heads + slot]
+                plgpu.copy_gmem_to_smem(tile, tiles.at[slot], loaded.at[slot])
             if rotation is not None:
-                plgpu.copy_gmem_to_smem(rotation, matrix, loaded.at[slots])
-                plgpu.barrier_wait(loaded.at[slots])
+                plgpu.copy_gmem_to_smem(rotation, matrix, loaded.at[own_heads])
+                plgpu.barrier_wait(loaded.at[own_heads])
             pl.loop(0, own_heads)(encode_head)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
@@ -133,10 +125,10 @@ def _for_each_tile(
         kernel,
         out_type=list(out_types),
         scratch_types={
-            "tiles": mosaic.swizzled((slots, BLOCK, size), x.dtype),
+            "tiles": mosaic.swizzled((own_heads, BLOCK, size), x.dtype),
             "matrix": None if rotation is None else mosaic.swizzled(rotation.shape, x.dtype),
             "staging": mosaic.swizzled(staged, out_types.data.dtype),
-            "loaded": plgpu.Barrier(num_barriers=slots + 1),
+            "loaded": plgpu.Barrier(num_barriers=own_heads + 1),
         },
         grid=(math.prod(blocks),),
         grid_names=("tile",),
