@@ -3,8 +3,8 @@
 Usage: python benchmarks/performance_page.py
 
 Among the results, h200.json and h100.json hold rows of `nybble bench`. The second is of the previous release's kernels,
-and the page takes from it only what the first lacks. final_losses.json and books_attention.json hold losses from
-learning_curves.py. other.json holds every other figure, each with its device and command.
+and the page takes from it only what the first lacks. final_losses.json holds losses from learning_curves.py.
+other.json holds every other figure, each with its device and command.
 """
 
 import json
@@ -28,9 +28,6 @@ def _gaps(losses: Sequence[float], baseline: Sequence[float]) -> list[float]:
 def _environment() -> jinja2.Environment:
     results = {path.stem: json.loads(path.read_text()) for path in (FOLDER / "results").glob("*.json")}
     runs = {(run["preset"], run["settings"]): run for run in results["final_losses"]}
-    attention_losses: dict[str, list[float]] = {}
-    for run in sorted(results["books_attention"], key=lambda run: run["seed"]):
-        attention_losses.setdefault(run["recipe"], []).append(run["valid_loss"][max(run["valid_loss"], key=int)])
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(FOLDER / "templates"),
@@ -44,7 +41,6 @@ def _environment() -> jinja2.Environment:
         bench={row["name"]: row for row in results["h200"]["results"]},
         h100={row["name"]: row for row in results["h100"]["results"]},
         run=lambda preset, recipe, settings="": runs[preset, f"precision.recipe={recipe} {settings}".strip()],
-        attention_losses=attention_losses,
         gaps=_gaps,
     )
     environment.filters.update(
