@@ -10,6 +10,7 @@ from flax import nnx
 from helpers import both_passes
 
 import nybble
+from nybble.framework.activations import ClampedSwiglu
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.layers.rope import Rope
@@ -336,3 +337,13 @@ def test_qk_norm_and_rope(compile_for, heads):
     shapes = [(2, 512, count, heads.size), (2, 512, count * heads.size), (2, heads.size)]
     hlo, _ = compile_for(both_passes(split), shapes, jnp.bfloat16, parked_bytes=96)
     assert hlo.count('custom_call_target="mosaic_gpu') == 2
+
+
+@pytest.mark.exhaustive
+def test_gpt_oss_s_experts_add_their_bias_and_activate_without_spilling(compile_for):
+    def expand(x, w, scales, bias):
+        a = Operand(x.astype(jnp.float8_e4m3fn), scales[0, :, : len(x)], bias=x[:, 0], k_block=384)
+        b, groups = Operand(w.astype(a.data.dtype), scales, bias=bias, k_block=384), Groups(jnp.int32(x[0, :4]), 4096)
+        return grouped_kernel.with_derivatives(a, b, groups, jnp.bfloat16, ClampedSwiglu())
+
+    compile_for(jax.jit(expand), [(4608, 2944), (4, 5760, 2944), (4, 8, 5760), (4, 5760)], jnp.float32)

@@ -88,12 +88,14 @@ else:
     sizes |= {"num_experts": EXPERTS, "moe_intermediate_size": FFN, "shared_expert_intermediate_size": FFN}
     sizes |= {"linear_num_value_heads": 4, "linear_num_key_heads": 2}
 torch.manual_seed(0)
+sys.modules["fla"] = None  # transformers would otherwise use its kernels, even on a CPU.
 config = transformers.AutoConfig.for_model(family, **sizes)
 theirs = transformers.AutoModel.from_config(config, attn_implementation="eager", experts_implementation="eager")
 for parameter in theirs.parameters():
     parameter.data += torch.randn_like(parameter) * (0.07 if parameter.ndim > 1 else 0.3)
 x, cotangent = torch.randn(2, LENGTH, WIDTH, requires_grad=True), torch.randn(2, LENGTH, WIDTH)
 expected = theirs(inputs_embeds=x, use_cache=False).last_hidden_state
+del sys.modules["fla"]
 
 if device == "cpu":
     torch.compiler.set_stance("force_eager")

@@ -62,6 +62,24 @@ def test_a_mesh_gives_the_gradients_of_one_device(family, more, layout):
 
 
 @exhaustive
+@pytest.mark.parametrize(
+    ("family", "more", "layout"),
+    [
+        ("gpt_oss", "", mesh(data=2, expert=2)),
+        ("gpt_oss", "lora.rank=4", mesh(fsdp=2, expert=2)),
+        ("gpt_oss", "model.ffn=128", mesh(data=2, expert_tensor=2)),
+        ("gemma3", "model.ffn=384", mesh(fsdp=2, tensor=2)),
+    ],
+)
+def test_the_fused_activations_and_biases_give_a_mesh_the_gradients_of_one_device(family, more, layout):
+    """Each device has an odd multiple of 64 features. Its sums round otherwise, which moves some codes."""
+    sizes = "model.layers=1 model.width=64 model.ffn=192 model.dtype=bfloat16 data.batch_size=4 model.moe.top_k=4"
+    sizes = sizes if family == "gpt_oss" else sizes.removesuffix(" model.moe.top_k=4")
+    model = f"{MODELS[family]} {sizes} precision.recipe=mxfp8 precision.backend=reference_folded {more}"
+    assert_trees_close(gradients(model, layout), gradients(model), 0.1 if "tensor=" in layout else 0.06)
+
+
+@exhaustive
 def test_the_experts_biases_serve_every_round_when_all_tokens_choose_one_expert():
     def of(layout):
         model = f"{MODELS['gpt_oss']} model.layers=1 data.seq_len=128 model.moe.top_k=1 model.moe.normalize=false"
