@@ -1,7 +1,7 @@
 """The quantiser of the portable backends, which XLA runs.
 
 cuBLAS applies no scales along K, so FP8 codes are folded to one power of two for each whole row, and the GEMM's result
-is scaled instead. Along the tokens of groups, each group has its own. Operands that are not folded are the reference's.
+is scaled instead. Along the tokens of groups, each group has its own. Other operands equal the reference's.
 """
 
 import dataclasses
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
-from nybble.framework import floats, folding
+from nybble.framework import floats, folding, scales
+from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.groups import TILE, Groups, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import reference
@@ -27,7 +28,11 @@ def quantize(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[O
 
 def is_one_cast(storage: Storage) -> bool:
     """Whether the codes are just the matrix, scaled and cast."""
-    return storage.rounds_once and not (storage.quantizer.stochastic or storage.quantizer.rotation)
+    format, quantizer = storage.format, storage.quantizer
+    has_plain_scales = storage.is_folded or (
+        format.is_microscaled and TILE % (format.block or 1) == 0 and not format.square
+    )
+    return has_plain_scales and folding.can_round_once(format) and not (quantizer.stochastic or quantizer.rotation)
 
 
 def unstored(x: jax.Array | Deferred) -> jax.Array:
@@ -46,6 +51,8 @@ def row_major(x: jax.Array) -> jax.Array:
 
 def _quantize(x: jax.Array, job: Job, grouping: Grouping | None) -> Operand:
     storage, groups = job.storage, grouping.groups if grouping and job.transposed else None
+    if not storage.is_folded and is_one_cast(storage):
+        return _in_blocks(take_rows(x, grouping and grouping.sources), storage, job.transposed)
     if not storage.is_folded:
         return reference.quantize(x, [job], grouping)[0]
     if is_one_cast(storage):
@@ -66,6 +73,25 @@ def _quantize(x: jax.Array, job: Job, grouping: Grouping | None) -> Operand:
     # Without the barrier, XLA would skip the cast wherever the codes are widened again.
     codes = lax.optimization_barrier(row_major(codes.T) if exact.k_first else codes)
     return Operand(codes, tensor_scale=exact.tensor_scale, row_scales=base.decode)
+
+
+def _in_blocks(x: jax.Array, storage: Storage, transposed: bool) -> Operand:
+    """Quantises to MXFP8 in fewer passes than the reference, by transposing only the result. No block spans groups."""
+    format, k_axis = storage.format, 0 if transposed else 1
+    assert format.block is not None
+    x = pad_to_multiple(x, *(format.block, 1) if transposed else (format.block,))
+    blocks = x.reshape(*x.shape[:k_axis], -1, format.block, *x.shape[k_axis + 1 :])
+    # Left to itself, XLA stores these transposed before it reduces them.
+    magnitudes = row_major(floats.to_bits(jnp.abs(blocks.astype(jnp.float32))))
+    scale = scales.block_scale(format, floats.from_bits(row_major(jnp.max(magnitudes, k_axis + 1))), None)
+    scaled = blocks * jnp.expand_dims(scale.encode, k_axis + 1)
+    data = scaled if storage.is_packed else format.element.round(scaled) * jnp.expand_dims(scale.decode, k_axis + 1)
+    data = row_major(data.astype(storage.dtype).reshape(x.shape))
+    if not storage.is_packed:  # cuBLAS reads 16 bits in either layout.
+        return Operand(data.T if transposed else data)
+    fields = floats.exponent_field(scale.decode if transposed else scale.decode.T).astype(jnp.uint8)
+    codes = lax.optimization_barrier(row_major(data.T) if transposed else data)
+    return Operand(codes, fields.view(storage.scale_dtype), k_block=format.block)
 
 
 def _of_each_group(magnitudes: jax.Array, groups: Groups) -> jax.Array:
