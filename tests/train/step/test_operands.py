@@ -30,7 +30,7 @@ def quantized(*overrides):
         ("", "qkv out up down"),
         ("mesh.fsdp=2", ""),
         ("model.remat=full", ""),
-        ('model.ffn=160 precision.overrides={"blocks/*/attention/out":nvfp4}', "qkv"),
+        ('model.ffn=144 precision.overrides={"blocks/*/attention/out":nvfp4}', "qkv"),
     ],
 )
 def test_which_kernels_the_update_quantises(overrides, expected):
