@@ -10,6 +10,7 @@ import numpy as np
 from jax._src import distributed, xla_bridge
 from jax._src.lib import _jax
 from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import tcgen05
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.extend import core
 from private_jax import interpreter_found_races
@@ -92,3 +93,10 @@ def test_the_interpreter_still_reports_on_races():
     with plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         plgpu.kernel(copy, out_type=jax.ShapeDtypeStruct((128,), jnp.float32))(jnp.ones(128)).block_until_ready()
     assert interpreter_found_races() is False
+
+
+def test_tensor_memory_is_still_read_as_load_accumulator_expects():
+    assert list(inspect.signature(tcgen05._tmem_load).parameters)[:4] == ["tmem_addr", "shape", "num", "pack"]
+    assert "address" in inspect.signature(tcgen05.TMEMRef).parameters
+    # A thread's registers go by runs of 8 columns, and then by its two rows, as those of a load of 16x256b do.
+    assert [size for size in mgpu.WGMMA_LAYOUT.registers_shape((64, 24)) if size > 1] == [3, 2]

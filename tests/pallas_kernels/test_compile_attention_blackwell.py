@@ -132,6 +132,6 @@ def test_a_training_step_on_eight(gpus, capfd, monkeypatch, step):
         compiled = Compiled.of(program.compile({"xla_backend_optimization_level": 0}))
     log = capfd.readouterr().out
     assert compiled.kernels >= 15 and compiled.peak_bytes < 180e9 and "all-gather u8" in compiled.collectives
-    spills = re.findall(r"Function properties for (nybble_attention_\w+)\s.* (\d+) bytes spill stores", log)
+    spills = re.findall(r"Function properties for (nybble_\w+)\s.* (\d+) bytes spill stores", log)
     assert spills and [name for name, size in spills if int(size)] == []
     assert_intended_instructions(log, precision)

@@ -6,19 +6,19 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
-from flax import nnx
 from helpers import both_passes, variants_of
 
 import nybble
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
-from nybble.layers import Transformer
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm
 from nybble.pallas_kernels.operand import Operand
 from nybble.parallel.experts import Kernels, apply_experts
 from nybble.parallel.matmul import MatmulOptions, split_matmul
 from nybble.parallel.structure import Masked
+from nybble.train.config import load_config
+from nybble.train.step.program import Program
 
 pytestmark = [pytest.mark.compile, pytest.mark.sm_100]
 slow = pytest.mark.slow
@@ -94,18 +94,36 @@ def test_experts_under_fsdp(compile_for):
 
 @exhaustive
 @pytest.mark.long
-@pytest.mark.parametrize("recipe", ["mxfp8", "nvfp4"])
-def test_a_model_with_every_fusion(compile_for, recipe):
-    def gradients(x):
-        sizes = {"vocab_size": 4096, "width": 1024, "layers": 1, "heads": 8, "kv_heads": 2, "ffn": 2048}
-        model = Transformer(**sizes, recipe=recipe, attention_backend="blackwell", dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
-        tokens = x.astype(jnp.int32)
-        return nnx.value_and_grad(lambda model: model.summed_loss(model.features(tokens)[0], tokens))(model)
+def test_a_step_with_every_fusion(gpus, compile_for):
+    class Step:
+        def trace(self):
+            return self
 
-    _, ptx = compile_for(jax.jit(gradients), [(16, 512)], jnp.bfloat16, parked_bytes=0)
-    fused = ["gemm_rope", "gemm_residual", "gemm_softmax", "norm_backward"]
-    fused += ["gemm_swiglu", "gemm_swiglu_gradient", "quantize_normalized"] * (recipe == "mxfp8")
+        def lower(self):
+            return self
+
+        def compile(self):
+            with jax.default_device(gpus[0]):
+                return Program(config, 4096, gpus[:1]).compile({"xla_backend_optimization_level": 0})
+
+    sizes = "model={width: 2048, ffn: 4096, heads: 16, layers: 1, scan: false}", "data={batch_size: 1, microbatches: 1}"
+    rest = "mesh.fsdp=1", "model.vocab_size=4096", "data.train=builtin:random", "precision.attention_backend=blackwell"
+    config = load_config("llama3_8b", [*sizes, *rest])
+    _, ptx = compile_for(Step(), [], None, parked_bytes=0)
+    fused = [f"gemm_{name}" for name in ("rope", "residual", "softmax", "swiglu", "swiglu_gradient", "squares")]
+    fused += ["norm_backward", "quantize_normalized", "update"]
     assert {f"nybble_{name}_mosaic_gpu_kernel" for name in fused} <= set(re.findall(r"\.entry (\w+)", ptx))
+
+
+@exhaustive
+def test_inside_a_shard_map_that_tracks_what_varies(compile_for):
+    def product(x, w):
+        matmul = functools.partial(nybble.matmul, recipe="mxfp8")
+        mesh = jax.typeof(x).sharding.mesh
+        return jax.shard_map(matmul, mesh=mesh, in_specs=(jax.P("fsdp"), jax.P()), out_specs=jax.P("fsdp"))(x, w)
+
+    _, ptx = compile_for(jax.jit(product), [(4096, 512), (512, 512)], jnp.bfloat16, [jax.P("fsdp"), jax.P()], 0)
+    assert INSTRUCTIONS["mxfp8"] in ptx
 
 
 @exhaustive

@@ -19,6 +19,7 @@ from nybble.pallas_kernels.mosaic.tile_queue import COUNTER, TileQueue
 CONSUMERS = 2
 TILE_ROWS = CONSUMERS * WARPGROUP_ROWS
 _REGISTERS = {2: (24, 240), 3: (32, 160)}  # Of a producer's thread and of a consumer's, by the number of consumers.
+_REGISTERS_WITH_ISSUER = 40, 232
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,17 +72,16 @@ def launch(
     compute_seconds: float = 0.0,
     aside: Callable[[Block], None] = lambda _: None,
     issue: Callable[[Block], None] | None = None,
-    registers: tuple[int, int] | None = None,
 ) -> PyTree:
     """Runs a persistent kernel, whose blocks find themselves on the axes "cluster" and "block".
 
     `compute_seconds` is how long its matmuls take, for XLA's scheduler. The producer's warpgroup first calls `aside`,
-    which may give work to the three warps that do not load. `registers` are those of its threads and of a consumer's.
+    which may give work to the three warps that do not load.
 
     On Blackwell, the second of its warps may `issue` the MMAs. The consumers must then wait for it in each tile, and
     can read their rows of tensor memory with `private_jax.load_accumulator`.
     """
-    of_producer, of_consumers = registers or _REGISTERS[consumers]
+    of_producer, of_consumers = _REGISTERS_WITH_ISSUER if issue else _REGISTERS[consumers]
     flat_inputs, input_tree = jax.tree.flatten(jax.tree.map(private_jax.unvarying, inputs) if issue else inputs)
     flat_out_types, output_tree = jax.tree.flatten(out_types)
 

@@ -7,6 +7,7 @@ after that, by when they have read it too.
 """
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,9 @@ from nybble.pallas_kernels.mosaic import Barrier, Ref, Scratch, private_jax
 from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS
 
 _COLUMNS = 512
+
+type Read = Callable[[int, int], jax.Array]
+"""Takes a panel's first column and its end, and returns one consumer's rows of it."""
 
 
 @jax.tree_util.register_dataclass
@@ -69,20 +73,24 @@ class Accumulators:
         """Has the tensor core tell the consumers when all MMAs so far are done."""
         plgpu.tcgen05_commit_arrive(self.barrier_of(self.full, slot), pair)
 
-    def drain(self, slot: jax.Array) -> jax.Array:
-        """Waits for a tile, and returns this consumer's rows of it."""
+    def drain(self, slot: jax.Array, use: Callable[[Read], None]) -> None:
+        """Waits for a tile, and lets a consumer `use` it. A panel takes registers only from when it is read."""
 
-        def read(first: int, count: int) -> jax.Array:
-            return private_jax.load_accumulator(self.memory, slot * (self.columns - self.overlap) + first, count)
+        def load(first: int, end: int) -> jax.Array:
+            start = slot * (self.columns - self.overlap) + first
+            return private_jax.load_accumulator(self.memory, start, end - first)
 
-        plgpu.barrier_wait(self.barrier_of(self.full, slot))
-        middle = self.columns - 2 * self.overlap
-        pieces = (
-            [read(first, self.overlap) for first in (0, self.overlap + middle)] if self.overlap else [read(0, middle)]
-        )
-        plgpu.wait_load_tmem()
-        plgpu.barrier_arrive(self.barrier_of(self.empty, slot))
-        if self.overlap:
-            pieces.insert(1, read(self.overlap, middle))
+        def read(first: int, end: int) -> jax.Array:
+            middle = load(max(first, self.overlap), min(end, self.columns - self.overlap))
             plgpu.wait_load_tmem()
-        return jnp.concatenate(pieces, 1)
+            return jnp.concatenate([*ends[: first == 0], middle, *ends[1 : 1 + (end == self.columns)]], 1)
+
+        ends, empty = [], self.barrier_of(self.empty, slot)
+        plgpu.barrier_wait(self.barrier_of(self.full, slot))
+        if self.overlap:
+            ends += [load(0, self.overlap), load(self.columns - self.overlap, self.columns)]
+            plgpu.wait_load_tmem()
+            plgpu.barrier_arrive(empty)
+        use(read)
+        if not self.overlap:
+            plgpu.barrier_arrive(empty)

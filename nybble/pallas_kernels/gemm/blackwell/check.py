@@ -72,12 +72,13 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         nothing: Any = None
         block = Block(inputs, outputs, None, {"staging": staging}, lax.axis_index("warpgroup"), nothing, None)
 
+        def read(first: int, end: int) -> jax.Array:
+            own = sums.at[visit, lax.axis_index("block"), block.rows, pl.ds(first, end - first)]
+            return plgpu.load(own, layout=mosaic.MATRIX, optimized=False)
+
         @pl.when(visit < inputs.schedule.visits())
         def _() -> None:
-            total = plgpu.load(
-                sums.at[visit, lax.axis_index("block"), block.rows], layout=mosaic.MATRIX, optimized=False
-            )
-            store_tile(epilogue, block, out, inputs.schedule.tile(visit), total)
+            store_tile(epilogue, block, out, inputs.schedule.tile(visit), read)
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     plgpu.kernel(

@@ -8,8 +8,8 @@ leader, issues MMAs of 256 rows that read both blocks' shared memory and write b
 
 In warpgroup 2, warp 0 streams A, B and their scales into shared memory, in stages of up to 128 bytes along K. Warp 1
 moves each stage's scales on to tensor memory and issues its MMA, whose completion frees the stage. Warpgroups 0 and 1
-each read 64 rows of a finished tile into registers, and run the epilogue while the next tile is multiplied. They hold
-those rows just as Hopper's consumers do, so the two main loops share every epilogue.
+each read 64 rows of a finished tile into registers, 128 columns at a time, and run the epilogue while the next tile is
+multiplied. They hold those rows just as Hopper's consumers do, so the two main loops share their epilogues.
 
 The operands' low-rank parts, if any, come first. They pass through the same stages, in bfloat16.
 """
@@ -29,7 +29,7 @@ from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.gemm import hopper
-from nybble.pallas_kernels.gemm.blackwell.accumulators import Accumulators
+from nybble.pallas_kernels.gemm.blackwell.accumulators import Accumulators, Read
 from nybble.pallas_kernels.gemm.blackwell.activation import InPieces
 from nybble.pallas_kernels.gemm.blackwell.tiles import scale_words, steps_per_stage
 from nybble.pallas_kernels.gemm.epilogue import Epilogue, add_bias
@@ -86,8 +86,6 @@ def multiply(name: str, inputs: Inputs, epilogue: Epilogue, out: jax.ShapeDtypeS
         cluster_size=tiles.cluster,
         approx_math=epilogue.approx_math,
         compute_seconds=inputs.compute_seconds,
-        # Walking a table takes the loader more registers. RoPE and the softmax, which have none, need all they can get.
-        registers=(40, 232) if epilogue.stores_panels or epilogue.activation else (24, 240),
     )
 
 
@@ -321,7 +319,7 @@ class _Consumer(_Role):
             pl.when(exists)(functools.partial(self.epilogue.prefetch, self.block, own, columns.stop - columns.start))
         if self.low_rank_stages:  # A barrier of the pair's second block needs a thread to wait at it too.
             plgpu.barrier_wait(self.accumulators.barrier_of(self.block.scratch["switched"], slot))
-        store_tile(self.epilogue, self.block, self.out, tile, self.accumulators.drain(slot))
+        self.accumulators.drain(slot, functools.partial(store_tile, self.epilogue, self.block, self.out, tile))
         return 1 - slot
 
 
@@ -332,7 +330,7 @@ def stored_panels(
 
     A pair's second tile may have no rows, and a last tile's second panel may lie beyond the output.
     """
-    (rows, columns), width = out.shape[-2:], tiles.panel if epilogue.stores_panels else tiles.columns
+    (rows, columns), width = out.shape[-2:], tiles.columns if epilogue.needs_wide_tiles else tiles.panel
     has_rows: jax.Array | bool = rows % (tiles.cluster * TILE_ROWS) == 0 or tile.out_row < rows
     if not isinstance(tile.height, int):
         has_rows = tile.height > 0
@@ -346,19 +344,18 @@ def stored_panels(
     ]
 
 
-def store_tile(epilogue: Epilogue, block: Block, out: jax.ShapeDtypeStruct, tile: Tile, total: jax.Array) -> None:
+def store_tile(epilogue: Epilogue, block: Block, out: jax.ShapeDtypeStruct, tile: Tile, read: Read) -> None:
     """Hands the epilogue one warpgroup's rows of a tile."""
     schedule, tensor_scales = block.inputs.schedule, tile.tensor_scales(*block.inputs[:2])
-    if schedule.is_sparse:
-        total = jnp.where(tile.steps > 0, total, 0)
-
     if epilogue.activation:
         epilogue = dataclasses.replace(epilogue, activation=InPieces(epilogue.activation, out.dtype))
 
     def finish(own: Tile, first: int) -> jax.Array:
         """Returns one panel with its scales and any bias."""
-        panel = schedule.tiles.panel
-        part, scales = add_bias(epilogue, block, own, first // panel, total[:, first : first + panel], tensor_scales)
+        part = read(first, first + schedule.tiles.panel)
+        if schedule.is_sparse:
+            part = jnp.where(tile.steps > 0, part, 0)
+        part, scales = add_bias(epilogue, block, own, first // schedule.tiles.panel, part, tensor_scales)
         part = functools.reduce(jnp.multiply, scales, part)
         if epilogue.packed_groups is not None:  # Spare rows, which belong to no group, are zeros.
             part = jnp.where(tile.group < epilogue.packed_groups, part, 0)

@@ -24,10 +24,10 @@ _SHORTEST_PART = 16
 def choose_tiles(rows: int, columns: int, a: Operand, epilogue: Epilogue, cores: int, can_pair: bool = True) -> Tiles:
     """Chooses pairs of wide tiles, unless those would leave over half of the `cores` idle or there is only one row.
 
-    The last pair may have only one tile and, if the epilogue stores panels, the last tile only one panel.
+    The last pair may have only one tile, and the last tile only one panel.
     """
-    is_wide = columns % WIDE_COLUMNS == 0 or (columns > WIDE_COLUMNS and epilogue.stores_panels)
-    is_wide &= epilogue.needs_wide_tiles or 2 * (rows // TILE_ROWS) * pl.cdiv(columns, WIDE_COLUMNS) > cores
+    fills_device = 2 * (rows // TILE_ROWS) * pl.cdiv(columns, WIDE_COLUMNS) > cores
+    is_wide = epilogue.needs_wide_tiles or (columns > ALIGNMENT and fills_device)
     step = min(mosaic.swizzle_width(a.data.dtype), ALIGNMENT)
     return fit(Tiles(ALIGNMENT, 1 + is_wide, 0, step), a, can_pair and rows > TILE_ROWS)
 
