@@ -29,6 +29,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import CONSUMERS, TILE_ROWS, PingPo
 from nybble.pallas_kernels.quantize import scale_tiles
 
 _SCALES = "scales"
+_AT_ONCE = 128
 
 
 def load(source: Ref) -> jax.Array:
@@ -54,6 +55,18 @@ def store_rows(x: jax.Array, destination: Ref) -> None:
 def order_tensor_core(side: str) -> None:
     """Orders the thread's `tcgen05` instructions "before" or "after" a barrier."""
     private_jax.run_ptx(f"tcgen05.fence::{side}_thread_sync;")
+
+
+def _issue(product: Ref, a: Ref, b: Ref, scales: dict[str, Ref]) -> None:
+    """Starts product = a @ b.T. Long rows take a loop, since their descriptors would not all fit in registers."""
+    if scales or a.shape[1] < 2 * _AT_ONCE:
+        plgpu.tcgen05_mma(product, a, b.transpose((1, 0)), accumulate=False, **scales)
+        return
+
+    @pl.loop(lax.optimization_barrier(jnp.int32(0)), a.shape[1] // _AT_ONCE)
+    def _(index: jax.Array) -> None:
+        left, right = (x.at[:, pl.ds(index * _AT_ONCE, _AT_ONCE)] for x in (a, b))
+        plgpu.tcgen05_mma(product, left, right.transpose((1, 0)), accumulate=index > 0)
 
 
 def allocate_turns() -> Scratch:
@@ -121,7 +134,7 @@ class TensorCore:
         places = [self.scores.at[:, pl.ds(index * width, width)] for index in range(len(pairs))]
         self.ping_pong.wait_turn()
         for place, (a, b), given in zip(places, pairs, (scales, {}), strict=False):
-            plgpu.tcgen05_mma(place, a, b.transpose((1, 0)), accumulate=False, **given)
+            _issue(place, a, b, given)
         self.wait()
         products = list(map(load, places))
         plgpu.wait_load_tmem()
