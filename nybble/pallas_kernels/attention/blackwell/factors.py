@@ -27,7 +27,9 @@ class Factor(NamedTuple):
 
     @classmethod
     def in_nvfp4(cls, x: jax.Array, format: Format) -> "Factor":
-        codes, block_scales, token_scales = encoding.encode(floats.as_stored(x), format)
+        """Quantises `x`. Heads are padded to a power of two, so that a row of codes is one run of the swizzle."""
+        padded = pad_to_multiple(floats.as_stored(x), 1 << (x.shape[3] - 1).bit_length())
+        codes, block_scales, token_scales = encoding.encode(padded, format)
         assert block_scales is not None and token_scales is not None
         block_scales = block_scales.astype(E4M3.dtype).view(jnp.uint8).swapaxes(1, 2)
         return cls(codes.astype(format.element.dtype), block_scales, token_scales.mT)
