@@ -96,7 +96,8 @@ class Blocks:
         kind, of_mixer, of_moe = block
         return self._second_half(x, self.mixer(kind, x, of_mixer), of_moe)
 
-    @torch.compile(dynamic=False)
+    # Inductor otherwise makes the sum over ten experts a reduction, which runs several times slower than a gather.
+    @torch.compile(dynamic=False, options={"unroll_reductions_threshold": 17})
     def _second_half(self, x: Tensor, mixed: Tensor, weights: Weights) -> Tensor:
         x = x + mixed
         return x + self.moe(self.normalize(x, weights["gain"]).flatten(0, 1), weights).view_as(x)
