@@ -46,8 +46,9 @@ _SMALL_KERNEL_SECONDS = 15 * LAUNCH_SECONDS
 """For the small kernels around each pass of a matmul whose tokens travel."""
 _EXPOSED_BY_TENSOR, _EXPOSED_BY_EXPERTS = (0.6, 0.3), (0.8, 0.2)
 """The share of the activations' traffic that the next kernel has to wait for, forward and backward."""
-_EXPOSED_BY_A_CHUNK = 0.4e-6
-"""The seconds that each turn of the delta rule's loops adds to its traffic, when few sequences fill few cores."""
+_DELTA_RULE_EFFICIENCY, _EXPOSED_BY_A_CHUNK = 0.8, 0.6e-6
+"""The share of the bandwidth that Gated DeltaNet's kernels reach, and the seconds that each turn of a loop over chunks
+adds to that. Both are fitted to a layer of Qwen3-Next on an H200."""
 # These three are what XLA compiles a Gated DeltaNet to where the kernels cannot run it, with heads of 128.
 _DELTA_RULE_PASSES = (82, 8), (206, 22)
 """Forward and backward, the rule's traffic in passes over the values, and that of the convolution and the gated norm
@@ -376,7 +377,8 @@ class Costs:
         inputs, chunks = keys + values, -(-self.config.data.seq_len // CHUNK)
         if has_kernels := choose_backend(self.config.model.dtype, rule.key_size, gpu.device).name == "hopper":
             states, squares = values * rule.key_size / CHUNK, 2 * self.itemsize * rule.heads * CHUNK
-            traffic = [4 * keys + 8 * values + 2 * squares + states, 6 * keys + 13 * values + squares + 3 * states]
+            moved = 4 * keys + 8 * values + 2 * squares + states, 6 * keys + 13 * values + squares + 3 * states
+            traffic = [size / _DELTA_RULE_EFFICIENCY for size in moved]
             loops, saved, scratch = [chunks * _EXPOSED_BY_A_CHUNK] * 2, inputs + squares + states, inputs + states
         else:  # The backward pass runs the loop twice.
             traffic = [of_rule * values + around * inputs for of_rule, around in _DELTA_RULE_PASSES]

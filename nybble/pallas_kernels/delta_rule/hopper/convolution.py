@@ -1,8 +1,8 @@
 """Gated DeltaNet's causal convolution, SiLU, and the scaling of queries and keys to unit length, in one kernel a pass.
 
 The blocks are those of `token_runs.py`. A key head's parts are its query, its key, and pieces of its values. A thread
-keeps the last few tokens in registers. The backward pass computes the activations again, and goes one step beyond its
-run, since a token's gradient comes from the tokens after it.
+keeps the last few tokens in registers. The backward pass computes the activations again, and goes a few tokens
+beyond its run, since a token's gradient comes from the tokens after it.
 """
 
 import dataclasses
@@ -16,13 +16,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from nybble.framework.first_order import first_order_only
+from nybble.framework.padding import round_up
 from nybble.framework.types import Index, PyTree
 from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.delta_rule.hopper.token_runs import STEP, Columns, Runs, sigmoid
 from nybble.pallas_kernels.mosaic import Ref, vary_like
 from nybble.pallas_kernels.sharing import shared
 
-MOST_TAPS = STEP + 1
+MOST_TAPS = 5
+"""Registers hold no more."""
 _NAME = "Gated DeltaNet's fused convolution"
 
 
@@ -166,13 +168,13 @@ def _differentiate(
     (key_heads, channels, taps), tokens = weights.shape, len(bits)
 
     def body(part: _Part, kind: int, dqkv: list[Ref], dx: Ref, dweights: Ref) -> None:
-        runs, columns = part.runs, part.columns
+        runs, columns, lag = part.runs, part.columns, round_up(taps - 1, STEP)
 
         def load(token: jax.Array) -> PyTree:
             return *part.load(token), columns.load(dqkv[kind], token, part.own_first)
 
         def step(first: jax.Array, loaded: list[PyTree], carry: PyTree) -> PyTree:
-            """`sums` holds the gradients of the last step's tokens, which this one completes, and then of its own."""
+            """`sums` holds the gradients of the last `lag` tokens. The step adds its own, and completes the oldest."""
             earlier, sums, dheld = carry
             inputs, sums = [*earlier, *(x.astype(jnp.float32) for x, *_ in loaded)], list(sums)
             for offset, (_, bits, dy) in enumerate(loaded):
@@ -190,14 +192,14 @@ def _differentiate(
                 kept = len(sums) - len(terms)
                 sums = [*sums[:kept], *map(jnp.add, sums[kept:], terms), own]
 
-            @pl.when(first > runs.start)
-            def store_last_step() -> None:
-                runs.store_step(first - STEP, lambda token, offset: columns.store(sums[offset], dx, token, part.first))
+            @pl.when(first - lag >= runs.start)
+            def store_oldest() -> None:
+                runs.store_step(first - lag, lambda token, offset: columns.store(sums[offset], dx, token, part.first))
 
             return inputs[STEP:], sums[STEP:], dheld
 
-        carry = part.before_run(), [columns.zeros()] * STEP, [columns.zeros()] * taps
-        for tap, dweight in enumerate(runs.fold(load, step, carry, more=1)[2]):
+        carry = part.before_run(), [columns.zeros()] * lag, [columns.zeros()] * taps
+        for tap, dweight in enumerate(runs.fold(load, step, carry, more=lag // STEP)[2]):
             columns.store(dweight, dweights, lax.axis_index("run") * taps + tap, part.first)
 
     def out_types(runs: Runs) -> list[jax.ShapeDtypeStruct]:

@@ -50,6 +50,8 @@ def tabulate(g: jax.Array, beta: jax.Array) -> jax.Array:
     rounded = jnp.round(16 * logs) / 16
     coarse, fine = _running_sums(rounded), _running_sums(jnp.round(2.0**22 * (logs - rounded)) / 2.0**22)
     left = jnp.exp2((coarse[..., -1:] - coarse) + (fine[..., -1:] - fine))
+    # M's diagonal is beta in bfloat16. Left as an error of M alone, that rounding would count twice in beta's gradient.
+    beta = jax.lax.reduce_precision(beta, exponent_bits=8, mantissa_bits=7)
     root = jnp.sqrt(jnp.maximum(jnp.abs(beta), _SMALLEST_BETA))
     return jnp.stack([jnp.exp2(coarse + fine), left, coarse, fine, root, jnp.where(beta < 0, -root, root)], 3)
 

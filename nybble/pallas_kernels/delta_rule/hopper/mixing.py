@@ -19,12 +19,15 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from nybble.pallas_kernels import mosaic
+from nybble.pallas_kernels import devices, mosaic
 from nybble.pallas_kernels.delta_rule.hopper import gates
 from nybble.pallas_kernels.delta_rule.hopper.gates import CHUNK, ROOT, SIGNED_ROOT, SQUARE
 from nybble.pallas_kernels.delta_rule.hopper.matmuls import add_products, multiply, multiply_during, transposed
 from nybble.pallas_kernels.mosaic import Barrier, Ref
 from nybble.pallas_kernels.mosaic.durations import timed_kernel
+
+_SECONDS_PER_BLOCK = 2.5e-6
+"""On one multiprocessor, which runs three at once."""
 
 
 def mixing_and_scores(q: jax.Array, k: jax.Array, table: jax.Array, scale: float) -> tuple[jax.Array, jax.Array]:
@@ -71,6 +74,7 @@ def mixing_and_scores(q: jax.Array, k: jax.Array, table: jax.Array, scale: float
             "staging": mosaic.swizzled(SQUARE, q.dtype),
             "loaded": plgpu.Barrier(num_arrivals=3),
         },
+        compute_seconds=pl.cdiv(batch * chunks * heads, devices.current().cores) * _SECONDS_PER_BLOCK,
         grid=(batch * chunks * heads,),
         grid_names=("block",),
         kernel_name="nybble_delta_rule_mixing",

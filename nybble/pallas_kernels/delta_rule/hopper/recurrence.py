@@ -33,7 +33,7 @@ from nybble.pallas_kernels.mosaic.warpgroups import Block, launch
 
 COLUMNS = WARPGROUP_ROWS
 _SLOTS = 3
-_SECONDS_PER_CHUNK = 1e-6
+_SECONDS_PER_CHUNK = 1.3e-6
 
 
 class Chunks(NamedTuple):

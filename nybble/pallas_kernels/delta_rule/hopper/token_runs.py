@@ -75,7 +75,9 @@ class Runs:
         def step(index: jax.Array, state: tuple[list[PyTree], T]) -> tuple[list[PyTree], T]:
             # The last step loads its own tokens again, from the cache.
             following = load_step(self.start + jnp.minimum(index + 1, steps - 1) * STEP)
-            return following, body(self.start + index * STEP, *state)
+            work = functools.partial(body, self.start + index * STEP, state[0])
+            # ptxas would otherwise save registers by moving those loads to the end of the step.
+            return following, mosaic.without_delay(work, state[1], index)
 
         steps = self.length // STEP + more
         return lax.fori_loop(0, steps, step, (load_step(self.start), carry))[1]

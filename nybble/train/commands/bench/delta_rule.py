@@ -3,7 +3,7 @@
 import functools
 import importlib
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ def measure_delta_rule() -> Iterator[Result]:
         name, peers = f"Gated delta rule, {passes}", _peers(arrays, None if passes == "forward" else dout)
         error = require(name, max(errors(name, ours.run())), 1e-2)
         for peer, contender in peers.items():
-            errors(peer, [x.detach().float().cpu().numpy() for x in contender.run()])  # type: ignore[attr-defined]
+            errors(peer, [x.float().cpu().numpy() for x in contender.run()])  # type: ignore[attr-defined]
         yield compare(name, ours, peers, error, flops=(6 if passes == "forward" else 18) * TOKENS * HEADS * SIZE**2)
 
 
@@ -69,12 +69,13 @@ def _peers(arrays: Sequence[jax.Array], dout: jax.Array | None) -> dict[str, Con
     def tensor(x: jax.Array) -> Any:
         return torch.tensor(np.asarray(x, np.float32), device="cuda").to(getattr(torch, x.dtype.name))
 
-    tensors = [tensor(x).requires_grad_(dout is not None) for x in arrays]
+    constants = list(map(tensor, arrays))
     cotangent = None if dout is None else tensor(dout)
 
     def run(**options: bool) -> list[Any]:
+        tensors = [x.detach().requires_grad_(dout is not None) for x in constants]
         out, _ = rule.chunk_gated_delta_rule(*tensors, **options)
-        return [out] if dout is None else [out, *torch.autograd.grad(out, tensors, cotangent)]
+        return [out] if dout is None else [out.detach(), *torch.autograd.grad(out, tensors, cotangent)]
 
     ways = {_PEER: run}
     if dout is not None:
@@ -84,4 +85,17 @@ def _peers(arrays: Sequence[jax.Array], dout: jax.Array | None) -> dict[str, Con
     except RuntimeError as error:  # On Hopper, its backward pass refuses versions of Triton that miscompile it.
         print(f"{_PEER} is not timed: {error}")
         return {}
-    return {name: Contender(way, lambda _: torch.cuda.synchronize()) for name, way in ways.items()}
+    return {name: _as_cuda_graph(torch, way) for name, way in ways.items()}
+
+
+def _as_cuda_graph(torch: Any, run: Callable[[], list[Any]]) -> Contender:
+    """Launching the peer's kernels from Python takes longer than running them, and a training step would hide that."""
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run()
+
+    def replay(keeps_inputs_alive: object = run) -> list[Any]:
+        graph.replay()
+        return results
+
+    return Contender(replay, lambda _: torch.cuda.synchronize())
