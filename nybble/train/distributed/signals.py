@@ -54,7 +54,11 @@ class _Interrupts:
     def _dropped(self) -> None:
         self._raised_at = -math.inf
         if not self.is_over:  # Sent at once, it would be dropped again, here.
-            threading.Timer(0.05, lambda: self.is_over or os.kill(os.getpid(), signal.SIGINT)).start()
+            threading.Timer(0.05, self._send_again).start()
+
+    def _send_again(self) -> None:
+        if not self.is_over:
+            os.kill(os.getpid(), signal.SIGINT)
 
 
 @contextlib.contextmanager

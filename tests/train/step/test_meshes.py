@@ -323,17 +323,20 @@ def test_every_axis_with_one_gpu_on_it(recipe, tolerance, monkeypatch, half_roun
 @pytest.mark.gpu
 @pytest.mark.parametrize("offload", ["mesh.offload_optimizer=true", "model.remat=offload"])
 def test_offloading_frees_the_gpu_and_changes_no_result(offload):
+    """The moments show every gradient of both steps. The weights would show mostly the signs of the smallest."""
     model = "model.width=512 model.ffn=2048 model.layers=8 model.heads=8 model.dtype=bfloat16 data.seq_len=256"
+    model += " model.init_std=0.02 optimizer.lr=1e-6"
 
     def step(layout):
         built, state, batch = on_mesh(f"{model} model.scan=true", layout)
         peak = Compiled.of(built.compile()).peak_bytes
         for _ in range(2):
             state, metrics = built.train_step(state, batch)
-        return peak, jax.device_get((metrics["loss"], metrics["grad_norm"], state.parameters["embedding"]))
+        return peak, jax.device_get((metrics["loss"], metrics["grad_norm"], state.optimizer))
 
     (peak, actual), (usual_peak, expected) = step(offload), step("")
-    assert_trees_close(actual, expected, 2e-2)
+    assert_trees_close(actual[:2], expected[:2], 5e-3)
+    assert_trees_close(actual[2], expected[2], 4e-2)
     assert peak < 0.9 * usual_peak
 
 
