@@ -59,7 +59,7 @@ def test_estimates_are_near_the_steps_measured_on_an_h100(preset, kind, recipe, 
 def test_estimates_are_near_the_steps_measured_on_an_h200(pytestconfig):
     report = json.loads((pytestconfig.rootpath / "benchmarks/results/h200.json").read_text())
     steps = [row for row in report["results"] if row["name"].startswith("Training step")]
-    assert len(steps) == 15
+    assert len(steps) == 17
     for measured in steps:
         _, model, recipe, *overrides = measured["name"].split(", ")
         config = load_config(f"bench_{model}", [f"precision.recipe={recipe}", *overrides])
