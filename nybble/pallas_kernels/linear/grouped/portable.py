@@ -22,6 +22,8 @@ _HEADROOM = 1.125
 """The rows of each matrix in the first batch, relative to the mean."""
 _SHARE_PER_TURN = 8
 """A turn of the loop takes one in this many groups."""
+_TURN_LENGTH = 0.5
+"""The rows that it takes of each, relative to the first batch."""
 
 
 def by_rows(
@@ -89,7 +91,7 @@ def _over_the_rest(
     in a turn, so the sums have a fixed order."""
     if (first := _first_length(groups)) >= groups.rows:
         return result
-    count, length = max(len(groups) // _SHARE_PER_TURN, 1), round_up(first // 2, TILE)
+    count, length = max(len(groups) // _SHARE_PER_TURN, 1), round_up(int(first * _TURN_LENGTH), TILE)
 
     def turn(carry: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         result, done = carry
