@@ -52,7 +52,7 @@ def row_major(x: jax.Array) -> jax.Array:
 def _quantize(x: jax.Array, job: Job, grouping: Grouping | None) -> Operand:
     storage, groups = job.storage, grouping.groups if grouping and job.transposed else None
     if not storage.is_folded and is_one_cast(storage):
-        return _in_blocks(take_rows(x, grouping and grouping.sources), storage, job.transposed)
+        return _in_blocks(take_rows(x, grouping and grouping.sources), storage, job.transposed, groups is not None)
     if not storage.is_folded:
         return reference.quantize(x, [job], grouping)[0]
     if is_one_cast(storage):
@@ -75,7 +75,7 @@ def _quantize(x: jax.Array, job: Job, grouping: Grouping | None) -> Operand:
     return Operand(codes, tensor_scale=exact.tensor_scale, row_scales=base.decode)
 
 
-def _in_blocks(x: jax.Array, storage: Storage, transposed: bool) -> Operand:
+def _in_blocks(x: jax.Array, storage: Storage, transposed: bool, along_groups: bool) -> Operand:
     """Quantises to MXFP8 in fewer passes than the reference, by transposing only the result. No block spans groups."""
     format, k_axis = storage.format, 0 if transposed else 1
     assert format.block is not None
@@ -88,7 +88,7 @@ def _in_blocks(x: jax.Array, storage: Storage, transposed: bool) -> Operand:
     data = scaled if storage.is_packed else format.element.round(scaled) * jnp.expand_dims(scale.decode, k_axis + 1)
     data = row_major(data.astype(storage.dtype).reshape(x.shape))
     if not storage.is_packed:  # cuBLAS reads 16 bits in either layout.
-        return Operand(data.T if transposed else data)
+        return Operand(data, k_first=True) if along_groups else Operand(data.T if transposed else data)
     fields = floats.exponent_field(scale.decode if transposed else scale.decode.T).astype(jnp.uint8)
     codes = lax.optimization_barrier(row_major(data.T) if transposed else data)
     return Operand(codes, fields.view(storage.scale_dtype), k_block=format.block)
