@@ -14,7 +14,9 @@ import nybble
 from nybble.framework.formats import E4M3, Format, Scaling
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, MoE
+from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.devices import Device
+from nybble.pallas_kernels.linear import self_check
 from nybble.pallas_kernels.linear.backends import choose_backend, choose_own_backend
 
 exhaustive, slow = pytest.mark.exhaustive, pytest.mark.slow
@@ -142,6 +144,15 @@ def test_cublas_gets_fp8_and_promotes_its_sums(gpus):
     hlo = traced.lower().compile({"xla_gpu_enable_triton_gemm": False, "xla_backend_optimization_level": 0}).as_text()
     calls = [line for line in hlo.splitlines() if "custom_call_target" in line]
     assert len(calls) == 3 and all("matmul$f8" in call and '["HIGHEST","HIGHEST"]' in call for call in calls)
+
+
+def test_cudnn_is_checked_before_its_first_use(monkeypatch):
+    checked, x = [], jax.ShapeDtypeStruct((32, 32), BF16)
+    monkeypatch.setattr(devices, "current", lambda: RTX_5090)
+    monkeypatch.setattr(self_check, "_check_once", lambda passes, *_: checked.append(passes.backend))
+    for recipe in ("mxfp8", "fp8"):
+        jax.eval_shape(functools.partial(nybble.matmul, recipe=recipe), x, x)
+    assert checked == ["cudnn"]
 
 
 def test_block_scales_that_bfloat16_would_round_are_refused():
