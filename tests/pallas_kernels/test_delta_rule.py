@@ -60,7 +60,7 @@ def test_hostile_values(hopper, change, tolerance):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("length", "batch", "key_heads", "heads", "sizes"),
-    [(1, 2, 1, 2, (128, 128)), (260, 1, 1, 1, (128, 64)), (65, 1, 3, 3, (24, 100)), (64, 1, 1, 3, (64, 136))],
+    [(1, 2, 1, 6, (128, 128)), (260, 1, 1, 1, (128, 64)), (65, 1, 3, 3, (24, 100)), (64, 1, 1, 3, (64, 136))],
 )
 def test_awkward_shapes(hopper, length, batch, key_heads, heads, sizes):
     check(inputs(length, batch, key_heads, heads, sizes, jnp.bfloat16))
