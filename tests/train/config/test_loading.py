@@ -165,7 +165,7 @@ def test_a_cycle_of_bases():
 
 
 def test_a_missing_config_lists_the_presets():
-    assert "books_50m, books_moe" in error_of("absent.yaml")
+    assert "books_50m, books_hybrid, books_moe" in error_of("absent.yaml")
 
 
 @pytest.mark.parametrize(
