@@ -44,7 +44,7 @@ def check(compile_for, recipe, product, shapes, specs=None):
 @pytest.mark.parametrize(
     ("recipe", "m", "k", "n"),
     [
-        ("mxfp8", 16384, 4096, 14336),
+        pytest.param("mxfp8", 16384, 4096, 14336, marks=exhaustive),
         ("nvfp4", 16384, 4096, 14336),
         pytest.param("quartet", 300, 700, 1100, marks=exhaustive),
         pytest.param("quartet2", 4096, 1024, 1152, marks=exhaustive),
