@@ -63,7 +63,7 @@ def test_a_training_step_on_a_mesh(monkeypatch, model, layout, expected):
         return [each.astype(dtype) for each in split(heads, reference.gemm(a, b, dtype), tables)]
 
     def gradients(is_extended):
-        monkeypatch.setattr(choices, "_runs_on_hopper", lambda _: is_extended)
+        monkeypatch.setattr(choices, "_runs_our_kernels", lambda _: is_extended)
         # Programs are kept by their keys.
         program, state, batch = meshes.on_mesh(f"{MODEL} {model}", f"{layout} run.steps={70 + is_extended}")
         return jax.device_get(program.gradients(with_random_adapters(state), batch))

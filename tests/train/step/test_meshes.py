@@ -122,7 +122,7 @@ def test_gradients_that_are_reduced_in_bfloat16_are_only_rounded():
 @exhaustive
 def test_the_loss_in_chunks_of_any_head_equals_the_fused_one(monkeypatch):
     expected = meshes.gradients(DENSE)
-    monkeypatch.setattr(Transformer, "_can_fuse_head", False)
+    monkeypatch.setattr(Transformer, "fused_head", lambda *_: None)
     assert_trees_close(meshes.gradients(DENSE, f"{mesh(fsdp=2, tensor=2)} model.loss_chunk=28"), expected, 1e-5)
 
 
