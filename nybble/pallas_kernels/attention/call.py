@@ -60,6 +60,15 @@ class Call:
     def band(self) -> Band:
         return Band(self.options.causal and not self.off_diagonal, self.options.window, self.offset)
 
+    @property
+    def kernels_unsupported_reason(self) -> str | None:
+        """Why neither Hopper's kernels nor Blackwell's can run this call, or None."""
+        if self.dtype not in (jnp.bfloat16, jnp.float16):
+            return "needs bfloat16 or float16"
+        if self.mask_block == 1:
+            return "has no mask of single tokens"
+        return "needs head sizes up to 256" if max(self.head_size, self.value_size) > 256 else None
+
     def rounds_values(self, length: int) -> bool:
         """Whether any P and V may be rounded. They never are on the diagonal, so one block alone has none."""
         return self.mode.values is not None and (self.off_diagonal or self.offset != 0 or length > BLOCK)

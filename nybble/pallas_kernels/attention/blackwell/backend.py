@@ -36,12 +36,8 @@ class Prepared(NamedTuple):
 def unsupported_reason(call: Call, device: Device) -> str | None:
     if not device.is_blackwell:
         return "needs a data-centre Blackwell GPU"
-    if call.dtype not in (jnp.bfloat16, jnp.float16):
-        return "needs bfloat16 or float16"
-    if call.mask_block == 1:
-        return "has no mask of single tokens"
-    if max(call.head_size, call.value_size) > 256:
-        return "needs head sizes up to 256"
+    if reason := call.kernels_unsupported_reason:
+        return reason
     if call.mode.values is not None and call.dtype != jnp.bfloat16:
         return f"needs bfloat16 in precision {call.mode.name!r}"
     return None

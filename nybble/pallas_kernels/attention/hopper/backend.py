@@ -21,13 +21,9 @@ from nybble.pallas_kernels.devices import Device
 def unsupported_reason(call: Call, device: Device) -> str | None:
     if not device.is_hopper:
         return "needs a Hopper GPU"
-    if call.dtype not in (jnp.bfloat16, jnp.float16):
-        return "needs bfloat16 or float16"
-    if call.mask_block == 1:
-        return "has no mask of single tokens"
-    if (sizes := tiles.padded_sizes(call.head_size, call.value_size)) is None:
-        return "needs head sizes up to 256"
-    if call.mode.values is not None and (call.dtype != jnp.bfloat16 or tiles.FORWARD[sizes].step != BLOCK):
+    if reason := call.kernels_unsupported_reason:
+        return reason
+    if call.mode.values is not None and (call.dtype != jnp.bfloat16 or tiles.FORWARD[_sizes(call)].step != BLOCK):
         return f"needs bfloat16 and head sizes up to 192, or 128 for v, in precision {call.mode.name!r}"
     return None
 
