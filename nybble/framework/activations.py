@@ -102,7 +102,20 @@ class ClampedSwiglu(GatedActivation):
         return swish * shifted, jnp.where(is_high, 0, slope * shifted), jnp.where(is_far, 0, swish)
 
 
-swiglu, geglu = Swiglu(), Geglu()
+@dataclasses.dataclass(frozen=True)
+class Glu(GatedActivation):
+    """sigmoid(gate) * value, as in attention's output gate."""
+
+    name = "glu"
+
+    def with_derivatives(
+        self, gate: jax.Array, value: jax.Array, logistic: Logistic
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        sigmoid = logistic(gate)
+        return sigmoid * value, sigmoid * (1 - sigmoid) * value, sigmoid
+
+
+swiglu, geglu, glu = Swiglu(), Geglu(), Glu()
 
 DERIVATIVE_BLOCK = 128
 DERIVATIVE_FORMAT = Format(E4M3, DERIVATIVE_BLOCK, Scaling.E8M0_UP)

@@ -10,15 +10,16 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
+from nybble.framework.activations import glu
 from nybble.framework.attention_modes import BLOCK, get_mode
 from nybble.framework.masks import visible
 from nybble.framework.recipes import Recipe
 from nybble.layers.epilogues import can_extend_epilogue
+from nybble.layers.gating import gated_input
 from nybble.layers.layer import Division, Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, subkey
 from nybble.layers.norm import AllHeadsNorm, Input, RMSNorm, as_branch
 from nybble.layers.operations import Operation, SoftmaxAttention, Work
-from nybble.layers.remat import keeps_only_inputs
 from nybble.layers.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.attention.call import Call, Options
@@ -190,55 +191,42 @@ class Attention(SelfAttention):
 
     def arguments_of_out(
         self, x: Input, segment_ids: jax.Array | None, positions: jax.Array | None, key: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array | None]:
+    ) -> tuple[Input, jax.Array | None]:
         """Runs the layer as far as its last projection, which a block may fuse with the residual stream."""
-        if not self.has_output_gate:
-            q, k, v = self._project(x, positions, subkey(key, 0))
-            return self.attend(q, k, v, segment_ids), subkey(key, 1)
-        projected = self.qkv(x, subkey(key, 0))
-        groups = projected.reshape(*projected.shape[:2], -1, sum(self.qkv.fused))
-        gates, projected = (jax.lax.collapse(part, 2) for part in jnp.split(groups, [self.qkv.fused[0] // 2], -1))
-        q, k, v = self._project(x, positions, None, projected)
-        return _gated(self.attend(q, k, v, segment_ids), gates), subkey(key, 1)
+        q, k, v, *gates = self._project(x, positions, subkey(key, 0))
+        mixed = self.attend(q, k, v, segment_ids)
+        return gated_input(self.out, glu, jax.lax.collapse(gates[0], 2), mixed) if gates else mixed, subkey(key, 1)
 
     def operations(self) -> Iterable[Operation]:
         gates = [Work(saved=self.heads * self.head_dim)] if self.has_output_gate else []
         return [*super().operations(), *gates]
 
-    def _project(
-        self, x: Input, positions: jax.Array | None, key: jax.Array | None, projected: jax.Array | None = None
-    ) -> list[jax.Array]:
-        """Returns q, k and v, from `projected` if `qkv` has been called already.
-
-        RoPE is applied by the GEMM's epilogue, or else by one kernel, or else by XLA.
-        """
-
-        def project() -> jax.Array:
-            return self.qkv(x, key) if projected is None else projected
-
+    def _project(self, x: Input, positions: jax.Array | None, key: jax.Array | None) -> list[jax.Array]:
+        """Returns q, k, v and any gates. RoPE is applied by the GEMM's epilogue, or else by one kernel, or by XLA."""
         value = as_branch(x).value
         batch, length = len(value), value.shape[1] * self.axes.tensor.size
         positions = jnp.arange(length)[None] if positions is None else positions
         if not (heads := self._for_kernels(positions, batch, length)):
-            return self._split(project(), positions)
+            return self._split(self.qkv(x, key), positions)
         tables, known = self.rope.tables(jnp.atleast_2d(positions), heads.pairs), None
         gains = tuple(norm.own_scale().astype(jnp.float32) for norm in (self.q_norm, self.k_norm) if norm is not None)
-        fits = projected is None and not gains and heads.pairs % 32 == 0 and rope.suits(heads, length)
+        fits = not (gains or heads.has_gates) and heads.pairs % 32 == 0 and rope.suits(heads, length)
         if fits and can_extend_epilogue(self.qkv, x, positions):
             projected, known = self.qkv.multiply(x, key, WithRope(tables, heads))
             known = checkpoint_name(jax.lax.stop_gradient(known), OUTPUT_NAME)
-        elif not (heads.suits(projected := project()) and is_on_one_device(projected, positions, *gains)):
+        elif not (heads.suits(projected := self.qkv(x, key)) and is_on_one_device(projected, positions, *gains)):
             return self._split(projected, positions)
         arrays = projected, tables, gains or None, known
         return rotary.split_heads(heads, *jax.tree.map(lambda x: vary_like(x, *jax.tree.leaves(arrays)), arrays))
 
     def _split(self, projected: jax.Array, positions: jax.Array) -> list[jax.Array]:
-        """Returns q, k and v, with QK-norm and RoPE applied."""
-        group = self.heads // self.kv_heads
-        groups = projected.reshape(*projected.shape[:2], -1, group + 2, self.head_dim)
-        q, k, v = jax.lax.collapse(groups[:, :, :, :group], 2, 4), groups[:, :, :, group], groups[:, :, :, group + 1]
+        """Returns q, k, v and any gates, with QK-norm and RoPE applied."""
+        count = (1 + self.has_output_gate) * self.heads // self.kv_heads
+        groups = projected.reshape(*projected.shape[:2], -1, count + 2, self.head_dim)
+        *gates, q = (jax.lax.collapse(x, 2, 4) for x in jnp.split(groups[:, :, :, :count], 1 + self.has_output_gate, 3))
+        k, v = groups[:, :, :, count], groups[:, :, :, count + 1]
         q, k = (heads if norm is None else norm(heads) for norm, heads in ((self.q_norm, q), (self.k_norm, k)))
-        return [self._rotate(q, positions), self._rotate(k, positions), v]
+        return [self._rotate(q, positions), self._rotate(k, positions), v, *gates]
 
     def _rotate(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         if self.rotary_dim in (0, self.head_dim):
@@ -257,9 +245,5 @@ class Attention(SelfAttention):
         if not is_fixed or not self.rotary_dim or positions.shape not in ((length,), (1, length), (batch, length)):
             return None
         epsilon, mean = norms[0].epsilon if norms else 0.0, self.axes.tensor.mean if AllHeadsNorm in kinds else None
-        return rotary.Heads(self.heads // self.kv_heads, self.head_dim, self.rotary_dim // 2, epsilon, mean)
-
-
-@keeps_only_inputs
-def _gated(x: jax.Array, gates: jax.Array) -> jax.Array:
-    return (x * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
+        group = self.heads // self.kv_heads
+        return rotary.Heads(group, self.head_dim, self.rotary_dim // 2, epsilon, mean, self.has_output_gate)

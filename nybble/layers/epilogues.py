@@ -6,6 +6,7 @@ import jax
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 
+from nybble.framework.straight_through import working_dtype
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Input, Stream, as_branch
 from nybble.pallas_kernels.linear.dense import Quantization
@@ -20,19 +21,26 @@ def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: i
 
     The epilogue will also read the `others`, and needs the outputs to be a `multiple`.
     """
-    if type(layer) is not Linear or layer.kernel.ndim > 2 or layer.split.inputs:
+    if not (ends_in_gemm(layer, x, *others) and layer.kernel.ndim == 2):
         return False
-    if layer.bias is not None and not layer.fuses_bias(x):
+    value = as_branch(x).value
+    tokens, outputs = math.prod(value.shape[:-1]), layer.split.shape(layer.kernel)[1]  # type: ignore[arg-type]
+    fits = tokens % ALIGNMENT == outputs % multiple == 0
+    return fits and value.dtype.itemsize == 2 and _runs_our_kernels(layer.passes(value.dtype))
+
+
+def ends_in_gemm(layer: Linear, x: Input, *others: jax.Array) -> bool:
+    """Whether the layer's result for `x` is that of one quantised GEMM on one device, in the dtype of `x`."""
+    if type(layer) is not Linear or layer.split.inputs:
+        return False
+    if (layer.bias is not None and not layer.fuses_bias(x)) or (
+        layer.adapter is not None and not layer.fuses_adapter(x)
+    ):
         return False
     value, recipe = as_branch(x).value, layer.active_recipe
-    has_more_work = recipe.basis or any(each.format.per_row for each in recipe.quantizers)
-    if not recipe.matmuls or has_more_work or (layer.adapter is not None and not layer.fuses_adapter(x)):
-        return False
-    tokens, outputs = math.prod(value.shape[:-1]), layer.split.shape(layer.kernel)[1]  # type: ignore[arg-type]
-    fits = value.size > 0 and tokens % ALIGNMENT == outputs % multiple == 0
-    is_narrow = value.dtype.itemsize == 2 and layer.dtype in (None, value.dtype)
-    is_local = is_on_one_device(value, layer.kernel[...], *others)
-    return fits and is_narrow and is_local and _runs_our_kernels(layer.passes(value.dtype))
+    keeps_dtype = layer.dtype in (None, value.dtype) and working_dtype(value.dtype, recipe) == value.dtype
+    is_local = value.size > 0 and is_on_one_device(value, layer.kernel[...], *others)
+    return bool(recipe.matmuls) and keeps_dtype and is_local and not layer.passes(value.dtype).is_portable
 
 
 def _runs_our_kernels(passes: Quantization) -> bool:

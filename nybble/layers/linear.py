@@ -245,7 +245,7 @@ class Linear(Projection):
 
     def fuses_bias(self, x: Input) -> bool:
         """Whether the layer has a bias that `multiply` includes, for this input. cuBLAS adds that of a plain matmul."""
-        if self.bias is None or type(self) is not Linear or self.kernel.ndim > 2 or self.split.inputs:
+        if self.bias is None or type(self) is not Linear:
             return False
         x = jnp.asarray(as_branch(x).value, self.dtype)
         is_local = x.size > 0 and is_on_one_device(x, self.kernel[...], self.bias[...])

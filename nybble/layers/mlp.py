@@ -11,11 +11,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import DERIVATIVE_BLOCK, Activation, GatedActivation, swiglu
 from nybble.framework.recipes import Recipe
+from nybble.layers.epilogues import ends_in_gemm
+from nybble.layers.gating import gated_input
 from nybble.layers.layer import Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
 from nybble.layers.norm import Branch, Input, as_branch
 from nybble.layers.operations import Operation, Work
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
+from nybble.parallel.epilogues import WithActivation
 from nybble.parallel.matmul_passes import OUTPUT_NAME
 from nybble.parallel.structure import Gated, Structure
 
@@ -62,8 +65,7 @@ class MLP(Layer):
 
     def arguments_of_down(self, x: Input, key: jax.Array | None) -> tuple[Input, jax.Array | None]:
         """Runs the layer as far as its last projection, which a block may fuse with the residual stream."""
-        activation = self._activate(x, subkey(key, 0))
-        return activation if _only_multiplies(self.down, activation) else activation.value, subkey(key, 1)
+        return self._activate(x, subkey(key, 0)), subkey(key, 1)
 
     def operations(self) -> Iterable[Operation]:
         """`up` counts on keeping 8-bit derivatives. An activation that XLA applies keeps inputs of twice that size."""
@@ -74,14 +76,19 @@ class MLP(Layer):
         )
         return [Work(saved=self.up.kernel.shape[-1])] if is_wider else []
 
-    def _activate(self, x: Input, key: jax.Array | None) -> Branch:
+    def _activate(self, x: Input, key: jax.Array | None) -> Input:
         if structure := self._with_narrow_slopes(x) if jnp.size(as_branch(x).value) else None:
             activation, source = self.up.multiply(x, key, structure)
-            return Branch(checkpoint_name(activation, OUTPUT_NAME), source)
-        y = self.up(x, key)
+            activation = checkpoint_name(activation, OUTPUT_NAME)
+            return Branch(activation, source) if _only_multiplies(self.down, activation) else activation
         if isinstance(self.up, BlockSparseLinear) and self.up.swiglu:
-            return Branch(y)
-        return Branch(jax.checkpoint(self.activation)(y))  # Only the input is kept for the backward pass.
+            return self.up(x, key)
+        if not isinstance(self.activation, GatedActivation):
+            return jax.checkpoint(self.activation)(self.up(x, key))  # Only the input is kept for the backward pass.
+        if not ends_in_gemm(self.up, x):
+            return gated_input(self.down, self.activation, self.up(x, key))
+        hidden, known = checkpoint_name(self.up.multiply(x, key, WithActivation(self.activation)), OUTPUT_NAME)
+        return gated_input(self.down, self.activation, hidden, known=known)
 
     def _with_narrow_slopes(self, x: Input) -> Structure | None:
         """Returns the structure under which `up` applies the activation and saves 8-bit derivatives, if it may."""

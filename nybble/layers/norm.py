@@ -13,7 +13,7 @@ from nybble.layers.remat import keeps_only_inputs
 from nybble.pallas_kernels import norm
 from nybble.pallas_kernels.linear.backends import allows_kernels
 from nybble.pallas_kernels.mosaic import vary_like
-from nybble.pallas_kernels.quantize.deferred import Normalized
+from nybble.pallas_kernels.quantize.deferred import Activated, Normalized
 from nybble.parallel.mlp_passes import UpProjection
 from nybble.parallel.quantized_shards import as_matrix
 from nybble.parallel.regions import is_on_one_device
@@ -23,7 +23,7 @@ class Branch(NamedTuple):
     """An input with its origin. A linear layer may compute it from `source`, and `value` is then never stored."""
 
     value: jax.Array
-    source: Normalized | UpProjection | None = None
+    source: Activated | Normalized | UpProjection | None = None
 
 
 class Stream(NamedTuple):
@@ -99,10 +99,13 @@ def branch_off(stream: Stream, layer: RMSNorm | None, backend: str) -> tuple[jax
     return x, Branch(value, jax.lax.stop_gradient(Normalized(as_matrix(x), factors.ravel(), scale.astype(jnp.float32))))
 
 
-def normalize_output(output: Stream, layer: RMSNorm, backend: str) -> jax.Array:
-    """Applies the norm that follows a sublayer."""
-    arguments = _for_kernel(output, layer, backend)
-    return layer(output.value) if arguments is None else norm.normalize(*arguments)
+def add_normalized(residual: jax.Array, output: Stream, layer: RMSNorm, backend: str) -> Stream:
+    """Applies the norm that follows a sublayer, and adds the result to the residual stream."""
+    is_alike = (residual.shape, residual.dtype) == (output.value.shape, output.value.dtype)
+    if not (is_alike and is_on_one_device(residual)) or (arguments := _for_kernel(output, layer, backend)) is None:
+        return Stream(residual + layer(output.value))
+    total, squares = norm.add_normalized(*(vary_like(each, residual, *arguments) for each in (residual, *arguments)))
+    return Stream(total, jax.lax.stop_gradient(squares))
 
 
 def _for_kernel(stream: Stream, layer: RMSNorm, backend: str) -> tuple[jax.Array, jax.Array, jax.Array] | None:

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.framework.sparsity import pruning, two_four
 from nybble.framework.sparsity.block_sparse import check_block
+from nybble.layers.gating import computed_by_gemm
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Input
 from nybble.layers.remat import keeps_only_inputs
@@ -73,9 +74,8 @@ class BlockSparseLinear(Linear):
         if self.bias is not None:
             raise ValueError(_NO_BIAS)
         hidden, activation = checkpoint_name(self.multiply(x, key, out_sharding=out_sharding), OUTPUT_NAME)
-        if activation is None:
-            return keeps_only_inputs(functools.partial(sparse.swiglu_by_blocks, block=self.block))(hidden)
-        return _computed_swiglu(self.block, hidden, activation)
+        swiglu = functools.partial(sparse.swiglu_by_blocks, block=self.block)
+        return keeps_only_inputs(swiglu)(hidden) if activation is None else computed_by_gemm(swiglu, hidden, activation)
 
     @property
     def structure(self) -> Masked:
@@ -144,16 +144,3 @@ def _masked(w: jax.Array, mask: jax.Array) -> jax.Array:
 
 
 _masked.defjvp(lambda primals, tangents: (_masked(*primals), tangents[0]))
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _computed_swiglu(block: int, hidden: jax.Array, activation: jax.Array) -> jax.Array:
-    """Returns the SwiGLU activation that the GEMM's epilogue has already computed, and differentiates it by
-    `hidden`."""
-    return activation
-
-
-_computed_swiglu.defvjp(
-    lambda block, hidden, activation: (activation, hidden),
-    lambda block, hidden, gradient: (*jax.vjp(lambda x: sparse.swiglu_by_blocks(x, block), hidden)[1](gradient), None),
-)

@@ -20,7 +20,7 @@ from nybble.layers.layer import Division, HasMode, Layer, call_with, collect, la
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, override_recipes, subkey
 from nybble.layers.mlp import MLP
 from nybble.layers.moe import MoE
-from nybble.layers.norm import Branch, Input, RMSNorm, Stream, branch_off, normalize_output
+from nybble.layers.norm import Branch, Input, RMSNorm, Stream, add_normalized, branch_off
 from nybble.layers.operations import Matmul, Operation, Work
 from nybble.layers.remat import REMAT_POLICIES
 from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
@@ -137,7 +137,7 @@ class Block(Layer):
 
     def _add(self, residual: jax.Array, norm: RMSNorm | None, output: Stream) -> Stream:
         """Adds a sublayer's output to the residual stream, after any norm that follows it."""
-        return Stream(residual + (output.value if norm is None else normalize_output(output, norm, self.backend)))
+        return Stream(residual + output.value) if norm is None else add_normalized(residual, output, norm, self.backend)
 
     def _add_projection(
         self,

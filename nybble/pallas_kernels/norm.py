@@ -1,15 +1,18 @@
-"""RMSNorm over the last axis, in float32, with a backward kernel that reads each array once.
+"""RMSNorm over the last axis, in float32, with kernels that read each array once.
 
-XLA needs one pass for the rows' sums and another for the gradients. Here a thread block, one warpgroup, takes a whole
-row, and accumulates its part of the scale's gradient from row to row. If the norm is on a branch of the residual
-stream, it adds the stream's own gradient. A row is cut into equal pieces, of which the last may overlap the one
-before it.
+A thread block, one warpgroup, takes a whole row at a time. That is cut into equal pieces, of which the last may overlap
+the one before it.
+
+The backward kernel accumulates its part of the scale's gradient from row to row, where XLA would need one pass for the
+rows' sums and another for the gradients. If the norm is on a branch of the residual stream, it adds the stream's own
+gradient. The forward kernel is for a norm that follows a sublayer. The quantiser applies one that precedes it.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -24,6 +27,8 @@ from nybble.pallas_kernels.mosaic import Ref, vary_like
 from nybble.pallas_kernels.mosaic.durations import timed_kernel
 from nybble.pallas_kernels.sharing import shared
 
+_NAME = "A block's fused RMSNorm"
+_COMPILER_PARAMS = dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16)
 _THREADS = 128
 _WIDEST_HELD = 4096
 """A wider row would not stay in registers, so it is read a second time, from the cache."""
@@ -47,9 +52,77 @@ def _forward(x: jax.Array, factors: jax.Array, scale: jax.Array) -> tuple[tuple,
 
 
 @jax.custom_vjp
-def normalize(x: jax.Array, factors: jax.Array, scale: jax.Array) -> jax.Array:
-    """Returns just the norm, as `branch` does."""
-    return normalized(x, factors, scale)
+def add_normalized(
+    residual: jax.Array, x: jax.Array, factors: jax.Array, scale: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the residual stream plus the norm that `branch` gives, and the sum's `row_squares` as constants."""
+    total, squares = _add(*first_order_only(_NAME, (residual, x, factors, scale)))
+    return vary_like(total, x), vary_like(squares, x)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """How a thread block holds a row of `width` elements."""
+
+    width: int
+
+    @property
+    def size(self) -> int:
+        """The elements in one piece."""
+        return _THREADS * _vector_size(self.width)
+
+    @property
+    def layout(self) -> Any:
+        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.size // _THREADS)
+
+    @property
+    def pieces(self) -> range:
+        return range(pl.cdiv(self.width, self.size))
+
+    def load(self, source: Ref, index: int) -> jax.Array:
+        return plgpu.load(source.at[self._place(index)], layout=self.layout, optimized=False)
+
+    def store(self, destination: Ref, index: int, values: jax.Array) -> None:
+        if self.width % self.size and index == self.pieces[-1]:
+            plgpu.commit_smem()  # This barrier decides which of two writes to one place is the later.
+        destination[self._place(index)] = values.astype(destination.dtype)
+
+    def sum(self, pieces: Sequence[jax.Array]) -> jax.Array:
+        *others, last = pieces
+        if overlap := -self.width % self.size:
+            last = jnp.where(plgpu.broadcasted_iota(jnp.int32, (self.size,), 0, layout=self.layout) >= overlap, last, 0)
+        return jnp.sum(functools.reduce(jnp.add, [*others, last]))
+
+    def _place(self, index: int) -> pl.Slice:
+        return pl.ds(min(index * self.size, self.width - self.size), self.size)
+
+
+@shared
+def _add(residual: jax.Array, x: jax.Array, factors: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    shape, rows, row = x.shape, factors.size, _Row(x.shape[-1])
+
+    def kernel(residual: Ref, x: Ref, factors: Ref, scale: Ref, total: Ref, squares: Ref) -> None:
+        own, found = lax.axis_index("row"), []
+        factor = mosaic.load_scalar(factors, own)
+        # No load may overtake a store, so each batch begins with all of its loads.
+        for batch in itertools.batched(row.pieces, _WIDEST_HELD // row.size):
+            loaded = [[row.load(each, index) for each in (residual.at[own], x.at[own], scale)] for index in batch]
+            for index, (stream, values, gain) in zip(batch, loaded, strict=True):
+                term = (values.astype(jnp.float32) * factor * gain.astype(jnp.float32)).astype(total.dtype)
+                summed = stream + term
+                row.store(total.at[own], index, summed)
+                found.append(summed.astype(jnp.float32))
+        squares[own] = row.sum([each * each for each in found])
+
+    total, squares = timed_kernel(
+        kernel,
+        out_type=[jax.ShapeDtypeStruct((rows, row.width), x.dtype), jax.ShapeDtypeStruct((rows,), jnp.float32)],
+        grid=(rows,),
+        grid_names=("row",),
+        kernel_name="nybble_norm_residual",
+        compiler_params=_COMPILER_PARAMS,
+    )(residual.reshape(rows, -1), x.reshape(rows, -1), factors.ravel(), scale)
+    return total.reshape(shape), squares.reshape(factors.shape)
 
 
 def _blocks_per_core(width: int) -> int:
@@ -69,7 +142,7 @@ def _vector_size(width: int) -> int:
 
 
 def _backward(saved: tuple, cotangents: tuple) -> tuple[jax.Array, None, jax.Array]:
-    (x, factors, scale), cotangents = first_order_only("A block's fused RMSNorm", (saved, cotangents))
+    (x, factors, scale), cotangents = first_order_only(_NAME, (saved, cotangents))
     dx, dscale = _gradients(x, factors, scale, *cotangents)
     return vary_like(dx, x), None, vary_like(dscale, scale)
 
@@ -79,50 +152,39 @@ def _gradients(
     x: jax.Array, factors: jax.Array, scale: jax.Array, of_stream: jax.Array | None, of_norm: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     width, rows = x.shape[-1], factors.size
-    size, blocks = _THREADS * _vector_size(width), min(rows, _blocks_per_core(width) * devices.current().cores)
-    layout, overlap = plgpu.Layout.WG_STRIDED((size,), vec_size=size // _THREADS), -width % size
-    pieces = [pl.ds(min(start, width - size), size) for start in range(0, width, size)]
+    row, blocks = _Row(width), min(rows, _blocks_per_core(width) * devices.current().cores)
 
-    def load(source: Ref, piece: pl.Slice) -> jax.Array:
-        return plgpu.load(source.at[piece], layout=layout, optimized=False).astype(jnp.float32)
-
-    def store(destination: Ref, index: int, values: jax.Array) -> None:
-        if overlap and index == len(pieces) - 1:
-            plgpu.commit_smem()  # This barrier decides which of two writes to one place is the later.
-        destination[pieces[index]] = values.astype(destination.dtype)
+    def load(source: Ref, index: int) -> jax.Array:
+        return row.load(source, index).astype(jnp.float32)
 
     def kernel(factors: Ref, scale: Ref, *refs: Ref) -> None:
         *matrices, dx, dscale = refs
         block, is_held = lax.axis_index("block"), width <= _WIDEST_HELD
-        gains = [load(scale, piece) for piece in pieces] if is_held else []
+        gains = [load(scale, index) for index in row.pieces] if is_held else []
 
         def add_row(count: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
-            row = block + count * blocks
-            factor = mosaic.load_scalar(factors, row)
+            own = block + count * blocks
+            factor = mosaic.load_scalar(factors, own)
 
             def read(index: int) -> tuple[Any, ...]:
-                values, *stream, dy = (load(each.at[row], pieces[index]) for each in matrices)
-                return values * factor, stream, dy, dy * (gains[index] if is_held else load(scale, pieces[index]))
+                values, *stream, dy = (load(each.at[own], index) for each in matrices)
+                return values * factor, stream, dy, dy * (gains[index] if is_held else load(scale, index))
 
-            first = [read(index) for index in range(len(pieces))]
-            products = [unit * dunit for unit, _, _, dunit in first]
-            if overlap:
-                is_new = plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout) >= overlap
-                products[-1] = jnp.where(is_new, products[-1], 0)
-            along, totals = jnp.sum(functools.reduce(jnp.add, products)) * (1 / width), list(totals)
-            for batch in itertools.batched(range(len(pieces)), len(pieces) if is_held else 2048 // size):
+            first = [read(index) for index in row.pieces]
+            along, totals = row.sum([unit * dunit for unit, _, _, dunit in first]) * (1 / width), list(totals)
+            for batch in itertools.batched(row.pieces, len(row.pieces) if is_held else 2048 // row.size):
                 for index, (unit, stream, dy, dunit) in zip(
                     batch, first if is_held else [*map(read, batch)], strict=True
                 ):
-                    own = (dunit - unit * along) * factor
-                    store(dx.at[row], index, stream[0] + own if stream else own)
+                    of_norm = (dunit - unit * along) * factor
+                    row.store(dx.at[own], index, stream[0] + of_norm if stream else of_norm)
                     totals[index] += unit * dy
             return totals
 
         count = lax.div(rows - block + blocks - 1, blocks)
-        totals = lax.fori_loop(0, count, add_row, [mosaic.filled(0, (size,), layout)] * len(pieces))
+        totals = lax.fori_loop(0, count, add_row, [mosaic.filled(0, (row.size,), row.layout)] * len(row.pieces))
         for index, total in enumerate(totals):
-            store(dscale.at[block], index, total)
+            row.store(dscale.at[block], index, total)
 
     dx, dscale = timed_kernel(
         kernel,
@@ -130,13 +192,16 @@ def _gradients(
         grid=(blocks,),
         grid_names=("block",),
         kernel_name="nybble_norm_backward",
-        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16),
+        compiler_params=_COMPILER_PARAMS,
     )(factors.ravel(), scale, *(each.reshape(rows, width) for each in (x, of_stream, of_norm) if each is not None))
     return dx.reshape(x.shape), jnp.sum(dscale, 0).astype(scale.dtype)
 
 
 branch.defvjp(_forward, _backward)
-normalize.defvjp(lambda *given: (normalized(*given), given), lambda saved, dy: _backward(saved, (None, dy)))
+add_normalized.defvjp(
+    lambda residual, *given: (add_normalized.fun(residual, *given), given),
+    lambda saved, cotangents: (cotangents[0], *_backward(saved, (None, cotangents[0]))),
+)
 
 
 def row_squares(x: jax.Array) -> jax.Array:

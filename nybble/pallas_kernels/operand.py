@@ -37,7 +37,7 @@ class Operand:
     """[rows, rank]: a few more elements along K, unquantised and under no scale. Only 8-bit operands have them."""
     bias: jax.Array | None = None
     """float32[rows], under no scale. The right operand's is added to each row of the product, times that row's entry of
-    the left operand's, if it has one. No operand has both this and row scales."""
+    the left operand's, if it has one."""
     k_block: int | None = dataclasses.field(default=None, metadata={"static": True})
     k_first: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether `data` is [K, rows] instead, which tensor cores can read in 16 bits but not in 8."""
@@ -60,6 +60,7 @@ class Operand:
             k_block_scales=None if self.k_block_scales is None else function(self.k_block_scales, -1),
             row_scales=None if self.row_scales is None else function(self.row_scales, -1),
             low_rank=None if self.low_rank is None else function(self.low_rank, -2),
+            bias=None if self.bias is None else function(self.bias, -1),
         )
 
     def with_low_rank(self, part: jax.Array) -> "Operand":

@@ -52,6 +52,13 @@ class Heads:
     epsilon: float = 0.0
     mean_over_devices: Callable[[jax.Array], jax.Array] | None = None
     """If given, QK-norm spans all of a token's heads, of which each has its own gains, and this completes a mean."""
+    has_gates: bool = False
+    """Whether the queries are preceded by as many heads of output gates, which are handed on as they are."""
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many heads of each kind a key-value head has: queries, keys, values and any gates."""
+        return self.group, 1, 1, *[self.group] * self.has_gates
 
     @property
     def piece(self) -> int:
@@ -81,7 +88,7 @@ class Heads:
 def split_heads(
     heads: Heads, projected: jax.Array, tables: Tables, gains: Gains, known: list[jax.Array] | None = None
 ) -> list[jax.Array]:
-    """Returns q, k and v as [batch, seq, heads, size].
+    """Returns q, k, v and any gates as [batch, seq, heads, size].
 
     If the result is `known` already, because the projection's GEMM wrote it, this only gives it its gradient.
     """
@@ -94,9 +101,9 @@ def _forward(
     projected, gains = first_order_only("Attention's fused RoPE", (projected, gains))
     squares = None
     if heads.mean_over_devices:
-        by_head = projected.reshape(math.prod(projected.shape[:2]), -1, heads.group + 2, heads.size)
+        by_head = projected.reshape(math.prod(projected.shape[:2]), -1, sum(heads.counts), heads.size)
         of_heads = jnp.mean(jnp.square(by_head.astype(jnp.float32)), -1)
-        both = jnp.mean(of_heads[:, :, : heads.group], (1, 2)), jnp.mean(of_heads[:, :, heads.group], 1)
+        both = jnp.mean(of_heads[:, :, -2 - heads.group : -2], (1, 2)), jnp.mean(of_heads[:, :, -2], 1)
         squares = heads.mean_over_devices(jnp.stack(both))
     qkv = known or _split(heads.on_device, projected, tables, gains, None if squares is None else [squares])
     qkv = [vary_like(x.reshape(*projected.shape[:2], -1, heads.size), projected) for x in qkv]
@@ -124,7 +131,7 @@ class _Head(NamedTuple):
     """Where one head lies."""
 
     kind: int
-    """0 for a query, 1 for a key and 2 for a value."""
+    """0 for a query, 1 for a key, 2 for a value and 3 for a gate."""
     own: jax.Array
     """Its index among the heads of its kind."""
     fused: jax.Array
@@ -145,9 +152,10 @@ class _Block:
 
     def batches(self, arrays: int) -> Iterator[tuple[_Head, ...]]:
         """Yields the block's heads, in batches whose loads from so many arrays are in flight together."""
-        group, index = self.heads.group, lax.axis_index("group")
-        places = [*((0, index * group + query) for query in range(group)), (1, index), (2, index)]
-        found = [_Head(kind, own, index * (group + 2) + at) for at, (kind, own) in enumerate(places)]
+        counts, index = self.heads.counts, lax.axis_index("group")
+        kinds = (3, 0, 1, 2) if self.heads.has_gates else (0, 1, 2)
+        places = [(kind, index * counts[kind] + within) for kind in kinds for within in range(counts[kind])]
+        found = [_Head(kind, own, index * len(places) + at) for at, (kind, own) in enumerate(places)]
         return itertools.batched(found, max(_ELEMENTS_IN_FLIGHT * self.heads.lanes // (arrays * self.heads.size), 1))
 
     def _places(self, array: Ref, head: jax.Array | int, size: int) -> list[Ref]:
@@ -236,8 +244,8 @@ def _split(heads: Heads, projected: jax.Array, tables: Tables, gains: Gains, mea
                 block.store(outputs[head.kind], head.own, x)
 
     batch, seq, columns = projected.shape
-    groups = columns // ((heads.group + 2) * heads.size)
-    types = [jax.ShapeDtypeStruct((batch * seq, n * groups * heads.size), projected.dtype) for n in (heads.group, 1, 1)]
+    groups = columns // (sum(heads.counts) * heads.size)
+    types = [jax.ShapeDtypeStruct((batch * seq, n * groups * heads.size), projected.dtype) for n in heads.counts]
     inputs = projected.reshape(batch * seq, columns), gains, means
     return _launch("nybble_rotary", kernel, heads, (batch, seq, groups), tables, inputs, types)
 
@@ -277,15 +285,17 @@ def _join(
             block.sum_over_tokens([*dgains[0], *dgains[1]], outputs[1])
 
     batch, seq, groups, _ = cotangents[1].shape
-    types = [jax.ShapeDtypeStruct((batch * seq, groups * (heads.group + 2) * heads.size), cotangents[1].dtype)]
+    types = [jax.ShapeDtypeStruct((batch * seq, groups * sum(heads.counts) * heads.size), cotangents[1].dtype)]
     if gains is not None:
-        rows, columns = (groups * (heads.group + 2), heads.size) if means else (groups, 2 * heads.size)
+        rows, columns = (groups * sum(heads.counts), heads.size) if means else (groups, 2 * heads.size)
         shape = batch * seq // heads.tokens, rows, round_up(columns, 128)
         types.append(jax.ShapeDtypeStruct(shape, jnp.float32))
     inputs = *jax.tree.map(lambda x: x.reshape(batch * seq, -1), (cotangents, projected)), gains, means
     dprojected, *sums = _launch("nybble_rotary_backward", kernel, heads, (batch, seq, groups), tables, inputs, types)
-    if means:  # The values' rows are unwritten.
-        by_head = sums[0].reshape(len(sums[0]), groups, heads.group + 2, -1)[:, :, :-1, : heads.size]
+    if means:  # The rows of values and gates are unwritten.
+        by_head = sums[0].reshape(len(sums[0]), groups, sum(heads.counts), -1)[
+            :, :, -2 - heads.group : -1, : heads.size
+        ]
         dgains: Gains = tuple(each.ravel() for each in jnp.split(jnp.sum(by_head, 0), [heads.group], 1))
     else:
         dgains = tuple(jnp.split(jnp.sum(sums[0], (0, 1))[: 2 * heads.size], 2)) if sums else None

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from nybble.framework.activations import GatedActivation
+from nybble.pallas_kernels.gemm import gemm_with_activation
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual, gemm_with_row_squares
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
 from nybble.pallas_kernels.linear.dense import LinearPasses
@@ -38,6 +40,17 @@ class WithResidual(Structure):
         else:
             total, squares = gemm_with_residual(x, w, self.residual.reshape(shape))
         return Output(total, squares[:, None])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WithActivation(Structure):
+    """The result is gates and then values, and the activation is theirs."""
+
+    activation: GatedActivation = dataclasses.field(metadata={"static": True})
+
+    def fprop(self, passes: LinearPasses, x: Operand, w: Operand, shape: Shape, dtype: DTypeLike) -> Output:
+        return Output(*gemm_with_activation(x, w, shape, dtype, self.activation, in_kernel=passes.in_kernel))
 
 
 @jax.tree_util.register_dataclass

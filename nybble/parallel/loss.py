@@ -120,8 +120,7 @@ def fused_cross_entropy(
 
 def has_softmax_kernel(x: jax.Array, options: MatmulOptions) -> bool:
     """Whether the head's GEMM can compute the softmax in its epilogue."""
-    has_row_scales = any(each.format.per_row for each in options.recipe.quantizers)
-    suits = x.size > 0 and x.dtype == jnp.bfloat16 and is_on_one_device(x) and not has_row_scales
+    suits = x.size > 0 and x.dtype == jnp.bfloat16 and is_on_one_device(x)
     if not (suits and (device := devices.current()).has_kernels and allows_kernels(options.backend)):
         return False
     return not options.recipe.matmuls or choose_backend(options.recipe, device, options.backend).name in KERNELS

@@ -16,7 +16,7 @@ from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.linear import self_check
 from nybble.pallas_kernels.linear.dense import LinearPasses, Quantization, Role
 from nybble.pallas_kernels.mosaic import vary_like
-from nybble.pallas_kernels.quantize.deferred import Deferred, Narrowed
+from nybble.pallas_kernels.quantize.deferred import Activated, Deferred, Narrowed
 from nybble.pallas_kernels.seeds import Amax, Seeds
 from nybble.parallel.matmul_layout import Dimensions, LinearOperation, assign, split_of
 from nybble.parallel.matmul_passes import Call, Sources, multiply
@@ -151,7 +151,7 @@ def general_matmul(
     operands = x, w, jax.lax.stop_gradient(master) if is_quantised_as_given and reads_master else None, structure, seeds
     if is_sharded(x, w):
         return partitioned(operation, operands, spec)
-    source = source if is_quantised_as_given and not split.outputs else None
+    source = source if recipe.matmuls and not split.outputs else None
     x, w, master, structure, seeds = unpartitioned(operation, operands)
     return operation.on_device(split, x, w, master, structure, seeds, source, prequantized)
 
@@ -221,9 +221,9 @@ class _Matmul(LinearOperation[LinearPasses]):
             y, activation = multiply_shards(self.passes, split, x, w, structure, seeds, sources)
             if self.kind is Structure:
                 y = y.reshape(*y.shape[:-1], *_gathered(outputs, split))
-            if isinstance(activation, UpProjection) or not self.passes.recipe.basis:
+            if y.dtype == self.dtype:
                 return y, activation
-            # A change of basis may have widened the dtype.
+            # A change of basis has widened the dtype.
             return jax.tree.map(lambda each: each.astype(self.dtype), (y, activation))
 
         if not stacked:
@@ -251,10 +251,15 @@ def multiply_shards(
     sources: MatmulSources = _NO_SOURCES,
 ) -> Result:
     """Multiplies one device's x[..., K] by its shard of the weight."""
-    x, w = prepare(passes, x, w)
+    of_x = sources.x
+    if isinstance(of_x, Activated):
+        if passes.applies_chain_rule:
+            x, structure = jax.lax.stop_gradient(x), dataclasses.replace(structure, activated=of_x)
+        of_x = None if of_x.is_stored else of_x
+    x, w = prepare(passes, x, w, of_x if isinstance(of_x, Deferred) else None)
     call = Call(passes, split, structure.shape(w, split), x.dtype, w.dtype)
     master = Narrowed(sources.master, w.dtype) if isinstance(sources.master, jax.Array) else sources.master
-    given = x, w, structure, sources.x, master
+    given = x, w, structure, None if passes.recipe.basis else of_x, master
     x, w, structure, of_x, of_w = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
     up, of_x = (of_x, None) if isinstance(of_x, UpProjection) else (None, of_x)
     arguments = x, w, structure, Sources(of_x, of_w, sources.prequantized), seeds
@@ -265,10 +270,12 @@ def multiply_shards(
     return y, UpProjection(call, arguments) if is_source else activation
 
 
-def prepare(passes: Quantization, x: jax.Array, w: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Applies any change of basis and gradient clipping."""
+def prepare(
+    passes: Quantization, x: jax.Array, w: jax.Array, source: Deferred | None = None
+) -> tuple[jax.Array, jax.Array]:
+    """Applies any change of basis and gradient clipping. `source` is the computation that gives x."""
     w = checkpoint_name(w, BEFORE_BASIS_NAME) if passes.recipe.basis else w
-    return passes.prepare(x, Role.INPUT), passes.prepare(w, Role.WEIGHT)
+    return passes.prepare(x, Role.INPUT, source), passes.prepare(w, Role.WEIGHT)
 
 
 def check_operands(operation: str, x: jax.Array, w: jax.Array, shape: tuple[int, ...]) -> None:

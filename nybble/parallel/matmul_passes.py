@@ -17,6 +17,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.activations import GatedDerivatives
 from nybble.framework.types import PyTree
+from nybble.pallas_kernels.gemm import gemm_with_chain_rule
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.linear.low_rank import LowRank, for_wgrad
 from nybble.pallas_kernels.mosaic import vary_like
@@ -118,7 +119,8 @@ def forward(
     left, right = by_token.gather_beside_own(), w_forward.gather()
     if structure.adapter:
         left, right = structure.adapter.in_fprop(call.passes, call.narrow_matmul, left, right)
-    right = right if structure.bias is None else right.with_bias(structure.bias)
+    if structure.bias is not None:  # Of the devices whose partial sums are added up, only the first adds it.
+        right = right.with_bias(jnp.where(split.inputs.index() == 0, structure.bias, 0))
 
     def fprop(w: Operand, columns: int) -> PyTree:
         *found, derivatives = structure.fprop(call.passes, left, w, (math.prod(tokens), columns), dtype)
@@ -180,9 +182,13 @@ def quantize_gradient(call: Call, saved: Saved, dy: jax.Array) -> QuantizedShard
 
 def backward(
     call: Call, saved: Saved, dy: QuantizedShards, tokens: tuple[int, ...]
-) -> tuple[jax.Array, jax.Array, Structure | None]:
+) -> tuple[jax.Array | None, jax.Array, Structure | None]:
     """Returns the gradients of x, w and the structure, given the result's quantised one with leading axes `tokens`."""
     left, right = dgrad_operands(call, saved, dy[0])
+    if (activated := saved.structure.activated) is not None:
+        activated = gemm_with_chain_rule(left, right, activated, in_kernel=call.passes.in_kernel)
+        dw, dstructure = wgrad(call, saved, dy[1], left.low_rank)
+        return None, dw, dataclasses.replace(dstructure or saved.structure, activated=activated)
     dx = saved.structure.dgrad(call.passes, left, right, (math.prod(tokens), call.shape[0]), call.x_dtype)
     of_weights = wgrad(call, saved, dy[1], left.low_rank)
     return call.split.gathers_tokens.reduce_scatter(dx.reshape(*tokens, call.shape[0]), -2), *of_weights

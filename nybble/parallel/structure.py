@@ -16,7 +16,7 @@ from nybble.framework.sparsity import two_four
 from nybble.framework.sparsity.block_sparse import join_blocks
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.gemm import gemm_through_activation
+from nybble.pallas_kernels.gemm import gemm_through_activation, gemm_with_derivatives
 from nybble.pallas_kernels.linear import backends, sparse
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.linear.low_rank import LowRank
@@ -24,7 +24,7 @@ from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.compact import quantize_blocks
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.operand import Operand
-from nybble.pallas_kernels.quantize.deferred import Deferred, computed
+from nybble.pallas_kernels.quantize.deferred import Activated, Deferred, computed
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.quantized_shards import OperandShard, QuantizedShards
 from nybble.parallel.weights import Split
@@ -53,7 +53,10 @@ class Structure:
     adapter: LowRank | None = dataclasses.field(default=None, kw_only=True)
     """An adapter that is part of the matmuls, if `can_fuse_adapter` allows. Only a dense weight takes one."""
     bias: jax.Array | None = dataclasses.field(default=None, kw_only=True)
-    """float32[N], which the GEMM adds, if `adds_bias` allows. K must not be split, and no activation may follow."""
+    """float32[N], which the GEMM adds, if `adds_bias` allows and no 8-bit derivatives are saved."""
+    activated: Activated | None = dataclasses.field(default=None, kw_only=True)
+    """The activation that x is the result of, if dgrad gives the gradient of that and not of x. Only a dense weight
+    takes one, and only if `applies_chain_rule`."""
 
     @property
     def input_is_kept(self) -> bool:
@@ -115,7 +118,7 @@ class Gated(Structure):
         return True
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Any, shape: Shape, dtype: DTypeLike) -> Output:
-        activation, derivatives = passes.with_activation(x, w, shape, dtype, self.activation)
+        activation, derivatives = gemm_with_derivatives(x, w, shape, dtype, self.activation, in_kernel=passes.in_kernel)
         return Output(activation, derivatives=derivatives)
 
 

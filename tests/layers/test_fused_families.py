@@ -8,8 +8,9 @@ from flax import nnx
 from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_passes, normal, relative_error
 
 from nybble.framework.activations import ClampedSwiglu, geglu, swiglu
+from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, Block, Linear, MoE, RMSNorm
-from nybble.layers.norm import Stream, normalize_output
+from nybble.layers.norm import Stream, add_normalized
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm, kernel
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual
@@ -29,7 +30,7 @@ def results(layer, shape, kernels=()):
     (graph, state), x = nnx.split(layer), normal(*shape, dtype=BF16)
 
     def call(state, x):
-        return nnx.merge(graph, state)(x)
+        return nnx.merge(graph, state)(x, key=jax.random.key(0))
 
     out = jax.eval_shape(call, state, x).shape
     # All tokens share a part of the cotangent, so that the biases' gradients are no sums that cancel.
@@ -57,6 +58,35 @@ def test_an_mlp(activation, tokens, width, ffn):
     assert_trees_close_and_unscaled(ours, run("reference_folded"), 2.5e-2)
 
 
+WIDE_RECIPES = [name for name, recipe in RECIPES.items() if recipe.matmuls and not recipe.narrow_slopes]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "activation", "tokens", "width", "ffn"),
+    [
+        pytest.param("fp8_per_token", CLAMPED, 128, 128, 192, marks=exhaustive),
+        *(pytest.param(recipe, geglu, 2304, 1152, 1792, marks=gpu) for recipe in WIDE_RECIPES),
+        *(pytest.param(recipe, CLAMPED, 1100, 576, 2880, marks=gpu) for recipe in ("mxfp8", "fp8", "nvfp4", "quartet")),
+    ],
+    ids=str,
+)
+def test_an_mlp_with_biases_that_keeps_its_gates_and_values(recipe, activation, tokens, width, ffn):
+    """The reference is given the activation as a plain function, which XLA applies and differentiates."""
+
+    def run(backend, activation, *kernels):
+        options = {"recipe": recipe, "backend": backend, "rngs": nnx.Rngs(0)}
+        layer = MLP(width, ffn, activation=activation, **options)
+        layer.up = Linear(width, 2 * ffn, parts=2, use_bias=True, **options)
+        layer.down = Linear(ffn, width, use_bias=True, **options)
+        return results(layer, (tokens, width), kernels)
+
+    ours = run("auto", activation, f"gemm_{activation.name}" + "_backward" * (recipe != "quartet"))
+    expected = run(
+        "reference_folded", lambda x: jax.lax.optimization_barrier(activation(jax.lax.optimization_barrier(x)))
+    )
+    assert_trees_close_and_unscaled(ours, expected, 3e-2 if "fp8" in recipe else 8e-2)
+
+
 @pytest.mark.parametrize(
     ("recipe", "tokens", "width", "ffn"),
     [
@@ -66,7 +96,7 @@ def test_an_mlp(activation, tokens, width, ffn):
         pytest.param("mxfp8", 1500, 448, 704, marks=gpu),
         pytest.param("bf16", 1500, 832, 832, marks=gpu),
         pytest.param("fp8", 1500, 448, 704, marks=gpu),
-        pytest.param("nvfp4", 1500, 448, 768, marks=gpu),
+        *(pytest.param(recipe, 1500, 448, 768, marks=gpu) for recipe in WIDE_RECIPES),
     ],
 )
 def test_experts_with_biases(recipe, tokens, width, ffn):
@@ -74,16 +104,15 @@ def test_experts_with_biases(recipe, tokens, width, ffn):
         options = {"experts": 2 if tokens < 128 else 5, "top_k": 2, "use_bias": True, "activation": CLAMPED}
         return results(MoE(width, ffn, **options, recipe=recipe, backend=backend, rngs=nnx.Rngs(0)), (1, tokens, width))
 
-    # In FP4 the noise is seeded by the gradient's contents, so the slightest difference draws all of it anew.
-    tolerance = {"bf16": 1.5e-2, "nvfp4": 0.3}.get(recipe, 4e-2)
+    tolerance = 1.5e-2 if recipe == "bf16" else 4e-2 if "fp8" in recipe else 0.1
     assert_trees_close_and_unscaled(run("auto"), run("reference_folded"), tolerance)
 
 
 @pytest.mark.parametrize(
     ("recipe", "shape"),
     [
-        pytest.param("fp8", (70, 128, 192), marks=exhaustive),
-        *(pytest.param(recipe, (1500, 704, 2880), marks=gpu) for recipe in ("mxfp8", "fp8", "nvfp4")),
+        pytest.param("fp8_per_token", (70, 128, 192), marks=exhaustive),
+        *(pytest.param(recipe, (1500, 704, 2880), marks=gpu) for recipe in ("mxfp8", *WIDE_RECIPES[:5])),
         pytest.param("mxfp8", (4224, 640, 5120), marks=gpu),
     ],
     ids=str,
@@ -124,55 +153,71 @@ def test_a_weights_gradient_that_ends_within_a_tile_is_written_in_place(shape):
 
 
 @pytest.mark.parametrize(
-    "shape", [pytest.param((1, 5, 192), marks=exhaustive), pytest.param((2, 700, 2560), marks=gpu)]
+    ("shape", "dtype"),
+    [
+        ((1, 3, 192), BF16),
+        *(pytest.param((2, 700, width), BF16, marks=gpu) for width in (2560, 2880, 5376, 16384)),
+        pytest.param((1, 77, 1001), jnp.float16, marks=gpu),
+    ],
+    ids=str,
 )
-def test_the_gradients_of_a_norm_after_a_sublayer(shape):
-    def run(backend, dtype):
-        def normalize(x, scale):
-            layer = RMSNorm(len(scale))
-            layer.scale = nnx.Param(scale)
-            return normalize_output(Stream(x), layer, backend)
+def test_a_norm_after_a_sublayer_is_added_to_the_stream(shape, dtype):
+    """Tokens differ in size by 2^12, and one of them is zero."""
 
-        arguments = normal(*shape, seed=1, dtype=BF16), x.astype(dtype), normal(shape[-1], seed=2)
-        assert ("norm_backward" in str(both_passes(normalize).trace(*arguments).jaxpr)) == (backend == "auto")
-        return both_passes(normalize)(*arguments)
+    def ours(residual, x, scale):
+        layer = RMSNorm(len(scale), epsilon=1e-4)
+        layer.scale = nnx.Param(scale)
+        return add_normalized(residual, Stream(x), layer, "auto")
 
-    x = 5 * normal(*shape, dtype=BF16)
-    assert_trees_close(run("auto", BF16), run("reference", jnp.float32), 3e-3)
+    def plain(residual, x, scale):
+        return residual + x / jnp.sqrt(jnp.mean(x**2, -1, keepdims=True) + 1e-4) * scale
+
+    sizes = 2.0 ** (np.arange(shape[1]) * 5 % 13 - 6) * (np.arange(shape[1]) != 1)
+    x, residual = (normal(*shape) * sizes[:, None]).astype(dtype), normal(*shape, seed=3, dtype=dtype)
+    cotangent, scale = normal(*shape, seed=1, dtype=dtype), normal(shape[-1], seed=2)
+    total, squares = jax.jit(ours)(residual, x, scale)
+    np.testing.assert_allclose(squares, np.sum(np.float32(total) ** 2, -1), rtol=1e-3)  # The interpreter rounds less.
+    actual = both_passes(lambda *given: ours(*given).value)(cotangent, residual, x, scale)
+    assert_trees_close(actual, both_passes(plain)(cotangent, *map(jnp.float32, (residual, x)), scale), 3e-3)
 
 
 _BIASED_EXPERTS = {"experts": 4, "top_k": 4, "use_bias": True, "activation": CLAMPED}
 BLOCKS = {
     "gemma3": (
         {"head_dim": 256, "qk_norm": True, "window": 200, "norms": "both", "activation": geglu},
-        ("gemm_geglu", "gemm_swiglu_gradient", "gemm_squares", "rotary_backward", "norm_backward"),
+        "gemm_geglu gemm_squares rotary_backward norm_residual norm_backward",
     ),
     "olmo3": (
         {"head_dim": 128, "qk_norm": "all_heads", "window": 200, "norms": "after"},
-        ("gemm_swiglu_gradient", "gemm_squares", "rotary_backward", "norm_backward"),
+        "gemm_swiglu gemm_squares rotary_backward norm_residual norm_backward",
     ),
     "glm4_moe": (
         {"head_dim": 128, "qk_norm": True, "qkv_bias": True, "rotary_fraction": 0.5}
         | {"moe": {"experts": 4, "top_k": 4, "score": "sigmoid", "shared_experts": 1}},
-        ("gemm_residual", "rotary_backward", "grouped_rows"),
+        "gemm_swiglu gemm_residual rotary_backward grouped_rows",
     ),
     "gpt_oss": (
         {"head_dim": 64, "qkv_bias": True, "out_bias": True, "sinks": True, "window": 128, "moe": _BIASED_EXPERTS},
-        ("gemm_rope", "gemm_residual", "quantize_padded", "grouped_rows"),
+        "gemm_rope gemm_residual grouped_rows",
+    ),
+    "qwen3_5": (
+        {"head_dim": 256, "qk_norm": True, "rotary_fraction": 0.25, "output_gate": True},
+        "gemm_swiglu gemm_residual rotary_backward",
     ),
 }
 
 
+def block_of(family, recipe, backend="auto"):
+    backends = {"backend": backend, "attention_backend": backend.removesuffix("_folded")}
+    return Block(576, 4, 448, kv_heads=2, recipe=recipe, **backends, **BLOCKS[family][0], rngs=nnx.Rngs(0))
+
+
 @gpu
+@pytest.mark.parametrize("recipe", ["mxfp8", "fp8", "fp8_per_token", "nvfp4", "quartet"])
 @pytest.mark.parametrize("family", BLOCKS)
-def test_a_whole_block(family):
+def test_a_whole_block(family, recipe):
     """Every token takes every expert, so that rounding flips no choice. It still moves the later matmuls' codes."""
-    (options, kernels), shape = BLOCKS[family], (2, 512, 576)
-
-    def run(backend, *kernels):
-        backends = {"backend": backend, "attention_backend": backend}
-        return results(
-            Block(576, 4, 448, kv_heads=2, recipe="mxfp8", **backends, **options, rngs=nnx.Rngs(0)), shape, kernels
-        )
-
-    assert_trees_close(run("auto", *kernels), run("reference"), 0.15)
+    ours = results(block_of(family, recipe), (2, 512, 576), BLOCKS[family][1].split())
+    expected = results(block_of(family, recipe, "reference_folded"), (2, 512, 576))
+    assert_trees_close(ours, expected, 0.15 if "fp8" in recipe else 0.4)
+    assert_trees_close(*jax.tree.map(np.linalg.norm, (ours, expected)), 0.06)

@@ -17,7 +17,7 @@ from nybble.layers import MLP
 from nybble.pallas_kernels import devices, first_use, norm, softmax
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.backends import KernelFault
-from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_through_activation, gemm_with_activation, rope
+from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_through_activation, gemm_with_derivatives, rope
 from nybble.pallas_kernels.gemm.blackwell import kernel, tiles
 from nybble.pallas_kernels.gemm.kernel import gemm_with_squares
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual
@@ -86,7 +86,7 @@ def test_the_activation_of_a_product_with_a_bias(format, features):
     """With 192 features, the values begin within a tile of scales."""
     x, w, bias = normal(256, 256), hostile(2 * features, 256, seed=1) / 64, normal(2 * features, seed=2)
     run = functools.partial(
-        gemm_with_activation, shape=(256, 2 * features), dtype=BF16, activation=swiglu, in_kernel=True
+        gemm_with_derivatives, shape=(256, 2 * features), dtype=BF16, activation=swiglu, in_kernel=True
     )
     active, derivatives = jax.jit(run)(operand(x, format), operand(w, format).with_bias(bias))
     expected, of_product = activate_with_derivatives(

@@ -10,9 +10,10 @@ from flax import nnx
 from helpers import both_passes
 
 import nybble
-from nybble.framework.activations import ClampedSwiglu
+from nybble.framework.activations import ClampedSwiglu, geglu
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
+from nybble.layers import Block
 from nybble.layers.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.accumulation import Accumulator
@@ -108,10 +109,36 @@ def test_an_mlp_never_writes_its_gates_their_gradient_or_its_weights_in_16_bits(
     assert "ex2.approx" in ptx
 
 
+@pytest.mark.parametrize(
+    ("recipe", "ffn"),
+    [
+        ("fp8_per_token", 2560),
+        *(pytest.param(*case, marks=exhaustive) for case in [("fp8", 2880), ("nvfp4", 3072), ("fp8_blockwise", 3328)]),
+    ],
+)
+def test_xla_writes_no_activation_or_norm_of_gemmas_mlp(compile_for, recipe, ffn):
+    block = nnx.eval_shape(lambda: Block(1280, 1, ffn, norms="both", activation=geglu, recipe=recipe, rngs=nnx.Rngs(0)))
+    block.attention, block.attention_norm, block.attention_post_norm = nnx.static(lambda x, *_: x), None, None
+    graph, state = nnx.split(block)
+
+    def local(x, *parameters):
+        return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), parameters))(x, key=jax.random.key(0))
+
+    def on_device(*arrays):
+        return jax.shard_map(local, mesh=jax.typeof(arrays[0]).sharding.mesh, out_specs=jax.P())(*arrays)
+
+    shapes = [(1, 4352, 1280)] * 2 + [each.shape for each in jax.tree.leaves(state)]
+    hlo, ptx = compile_for(both_passes(on_device), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)
+    assert "nybble_gemm_geglu_backward" in ptx and "nybble_norm_residual" in ptx
+    written = re.findall(r"bf16\[(?:1,)?4352,(\d+)\][^=]* fusion\(", hlo.split("ENTRY")[1])
+    assert set(written) == {"1280"}  # The stand-in for attention doubles the stream, and its gradient.
+    assert re.search("nybble_quantize_(normalized|rowscaled)", ptx)
+
+
 @exhaustive
 def test_a_block_in_a_users_shard_map_never_writes_its_norms(compile_for):
     graph, state = nnx.split(
-        nnx.eval_shape(lambda: nybble.layers.Block(4096, 8, 2304, head_dim=128, recipe="mxfp8", rngs=nnx.Rngs(0)))
+        nnx.eval_shape(lambda: Block(4096, 8, 2304, head_dim=128, recipe="mxfp8", rngs=nnx.Rngs(0)))
     )
     shapes = [(4, 4608, 4096)] * 2 + [each.shape for each in jax.tree.leaves(state)]
     specs = [jax.P("fsdp")] * 2 + [jax.P()] * (len(shapes) - 2)
@@ -187,7 +214,7 @@ def test_grouped_matmuls(compile_for, recipe, rows):
 
 
 @exhaustive  # The step of qwen3_30b_a3b has such experts too.
-@pytest.mark.parametrize("recipe", ["bf16", "mxfp8"])
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "fp8"])
 def test_experts_under_fsdp(compile_for, recipe):
     def mixture(x, up, down):
         kernels = (Kernels(w, RECIPES[recipe], "auto", gated=w is up) for w in (up, down))

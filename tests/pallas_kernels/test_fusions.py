@@ -11,16 +11,17 @@ from flax import nnx
 from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_passes, hostile, normal, relative_error
 
 from nybble.framework import straight_through
-from nybble.framework.activations import activate_with_derivatives, swiglu
+from nybble.framework.activations import ClampedSwiglu, activate_with_derivatives, geglu, glu, swiglu
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, Block, RMSNorm, Transformer
 from nybble.layers.norm import Stream, branch_off
 from nybble.pallas_kernels import norm
+from nybble.pallas_kernels.gemm import gemm_with_chain_rule, gemm_with_derivatives
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize import basis
-from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized, Padded
+from nybble.pallas_kernels.quantize.deferred import Activated, Chained, Narrowed, Normalized, Padded
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.train.step.compilation import compile_with_kernels
 
@@ -62,6 +63,73 @@ def test_a_matrix_is_padded_as_it_is_loaded(shape, is_wide):
 def test_an_input_is_normalised_as_it_is_loaded(shape, dtype):
     x = hostile(*shape, dtype=dtype)
     assert_quantised_as_its_value(Normalized(x, norm.row_factors(x, 1e-6), normal(shape[1], seed=1)))
+
+
+MEASURING = ["fp8", "fp8_per_token", "fp8_blockwise", "nvfp4", "nvfp4_per_token"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "shape"),
+    [
+        ("fp8_per_token", (128, 128)),
+        pytest.param("nvfp4", (128, 192), marks=pytest.mark.exhaustive),
+        *(pytest.param(recipe, (2304, 2880), marks=gpu) for recipe in MEASURING),
+    ],
+    ids=str,
+)
+def test_a_norm_that_has_to_be_measured_is_not_stored_either(recipe, shape):
+    ours = jax.jit(lambda x: LinearPasses(RECIPES[recipe], "hopper").quantize(x, Role.INPUT, Seeds(), (True, True)))
+    x = hostile(*shape, dtype=BF16)
+    deferred = Normalized(x, norm.row_factors(x, 1e-6), normal(shape[1], seed=1))
+    stored = jax.jit(lambda x: x.padded().value())(deferred)
+    assert "nybble_quantize_normalized" in str(ours.trace(deferred).jaxpr)
+    for actual, expected in zip(*map(jax.tree.leaves, (ours(deferred), ours(stored))), strict=True):
+        np.testing.assert_array_equal(np.float32(actual), np.float32(expected))
+
+
+def hostile_gates_and_values(shape, parts, dtype=BF16):
+    """Some gates are far enough out for an exponential to overflow."""
+    hidden = jnp.clip(hostile(shape[0], 2 * shape[1]), -200, 200).astype(dtype)
+    return tuple(jnp.split(hidden, parts, 1))
+
+
+@pytest.mark.parametrize(
+    ("activation", "parts", "shape"),
+    [
+        (glu, 2, (128, 64)),
+        pytest.param(glu, 2, (2304, 2048), marks=gpu),
+        pytest.param(geglu, 1, (2304, 2880), marks=gpu),
+    ],
+    ids=str,
+)
+def test_an_activation_is_applied_as_it_is_loaded(activation, parts, shape):
+    deferred = Activated(hostile_gates_and_values(shape, parts), activation)
+    assert f"quantize_{type(deferred.padded()).__name__.lower()}" in str(operands.trace(deferred, "hopper").jaxpr)
+    expected = operands(jax.jit(lambda x: x.padded().value())(deferred), "reference_folded")
+    for ours, theirs in zip(*map(jax.tree.leaves, (operands(deferred, "hopper"), expected)), strict=True):
+        # The kernel's exponential is approximate, which now and then moves a value by one step.
+        assert np.mean(np.float32(ours) != np.float32(theirs)) < 2e-3
+
+
+@pytest.mark.parametrize(
+    ("activation", "parts", "shape", "dtype"),
+    [
+        (geglu, 1, (100, 192), BF16),
+        pytest.param(glu, 2, (128, 64), BF16, marks=pytest.mark.exhaustive),
+        pytest.param(glu, 2, (4352, 2048), BF16, marks=gpu),
+        pytest.param(ClampedSwiglu(), 1, (4300, 2880), BF16, marks=gpu),
+        pytest.param(swiglu, 1, (4352, 2304), jnp.float16, marks=gpu),
+    ],
+    ids=str,
+)
+def test_a_gemm_applies_the_chain_rule_of_an_activation(activation, parts, shape, dtype):
+    dy, w = (normal(size, 128, seed=size, dtype=dtype) for size in shape)
+    activated = Activated(hostile_gates_and_values(shape, parts, dtype), activation)
+    multiply = jax.jit(functools.partial(gemm_with_chain_rule, in_kernel=True))
+    actual = multiply(Operand(dy, tensor_scale=jnp.float32(0.1)), Operand(w), activated).parts
+    _, pull_back = jax.vjp(activation, jnp.concatenate(activated.parts, 1).astype(jnp.float32))
+    (expected,) = pull_back(jnp.asarray(0.1 * np.float32(dy) @ np.float32(w).T))
+    np.testing.assert_allclose(np.float32(jnp.concatenate(actual, 1)), expected, rtol=1e-2, atol=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +193,9 @@ def test_the_epilogue_gives_the_activation_and_its_derivatives(shape, backend):
     (m, k, n), passes = shape, LinearPasses(MXFP8, backend)
     x = (hostile(m, k, dtype=BF16) / 16).at[3, 5].set(jnp.nan)
     a, b = operands(x, backend)[0], operands(normal(k, n, seed=1, dtype=BF16) / 8, backend)[1]
-    activation, derivatives = jax.jit(lambda a, b: passes.with_activation(a, b, (m, n), BF16, swiglu))(a, b)
+    activation, derivatives = jax.jit(lambda a, b: gemm_with_derivatives(a, b, (m, n), BF16, swiglu, in_kernel=True))(
+        a, b
+    )
     expected, of_product = jax.jit(lambda a, b: activate_with_derivatives(passes.multiply(a, b, (m, n), BF16)))(a, b)
     ones = jnp.ones((m, n // 2))
     for ours, theirs in ((activation, expected), (derivatives.chain(ones), of_product.chain(ones))):
@@ -242,3 +312,15 @@ def test_the_change_of_basis(shape, operand):
     assert relative_error(gradient, expected[1]) < 1e-2
     unmasked = jax.vjp(lambda x: straight_through.hadamard.change_basis(x, 32, -1 - operand), x)[1]
     assert relative_error(gradient, unmasked(arguments[0].astype(BF16))[0]) > 0.1
+
+
+@pytest.mark.parametrize(
+    "shape", [pytest.param((64, 192), marks=pytest.mark.exhaustive), pytest.param((1344, 2880), marks=gpu)], ids=str
+)
+def test_the_change_of_basis_computes_a_norm_or_an_activation_as_it_loads(shape):
+    recipe, x = RECIPES["quartet"], hostile(*shape, dtype=BF16)
+    normalized = Normalized(x, norm.row_factors(x, 1e-6), normal(shape[1], seed=1))
+    for source in normalized, Activated(hostile_gates_and_values(shape, 2), glu):
+        ours = jax.jit(lambda source: basis.prepare(jnp.zeros_like(x), recipe, 0, "hopper", source))(source)
+        expected = straight_through.prepare(jax.jit(lambda x: x.value())(source), recipe, 0)
+        assert relative_error(ours, expected) < 1e-3

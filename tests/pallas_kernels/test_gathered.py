@@ -11,7 +11,7 @@ from helpers import normal
 from rotation import variations
 
 from nybble.framework.activations import swiglu
-from nybble.pallas_kernels.gemm import gemm, gemm_with_activation, kernel
+from nybble.pallas_kernels.gemm import gemm, gemm_with_derivatives, kernel
 from nybble.pallas_kernels.gemm.gathered import Gathered, launches
 from nybble.pallas_kernels.operand import Operand
 
@@ -21,7 +21,7 @@ def operand(rows, k, seed):
     return Operand(normal(rows, k, seed=seed).astype(jnp.float8_e4m3fn), scales, k_block=384)
 
 
-with_swiglu = functools.partial(gemm_with_activation, activation=swiglu)
+with_swiglu = functools.partial(gemm_with_derivatives, activation=swiglu)
 
 
 @pytest.mark.parametrize(

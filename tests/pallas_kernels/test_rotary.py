@@ -21,8 +21,11 @@ gpu, slow = pytest.mark.gpu, pytest.mark.slow
 
 def unfused(heads, projected, tables, gains):
     cos, sin = tables
-    groups = projected.astype(jnp.float32).reshape(*projected.shape[:2], -1, heads.group + 2, heads.size)
-    qkv = [jax.lax.collapse(each, 2, 4) for each in jnp.split(groups, [heads.group, heads.group + 1], 3)]
+    groups = projected.astype(jnp.float32).reshape(*projected.shape[:2], -1, sum(heads.counts), heads.size)
+    gates, *qkv = (
+        jax.lax.collapse(each, 2, 4)
+        for each in jnp.split(groups, groups.shape[3] - np.array([heads.group + 2, 2, 1]), 3)
+    )
     for index, x in enumerate(qkv[:2]):
         if gains:
             squares = jnp.mean(x**2, (-2, -1) if heads.mean_over_devices else -1, keepdims=True)
@@ -30,7 +33,7 @@ def unfused(heads, projected, tables, gains):
         real, imaginary, rest = jnp.split(x, [heads.pairs, 2 * heads.pairs], 3)
         turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, :, None]
         qkv[index] = jnp.concatenate([turned.real, turned.imag, rest], 3)
-    return qkv
+    return [*qkv, gates] if heads.has_gates else qkv
 
 
 @pytest.mark.parametrize(
@@ -39,13 +42,18 @@ def unfused(heads, projected, tables, gains):
         pytest.param((4, 8, 2), rotary.Heads(1, 48, 16, 1e-4), True, "bfloat16", marks=slow),
         pytest.param((2, 16, 1), rotary.Heads(1, 128, 64), False, "bfloat16", marks=pytest.mark.exhaustive),
         pytest.param(
-            (2, 16, 2), rotary.Heads(2, 32, 16, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=pytest.mark.exhaustive
+            (2, 16, 2),
+            rotary.Heads(2, 32, 16, 1e-4, NO_AXIS.mean, True),
+            True,
+            "bfloat16",
+            marks=pytest.mark.exhaustive,
         ),
         pytest.param((2, 512, 3), rotary.Heads(5, 128, 64, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=gpu),
         pytest.param((2, 512, 4), rotary.Heads(1, 64, 32, 1e-4, NO_AXIS.mean), True, "bfloat16", marks=gpu),
         pytest.param((3, 1024, 8), rotary.Heads(2, 128, 64, 1e-4), True, "bfloat16", marks=gpu),
         pytest.param((4, 1000, 2), rotary.Heads(7, 64, 32), False, "float16", marks=gpu),
         pytest.param((2, 512, 3), rotary.Heads(4, 256, 32, 1e-4), True, "bfloat16", marks=gpu),
+        pytest.param((2, 512, 2), rotary.Heads(8, 256, 32, 1e-4, has_gates=True), True, "bfloat16", marks=gpu),
         pytest.param((2, 512, 5), rotary.Heads(1, 80, 40, 1e-4), True, "bfloat16", marks=gpu),
     ],
     ids=lambda case: str(dataclasses.astuple(case.on_device) if isinstance(case, rotary.Heads) else case),
@@ -54,11 +62,11 @@ def test_both_passes(hopper, shape, heads, has_norm, dtype):
     """`shape` is [batch, seq, key-value heads]. Tokens differ in size by 2^12, and one of them is zero."""
     batch, seq, groups = shape
     sizes = (2.0 ** (np.arange(seq) % 13 - 6)) * (np.arange(seq) != 3)
-    projected = (normal(batch, seq, groups * (heads.group + 2) * heads.size) * sizes[:, None]).astype(dtype)
+    projected = (normal(batch, seq, groups * sum(heads.counts) * heads.size) * sizes[:, None]).astype(dtype)
     tables = Rope(100).tables(np.arange(seq) * np.arange(1, 2 if has_norm else batch + 1)[:, None], heads.pairs)
     counts = (groups * heads.group, groups) if heads.mean_over_devices else (1, 1)
     gains = tuple(normal(count * heads.size, seed=seed) for seed, count in enumerate(counts, 3)) if has_norm else None
-    cotangent = normal(batch, seq, groups * (heads.group + 2), heads.size, seed=2).astype(dtype)
+    cotangent = normal(batch, seq, groups * sum(heads.counts), heads.size, seed=2).astype(dtype)
 
     def run(split):
         return both_passes(lambda x, gains: jnp.concatenate(split(heads, x, tables, gains), 2))(
@@ -73,9 +81,10 @@ def test_both_passes(hopper, shape, heads, has_norm, dtype):
 
 
 def test_a_layer_gives_the_kernel_its_norms_and_positions(hopper):
-    layer = Attention(8, 2, kv_heads=1, head_dim=16, qk_norm=True, norm_epsilon=0.5, rope_base=30, rngs=nnx.Rngs(0))
+    options = {"qk_norm": True, "output_gate": True, "norm_epsilon": 0.5, "rope_base": 30}
+    layer = Attention(8, 2, kv_heads=1, head_dim=16, **options, rngs=nnx.Rngs(0))
     layer.q_norm.scale[...], layer.k_norm.scale[...] = normal(2, 16)
-    layer.qkv, x, positions = lambda x, key: x, normal(2, 16, 64, dtype="bfloat16"), np.arange(32).reshape(2, 16) % 11
+    layer.qkv, x, positions = lambda x, key: x, normal(2, 16, 96, dtype="bfloat16"), np.arange(32).reshape(2, 16) % 11
     expected = jax.jit(lambda: layer._split(x, positions))()
     assert_trees_close(jax.jit(lambda: layer._project(x, positions, None))(), expected, 6e-3)
 

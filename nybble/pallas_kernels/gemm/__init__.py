@@ -1,28 +1,27 @@
 """The GEMM of two quantised operands."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import DTypeLike
 
+from nybble.framework import floats
 from nybble.framework.activations import GatedActivation, GatedDerivatives, activate_with_derivatives
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import kernel, portable, reference
 from nybble.pallas_kernels.gemm.gated import GradientEpilogue, run_of
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
+from nybble.pallas_kernels.quantize.deferred import Activated
 
 
 def gemm(a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, *, in_kernel: bool) -> jax.Array:
     """Returns a @ b.T, accumulated in float32, with the operands' padding cut off to leave `shape`."""
     if a.portable:
         return portable.gemm(a, b, shape, dtype)
-    multiply = functools.partial(kernel.gemm, shape=shape) if in_kernel else reference.gemm
-    return with_row_scales(lambda *both: multiply(*both)[: shape[0], : shape[1]], a, b, dtype)
+    product = kernel.gemm(a, b, dtype, shape=shape) if in_kernel else reference.gemm(a, b, dtype)
+    return product[: shape[0], : shape[1]]
 
 
 def add_gemm(accumulator: Accumulator, a: Operand, b: Operand, *, in_kernel: bool) -> jax.Array:
@@ -35,13 +34,33 @@ def add_gemm(accumulator: Accumulator, a: Operand, b: Operand, *, in_kernel: boo
 
 def gemm_with_activation(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation, *, in_kernel: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns a @ b.T, whose columns are gates and then values, and their activation."""
+    if not (in_kernel and kernel.can_pair_columns(shape[1])):
+        product = gemm(a, b, shape, dtype, in_kernel=in_kernel)
+        return product, activation(floats.as_stored(product))
+    product, active = kernel.gemm_with_activation(a, b, activation, dtype)
+    return product[: shape[0]], active[: shape[0]]
+
+
+def gemm_with_chain_rule(dy: Operand, w: Operand, activated: Activated, *, in_kernel: bool) -> Activated:
+    """Returns the gradient of an activation's gates and values. That of its result is dy @ w.T."""
+    (tokens, features), dtype = activated.shape, activated.dtype
+    if not (in_kernel and kernel.can_fuse_derivatives(2 * features, dtype)):
+        return activated.pull_back(gemm(dy, w, (tokens, features), dtype, in_kernel=in_kernel))
+    parts = kernel.gemm_with_chain_rule(dy, w, activated)
+    return dataclasses.replace(activated, parts=tuple(each[:tokens] for each in parts))
+
+
+def gemm_with_derivatives(
+    a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation, *, in_kernel: bool
 ) -> tuple[jax.Array, GatedDerivatives]:
     """Returns the activation of a @ b.T and its derivatives. If the epilogue computes them, a @ b.T is never stored."""
     if a.portable:
-        return portable.gemm_with_activation(a, b, shape, dtype, activation)
-    if not (in_kernel and kernel.can_fuse_activation(a, b, shape[1], dtype)):
+        return portable.gemm_with_derivatives(a, b, shape, dtype, activation)
+    if not (in_kernel and kernel.can_fuse_derivatives(shape[1], dtype)):
         return activate_with_derivatives(gemm(a, b, shape, dtype, in_kernel=in_kernel), activation)
-    active, codes, scales = kernel.gemm_with_activation(a, b, activation, dtype)
+    active, codes, scales = kernel.gemm_with_derivatives(a, b, activation, dtype)
     return active[: shape[0]], GatedDerivatives(codes, scales).first(shape[0])
 
 
@@ -58,17 +77,3 @@ def gemm_through_activation(
     return gradient.operands(
         *kernel.dense("gemm_swiglu_gradient", dy, w, epilogue, jnp.bfloat16, extra=extra, shape=shape)
     )
-
-
-def with_row_scales(
-    multiply: Callable[[Operand, Operand, DTypeLike], jax.Array], a: Operand, b: Operand, dtype: DTypeLike
-) -> jax.Array:
-    """Applies the operands' row scales to the result of `multiply`, which knows nothing of them."""
-    row_scales = [jnp.expand_dims(x.row_scales, axis) for x, axis in ((a, 1), (b, 0)) if x.row_scales is not None]
-    # Powers of two can be applied after rounding to any dtype with the range of float32.
-    unscaled_dtype = jnp.float32 if row_scales and dtype == jnp.float16 else dtype
-    a, b = (dataclasses.replace(x, row_scales=None) for x in (a, b))
-    product = multiply(a, b, unscaled_dtype)
-    for scales in row_scales:
-        product = lax.optimization_barrier(product) * scales
-    return product.astype(dtype)

@@ -92,29 +92,48 @@ class Epilogue:
         writer.send(dict(enumerate(pieces)))
 
 
-def add_bias(
+def apply_vectors(
     epilogue: Epilogue, block: Block, tile: Tile, panel: int, total: jax.Array, tensor_scales: list[jax.Array]
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """Adds any `Operand.bias` to the totals of a tile's columns from `panel` on. Also returns any scales left."""
+    """Applies the operands' row scales and bias, if any, to the totals of a tile's columns from `panel` on.
+
+    Also returns the tensor scales that are yet to be applied.
+    """
     (a, b, *_), tiles = block.inputs, block.inputs.schedule.tiles
-    if b.bias is None:
+    if a.row_scales is None and b.row_scales is None and b.bias is None:
         return total, tensor_scales
     for scale in tensor_scales:
         total *= scale
-    panels = range(panel, panel + total.shape[1] // tiles.panel)
-    runs = [run for each in panels for run in epilogue.runs_of_b(tile.column, tiles, each, b.rows)]
-    rows = pl.ds(tile.rows[0] + block.rows.start, WARPGROUP_ROWS)
-    factors = None if a.bias is None else mosaic.load_rows(a.bias.at[rows])
 
-    def biased(piece: jax.Array, run: pl.Slice) -> jax.Array:
-        bias = mosaic.along_columns(mosaic.load_columns(tile.own(b.bias, 1).at[run]), piece.shape)
-        return piece + (bias if factors is None else mosaic.scale_rows(bias, factors))
+    def of_rows(vector: Ref | None) -> jax.Array | None:
+        if vector is None:
+            return None
+        # A tile of spare rows may lie beyond A.
+        first = jnp.minimum(tile.rows[0] + block.rows.start, vector.shape[0] - WARPGROUP_ROWS)
+        return mosaic.load_rows(vector.at[pl.ds(first, WARPGROUP_ROWS)])
 
-    def add(total: jax.Array) -> jax.Array:
-        return jnp.concatenate(list(map(biased, mosaic.split_columns(total, total.shape[1] // len(runs)), runs)), 1)
+    scales, bias_factors = of_rows(a.row_scales), of_rows(a.bias)
 
-    # ptxas would otherwise hold the biases in registers that an activation needs.
-    return mosaic.without_delay(add, total, jnp.asarray(tile.out_column)), []
+    def by_columns(piece: jax.Array, run: pl.Slice) -> jax.Array:
+        def load(vector: Ref) -> jax.Array:
+            return mosaic.along_columns(mosaic.load_columns(tile.own(vector, 1).at[run]), piece.shape)
+
+        if b.row_scales is not None:
+            piece *= load(b.row_scales)
+        if b.bias is None:
+            return piece
+        return piece + (load(b.bias) if bias_factors is None else mosaic.scale_rows(load(b.bias), bias_factors))
+
+    def apply(total: jax.Array) -> jax.Array:
+        panels = range(panel, panel + total.shape[1] // tiles.panel)
+        runs = [run for each in panels for run in epilogue.runs_of_b(tile.column, tiles, each, b.rows)]
+        return jnp.concatenate(list(map(by_columns, mosaic.split_columns(total, total.shape[1] // len(runs)), runs)), 1)
+
+    total = total if scales is None else mosaic.scale_rows(total, scales)
+    if b.row_scales is None and b.bias is None:
+        return total, []
+    # ptxas would otherwise hold the columns' vectors in registers that an activation needs.
+    return mosaic.without_delay(apply, total, jnp.asarray(tile.out_column)), []
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,7 +69,7 @@ class DerivativesEpilogue(Epilogue):
         if self.run < DERIVATIVE_BLOCK:  # The first values follow the last gates in B, and must not affect a scale.
             has_second = first + self.run < activation_out.shape[1]
             gates = jnp.concatenate([gates[:, : self.run], jnp.where(has_second, gates[:, self.run :], 0)], 1)
-        activation, *derivatives = self.activation.with_derivatives(gates, values, _logistic)
+        activation, *derivatives = self.activation.with_derivatives(gates, values, mosaic.logistic)
         activation, staging = activation.astype(dtype), [each.at[block.warpgroup] for each in block.scratch["staging"]]
         mosaic.stage(zip(mosaic.split_columns(activation, self.run), staging, strict=True))
         plgpu.copy_smem_to_gmem(staging[0], activation_out.at[rows, pl.ds(first, self.run)])
@@ -186,12 +186,6 @@ def rows_of(block: Block, tile: Tile) -> pl.Slice:
 def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Without the barrier, LLVM would round one value at a time, with an instruction that is eight times as slow."""
     return lax.optimization_barrier(x.astype(dtype))
-
-
-def _logistic(x: jax.Array) -> jax.Array:
-    """Mosaic's reciprocal spends four more instructions on subnormals than its inverse square root does."""
-    root = lax.rsqrt(1 + jnp.exp(-x))
-    return root * root
 
 
 def saved_columns(feature: Index, codes: Ref, interleaved: bool) -> list[Index]:

@@ -30,7 +30,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework.types import Index
 from nybble.pallas_kernels import mosaic
-from nybble.pallas_kernels.gemm.epilogue import Epilogue, add_bias
+from nybble.pallas_kernels.gemm.epilogue import Epilogue, apply_vectors
 from nybble.pallas_kernels.gemm.promotion import add_scaled, promotion_interval
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Place, Tile
 from nybble.pallas_kernels.gemm.tiles import LOW_RANK_STEP, Tiles, allocate_stages, stage_sources
@@ -271,7 +271,7 @@ class _Consumer(_Warpgroup):
 
     def store(self, tile: Tile, panel: int, total: jax.Array, tensor_scales: list[jax.Array]) -> None:
         """Hands the epilogue the totals of the tile's columns from `panel` on."""
-        total, tensor_scales = add_bias(self.epilogue, self.block, tile, panel, total, tensor_scales)
+        total, tensor_scales = apply_vectors(self.epilogue, self.block, tile, panel, total, tensor_scales)
         tile = tile._replace(out_column=tile.out_column + panel * self.tiles.panel)
         store = functools.partial(self.epilogue.store, self.block, tile)
         if (groups := self.epilogue.packed_groups) is None:

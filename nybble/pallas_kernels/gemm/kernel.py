@@ -18,6 +18,7 @@ from nybble.pallas_kernels.gemm import hopper
 from nybble.pallas_kernels.gemm.blackwell import check, gradient
 from nybble.pallas_kernels.gemm.blackwell import kernel as blackwell
 from nybble.pallas_kernels.gemm.blackwell import tiles as blackwell_tiles
+from nybble.pallas_kernels.gemm.chain_rule import ChainRuleEpilogue
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, run_of
 from nybble.pallas_kernels.gemm.gathered import launches, without_own_rows
@@ -26,6 +27,7 @@ from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, SplitK
 from nybble.pallas_kernels.gemm.squares import SquaresEpilogue
 from nybble.pallas_kernels.gemm.tiles import LOW_RANK_STEP, WIDE_COLUMNS, Tiles, choose_tiles
 from nybble.pallas_kernels.operand import Operand
+from nybble.pallas_kernels.quantize.deferred import Activated
 from nybble.pallas_kernels.sharing import shared
 
 type Shape = tuple[int, ...]
@@ -84,7 +86,7 @@ def can_sum_squares(shape: tuple[int, ...], a: Operand, b: Operand) -> bool:
 
 def _is_final(shape: tuple[int, ...], a: Operand, b: Operand) -> bool:
     """Whether the kernel's result needs no further work, such as cutting off padding, to be a product of `shape`."""
-    return shape == stored_shape(shape, a, b) and a.row_scales is None and b.row_scales is None
+    return shape == stored_shape(shape, a, b)
 
 
 def stored_shape(wanted: Shape | None, a: Operand, b: Operand) -> tuple[int, int]:
@@ -98,17 +100,29 @@ def stored_shape(wanted: Shape | None, a: Operand, b: Operand) -> tuple[int, int
     return side(rows, a), side(columns, b)
 
 
-def can_pair_columns(a: Operand, b: Operand, columns: int) -> bool:
-    """Whether a tile can take both gates and their values."""
-    return columns % mosaic.ALIGNMENT == 0 and a.row_scales is None and b.row_scales is None
+def can_pair_columns(columns: int) -> bool:
+    """Whether a tile can take both gates and their values, of which there are `columns` together."""
+    return columns % mosaic.ALIGNMENT == 0
 
 
-def can_fuse_activation(a: Operand, b: Operand, columns: int, dtype: DTypeLike) -> bool:
-    return can_pair_columns(a, b, columns) and jnp.dtype(dtype).itemsize == 2
+def can_fuse_derivatives(columns: int, dtype: DTypeLike) -> bool:
+    """Whether epilogues can write the derivatives of the activation of such gates and values, or apply them."""
+    return can_pair_columns(columns) and jnp.dtype(dtype).itemsize == 2
 
 
 def gemm_with_activation(a: Operand, b: Operand, activation: GatedActivation, dtype: DTypeLike) -> list[jax.Array]:
+    return dense(f"gemm_{activation.name}", a, b, Epilogue(activation), dtype)
+
+
+def gemm_with_derivatives(a: Operand, b: Operand, activation: GatedActivation, dtype: DTypeLike) -> list[jax.Array]:
     return dense(f"gemm_{activation.name}", a, b, DerivativesEpilogue(activation, run=run_of(b.rows // 2)), dtype)
+
+
+def gemm_with_chain_rule(dy: Operand, w: Operand, activated: Activated) -> list[jax.Array]:
+    """Returns the gradients of the activation's inputs, with padded rows. That of its result is dy @ w.T."""
+    name, shape = f"gemm_{activated.activation.name}_backward", (-1, activated.shape[1])
+    extra = jax.tree.map(lambda each: pad_to_multiple(each, mosaic.ALIGNMENT, 1), activated), None
+    return dense(name, dy, w, ChainRuleEpilogue(outputs=len(activated.parts)), activated.dtype, None, extra, shape)
 
 
 def gemm_through_activation_with_scales(
@@ -207,6 +221,7 @@ def _as_input(x: Operand) -> Operand:
         assert jax.dtypes.itemsize_bits(x.data.dtype) == 8, "Only 8-bit operands have a low-rank part."
         low_rank = pad_to_multiple(x.low_rank.astype(jnp.bfloat16), mosaic.ALIGNMENT, LOW_RANK_STEP)
         x = dataclasses.replace(x, low_rank=low_rank)
-    if x.bias is not None:  # The last tile of values may reach beyond the operand.
-        x = dataclasses.replace(x, bias=pad_to_multiple(x.bias, WIDE_COLUMNS))
+    # The last tile of values may reach beyond the operand.
+    bias, row_scales = jax.tree.map(lambda each: pad_to_multiple(each, WIDE_COLUMNS), (x.bias, x.row_scales))
+    x = dataclasses.replace(x, bias=bias, row_scales=row_scales)
     return jax.tree.map(jnp.atleast_1d, without_own_rows(x))

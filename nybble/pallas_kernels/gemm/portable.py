@@ -98,7 +98,7 @@ class PlainDerivatives(GatedDerivatives):
         return join_last_axes(derivatives[..., : gradient.shape[1]] * gradient[:, None]).astype(gradient.dtype)
 
 
-def gemm_with_activation(
+def gemm_with_derivatives(
     a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation
 ) -> tuple[jax.Array, GatedDerivatives]:
     finish = functools.partial(_finish, a, b, shape, dtype)

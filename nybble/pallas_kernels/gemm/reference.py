@@ -5,11 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
+from nybble.framework.padding import pad_to_multiple
 from nybble.pallas_kernels.operand import Operand
 
 
 def gemm(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
     total = with_tensor_scales(product(values(a), values(b)), a.tensor_scale, b.tensor_scale)
+    total = with_row_scales(with_row_scales(total, a, 0), b, 1)
     if a.low_rank is not None and b.low_rank is not None:
         total += product(a.low_rank, b.low_rank)
     if b.bias is not None:
@@ -30,6 +32,13 @@ def with_tensor_scales(total: jax.Array, *scales: jax.Array | None) -> jax.Array
             # does not.
             total = lax.optimization_barrier(total * scale)
     return total
+
+
+def with_row_scales(total: jax.Array, operand: Operand, axis: int) -> jax.Array:
+    """Applies any row scales of an operand whose rows lie along this `axis` of the product."""
+    if operand.row_scales is None:
+        return total
+    return with_tensor_scales(total, jnp.expand_dims(pad_to_multiple(operand.row_scales, operand.rows), 1 - axis))
 
 
 def values(operand: Operand) -> jax.Array:

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework import noise
-from nybble.framework.activations import GatedActivation, GatedDerivatives
 from nybble.framework.first_order import first_order_only
 from nybble.framework.recipes import Quantizer, Recipe
+from nybble.framework.straight_through import clipping_format
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
-from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_with_activation
+from nybble.pallas_kernels.gemm import add_gemm, gemm
 from nybble.pallas_kernels.gemm.kernel import can_sum_squares, gemm_with_squares
 from nybble.pallas_kernels.linear import backends
 from nybble.pallas_kernels.mosaic import HALF_TILE
@@ -70,9 +70,8 @@ class Quantization:
 
     @property
     def adds_bias(self) -> bool:
-        """Whether the GEMMs take an `Operand.bias`. A scale for each row is applied after them, and would scale it."""
-        has_row_scales = self.is_portable or any(each.format.per_row for each in self.recipe.quantizers)
-        return not has_row_scales
+        """Whether the GEMMs take an `Operand.bias`."""
+        return not self.is_portable
 
     def of(self, shard: Shard, for_transfer: bool = False) -> Self:
         return dataclasses.replace(self, shard=shard, for_transfer=for_transfer)
@@ -104,9 +103,14 @@ class Quantization:
             return False
         return all(each.format.is_microscaled and not each.format.square for each in self.quantizers(role))
 
-    def prepare(self, x: jax.Array, role: Role) -> jax.Array:
+    def prepare(self, x: jax.Array, role: Role, source: Deferred | None = None) -> jax.Array:
         """Applies the recipe's change of basis and gradient clipping, if any, to x[..., K] or w[..., K, N]."""
-        return basis.prepare(x, self.recipe, int(role), self.backend)
+        return basis.prepare(x, self.recipe, int(role), self.backend, source)
+
+    @property
+    def applies_chain_rule(self) -> bool:
+        """Whether dgrad can go on through an activation before the layer. Nothing may then lie between the two."""
+        return not (self.is_portable or self.recipe.basis or clipping_format(self.recipe, Role.INPUT))
 
     def quantize(
         self,
@@ -213,12 +217,6 @@ class LinearPasses(Quantization):
             with_squares = functools.partial(gemm_with_squares, dtype=dtype, shape=shape)
         # cuBLAS adds to a sum by itself only if that starts from zeros.
         return accumulable(compute, add, x, dy, zeroed=not self.recipe.matmuls, with_squares=with_squares)
-
-    def with_activation(
-        self, a: Operand, b: Operand, shape: tuple[int, int], dtype: DTypeLike, activation: GatedActivation
-    ) -> tuple[jax.Array, GatedDerivatives]:
-        """Returns the activation of a @ b.T, whose columns are gates and then values, and its derivatives."""
-        return gemm_with_activation(a, b, shape, dtype, activation, in_kernel=self.in_kernel)
 
 
 def unquantized_matmul(x: jax.Array, w: jax.Array, dtype: DTypeLike | None = None) -> jax.Array:

@@ -151,6 +151,12 @@ def widened(x: jax.Array, layout: Any = MATRIX) -> jax.Array:
     return private_jax.widen_pairs(x, layout) if x.dtype == jnp.bfloat16 else x.astype(jnp.float32)
 
 
+def logistic(x: jax.Array) -> jax.Array:
+    """Mosaic's reciprocal spends four more instructions on subnormals than its inverse square root does."""
+    root = lax.rsqrt(1 + jnp.exp(-x))
+    return root * root
+
+
 def split_columns(x: jax.Array, width: int) -> list[jax.Array]:
     return [x[:, start : start + width] for start in range(0, x.shape[1], width)]
 

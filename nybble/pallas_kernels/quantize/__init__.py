@@ -18,7 +18,7 @@ from nybble.pallas_kernels import mosaic
 from nybble.pallas_kernels.groups import TILE, take_rows
 from nybble.pallas_kernels.operand import Operand, Storage
 from nybble.pallas_kernels.quantize import kernel, portable, reference
-from nybble.pallas_kernels.quantize.deferred import Deferred, computed, padded
+from nybble.pallas_kernels.quantize.deferred import Deferred, Padded, RowScaled, computed, padded
 from nybble.pallas_kernels.quantize.job import WHOLE, Grouping, Job, Shard
 
 
@@ -63,7 +63,7 @@ def quantize(
     if is_portable and all(portable.is_one_cast(each.storage) for each in requests.values()):
         x = portable.unstored(x)
     else:
-        x = whole if in_kernel and _is_read_once(whole, requests.values()) else floats.as_stored(computed(x))
+        x = whole if in_kernel and _need_not_be_stored(whole, requests.values()) else floats.as_stored(computed(x))
     matrix = _Matrix(kernel if in_kernel else portable if is_portable else reference, x, grouping, shard)
     rows = len(x) if grouping is None else grouping.groups.aligned_rows
     top, left = (lax.axis_index(axes) * n if axes else 0 for axes, n in zip(shard, (rows, x.shape[1]), strict=True))
@@ -83,18 +83,22 @@ def quantize(
     return operands.get(0), operands.get(1)
 
 
-def _is_read_once(x: jax.Array | Deferred, requests: Iterable[Request]) -> bool:
-    """Whether only the kernel reads `x`, with nothing to pad or measure first, so that it need not be stored.
+def _need_not_be_stored(x: jax.Array | Deferred, requests: Iterable[Request]) -> bool:
+    """Whether `x` can go to the kernel as it is, with no padding. A Deferred is computed once more to be measured.
 
-    Nor does it then need a barrier, which would make XLA copy a slice of a stack rather than let the kernel read it.
+    An array then needs no barrier, which would make XLA copy a slice of a stack rather than let the kernel read it.
     """
-    is_whole = all(size % mosaic.ALIGNMENT == 0 for size in x.shape)
-    return is_whole and jnp.dtype(x.dtype).itemsize == 2 and all(map(_needs_no_measuring, requests))
+
+    def allows(request: Request) -> bool:
+        format = request.storage.format
+        is_measured = format.has_tensor_scale and request.largest is None
+        return not (format.square or request.report) and (isinstance(x, Deferred) or not is_measured)
+
+    return _is_whole(x) and jnp.dtype(x.dtype).itemsize == 2 and all(map(allows, requests))
 
 
-def _needs_no_measuring(request: Request) -> bool:
-    format = request.storage.format
-    return (format.is_microscaled or request.largest is not None) and not (format.square or request.report)
+def _is_whole(x: jax.Array | Deferred) -> bool:
+    return all(size % mosaic.ALIGNMENT == 0 for size in x.shape)
 
 
 def _times(operand: Operand, unit: jax.Array | None) -> Operand:
@@ -109,7 +113,7 @@ def _times(operand: Operand, unit: jax.Array | None) -> Operand:
 class _Matrix:
     implementation: ModuleType
     x: Any
-    """A Deferred is allowed only if nothing but `together` reads it."""
+    """A Deferred is allowed only where `_need_not_be_stored` says so."""
     grouping: Grouping | None
     shard: Shard
 
@@ -148,11 +152,17 @@ class _Matrix:
         tensor scale of one.
         """
         x, grouping, format, axis = self.x, self.grouping, job.storage.format, 0 if job.transposed else 1
+        is_gathered = grouping is not None and grouping.sources is not None
+        fits = self.implementation is kernel and x.dtype == jnp.bfloat16 and _is_whole(x)
+        if not (scales_as_loaded := fits and not (job.transposed or job.rotation or is_gathered)):
+            x = floats.as_stored(x.value()) if isinstance(x, Deferred) else x
         if job.rotation:  # A row's scale is computed from its rotated values.
             x = hadamard.rotate(x.swapaxes(axis, 1), job.rotation, job.signs).swapaxes(axis, 1).astype(jnp.bfloat16)
-        largest = _over_shards(floats.largest_magnitude(x, axis), self.shard[axis])
-        rows = scales.float_scale(format, largest)
-        scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
+        rows = scales.float_scale(format, _over_shards(_largest_magnitude(x, axis), self.shard[axis]))
+        if scales_as_loaded:
+            scaled: Any = RowScaled(x if isinstance(x, Deferred) else Padded(x), rows.encode)
+        else:
+            scaled = (x * jnp.expand_dims(rows.encode, axis)).astype(jnp.float32 if x.dtype == jnp.float16 else x.dtype)
         quantizer = Quantizer(without_row_scales(format), stochastic=job.storage.quantizer.stochastic)
         storage = dataclasses.replace(job.storage, quantizer=quantizer)
         job = job._replace(storage=storage, signs=None, largest=self._for_each_group(format.reach))
@@ -169,9 +179,15 @@ class _Matrix:
         if any(job.rotation for job in jobs):
             return self.implementation.measure(self.x, jobs, self.grouping)
         if self.grouping is None:
-            return [floats.largest_magnitude(self.x)] * len(jobs)
+            return [_largest_magnitude(self.x)] * len(jobs)
         groups, sources = self.grouping
-        return [groups.largest(take_rows(floats.largest_magnitude(self.x, 1), sources), TILE)] * len(jobs)
+        return [groups.largest(take_rows(_largest_magnitude(self.x, 1), sources), TILE)] * len(jobs)
+
+
+def _largest_magnitude(x: jax.Array | Deferred, axis: int | None = None) -> jax.Array:
+    """XLA computes a Deferred inside the reduction, and may skip its rounding there. Rounding the maximum makes up."""
+    largest = floats.largest_magnitude(computed(x), axis)
+    return floats.as_stored(largest.astype(x.dtype)).astype(jnp.float32) if isinstance(x, Deferred) else largest
 
 
 def _over_shards(largest: jax.Array, axes: tuple[str, ...]) -> jax.Array:

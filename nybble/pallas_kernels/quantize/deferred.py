@@ -5,6 +5,7 @@ Each fills a strip's tiles with just what `value` gives, and the kernel goes on 
 
 import abc
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from nybble.framework import floats
-from nybble.framework.activations import DERIVATIVE_BLOCK, GatedDerivatives
+from nybble.framework.activations import DERIVATIVE_BLOCK, GatedActivation, GatedDerivatives
 from nybble.framework.padding import pad_to_multiple, round_up
 from nybble.pallas_kernels import mosaic, norm
 from nybble.pallas_kernels.mosaic import WARPGROUP_ROWS, Barrier, Ref, Scratch
@@ -30,6 +31,8 @@ class Deferred(abc.ABC):
     dtype: Any
     copies = 0
     """The number of TMA copies that `start` makes for each tile."""
+    approx_math = False
+    """Whether exponentials and reciprocals may use the hardware's approximations."""
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -50,7 +53,7 @@ class Deferred(abc.ABC):
         return index
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:  # noqa: B027
-        """Starts the copies that one tile needs."""
+        """Starts the copies that one tile needs, or else brings what it will load into the L2 cache."""
 
     @abc.abstractmethod
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
@@ -73,9 +76,10 @@ def _lacks_half_a_tile(shape: tuple[int, ...]) -> bool:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Padded(Deferred):
-    """An array or a `Narrowed`, with 64 more rows or columns of zeros. Their tiles are read from the last true ones."""
+    """A matrix with the 64 rows or columns of zeros that it may lack. Their tiles are read from the last true ones."""
 
     matrix: Any
+    """An array, or a Deferred that makes no copies."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,13 +91,20 @@ class Padded(Deferred):
 
     @property
     def copies(self) -> int:  # type: ignore[override]
-        return 0 if isinstance(self.matrix, Narrowed) else 1
+        return 0 if isinstance(self.matrix, Deferred) else 1
+
+    @property
+    def approx_math(self) -> bool:  # type: ignore[override]
+        return isinstance(self.matrix, Deferred) and self.matrix.approx_math
 
     def value(self) -> jax.Array:
         return pad_to_multiple(computed(self.matrix), mosaic.ALIGNMENT, mosaic.ALIGNMENT)
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
-        plgpu.copy_gmem_to_smem(self.matrix.at[self._within(place)], tile, loaded)
+        if isinstance(self.matrix, Deferred):
+            self.matrix.start(self._within(place), tile, buffers, loaded)
+        else:
+            plgpu.copy_gmem_to_smem(self.matrix.at[self._within(place)], tile, loaded)
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
         x = (
@@ -177,6 +188,96 @@ class Normalized(Deferred):
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
         x = mosaic.scale_rows(mosaic.widened(plgpu.load(tile, layout=mosaic.MATRIX)), mosaic.load_rows(buffers[0]))
         return (x * mosaic.along_columns(mosaic.load_columns(buffers[1]), x.shape)).astype(self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowScaled(Deferred):
+    """A matrix times a power of two for each row."""
+
+    matrix: Deferred
+    factors: Ref
+    """float32[rows]."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.matrix.dtype
+
+    @property
+    def copies(self) -> int:  # type: ignore[override]
+        return self.matrix.copies
+
+    @property
+    def approx_math(self) -> bool:  # type: ignore[override]
+        return self.matrix.approx_math
+
+    def value(self) -> jax.Array:
+        return (floats.as_stored(self.matrix.value()) * self.factors[:, None]).astype(self.dtype)
+
+    def allocate(self, tiles: int) -> list[Scratch]:
+        return self.matrix.allocate(tiles)
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
+        self.matrix.start(place, tile, buffers, loaded)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        factors = mosaic.load_rows(self.factors.at[place[0]])
+        return mosaic.scale_rows(mosaic.widened(self.matrix.compute(place, tile, buffers)), factors).astype(self.dtype)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Activated(Deferred):
+    """A gated activation's result, given its inputs. A gradient of this type holds the gradients of those."""
+
+    parts: tuple[Ref, ...]
+    """The gates and the values as two matrices, or one whose columns hold the former and then the latter."""
+    activation: GatedActivation = dataclasses.field(metadata={"static": True})
+    is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether the result lies in memory too, and is quicker to read there."""
+
+    approx_math = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        rows, columns = self.parts[0].shape
+        return rows, columns * len(self.parts) // 2
+
+    @property
+    def dtype(self) -> Any:
+        return self.parts[0].dtype
+
+    def value(self) -> jax.Array:
+        return self.activation(*self.parts) if len(self.parts) == 1 else self.activation.gated(*self.parts)
+
+    def pull_back(self, gradient: jax.Array) -> "Activated":
+        """Applies the chain rule to the gradient of `value`."""
+        return jax.vjp(Activated.value, self)[1](floats.as_stored(gradient))[0]
+
+    def padded(self) -> Deferred:
+        return Padded(self) if _lacks_half_a_tile(self.shape) else self
+
+    def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
+        """Buffers for both inputs would leave room for too few thread blocks on a multiprocessor."""
+        for source in gates_and_values(self.parts, place):
+            plgpu.async_prefetch(source)
+
+    def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
+        both = (plgpu.load(each, layout=mosaic.MATRIX, optimized=False) for each in gates_and_values(self.parts, place))
+        gates, values = map(mosaic.widened, both)
+        return self.activation.with_derivatives(gates, values, mosaic.logistic)[0].astype(self.dtype)
+
+
+def gates_and_values(parts: Sequence[Ref], place: Place) -> list[Ref]:
+    """Returns a tile of gates and the tile of their values, from matrices like the parts of an `Activated`."""
+    if len(parts) == 2:
+        return [part.at[place] for part in parts]
+    (whole,), (rows, columns) = parts, place
+    return [whole.at[place], whole.at[rows, pl.ds(columns.start + whole.shape[1] // 2, columns.size)]]
 
 
 @jax.tree_util.register_dataclass

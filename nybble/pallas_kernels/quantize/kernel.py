@@ -55,7 +55,7 @@ def unsupported_reason(storage: Storage) -> str | None:
     return None
 
 
-def measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
+def measure(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
     """Returns the largest magnitude of the matrix for each job, after its rotation. At least one job must rotate."""
     if not devices.current().is_blackwell:
         return _measure(x, jobs, grouping)
@@ -72,7 +72,7 @@ def quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand
 
 
 @shared
-def _measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
+def _measure(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[jax.Array]:
     def strip_maxima(strip: Strip, _: None, out: Ref) -> None:
         def visit(index: jax.Array, maxima: list[jax.Array]) -> list[jax.Array]:
             chunk = strip.read(index)
@@ -92,7 +92,7 @@ def _measure(x: jax.Array, jobs: list[Job], grouping: Grouping | None) -> list[j
     rotated = [job for job in jobs if job.rotation]
     out_types = [jax.ShapeDtypeStruct((2, *_per_k_block(x, job, grouping, length)), jnp.float32) for job in rotated]
     work = [(job, strip_maxima) for job in rotated]
-    outputs = for_each_strip("measure", x, grouping, length, work, [None] * len(rotated), out_types)
+    outputs = for_each_strip(_name("measure", x), x, grouping, length, work, [None] * len(rotated), out_types)
     maxima = [[largest(job, each) for each in output] for job, output in zip(rotated, outputs, strict=True)]
     after_rotation = (both[1] for both in maxima)
     return [next(after_rotation) if job.rotation else maxima[0][0] for job in jobs]
@@ -111,9 +111,7 @@ class _Inputs(NamedTuple):
 
 @shared
 def _quantize(x: Any, jobs: list[Job], grouping: Grouping | None) -> list[Operand]:
-    name, x = (
-        (f"quantize_{type(x).__name__.lower()}", x) if isinstance(x, Deferred) else ("quantize", _padded(x, grouping))
-    )
+    name, x = _name("quantize", x), _padded(x, grouping)
     inputs = [_inputs(x, job) for job in jobs]
     out_types = [
         (jax.ShapeDtypeStruct(job.shape(x, grouping), job.storage.dtype), _scales_type(x, job, grouping))
@@ -144,7 +142,13 @@ def _scales_type(x: jax.Array, job: Job, grouping: Grouping | None) -> jax.Shape
     return None if k_block is None else jax.ShapeDtypeStruct(_per_k_block(x, job, grouping, k_block), jnp.float32)
 
 
-def _padded(x: jax.Array, grouping: Grouping | None) -> jax.Array:
+def _name(operation: str, x: jax.Array | Deferred) -> str:
+    return f"{operation}_{type(x).__name__.lower()}" if isinstance(x, Deferred) else operation
+
+
+def _padded(x: Any, grouping: Grouping | None) -> Any:
+    if isinstance(x, Deferred):
+        return x
     return pad_to_multiple(x, mosaic.ALIGNMENT if grouping is None else 1, mosaic.ALIGNMENT)
 
 

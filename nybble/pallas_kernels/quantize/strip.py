@@ -76,8 +76,7 @@ class Strip:
                 plgpu.barrier_wait(self.loaded.at[tile])
             self.tiles[tile] = matrix.compute(*arguments(place, tile))
 
-        if matrix.copies:
-            self._for_each_tile(lambda place, tile: matrix.start(*arguments(place, tile), self.loaded.at[tile]))
+        self._for_each_tile(lambda place, tile: matrix.start(*arguments(place, tile), self.loaded.at[tile]))
         self._for_each_tile(fill)
         plgpu.commit_smem()  # A transposed read is of what other warps wrote.
 
@@ -187,7 +186,7 @@ def for_each_strip(
         scratch_types={
             "tiles": mosaic.swizzled((length // ROWS, ROWS, ROWS), x.dtype),
             # The two share the same memory, which leaves room for one more thread block on a multiprocessor.
-            "scratch": plgpu.RefUnion(staging, for_deferred) if for_deferred else (staging, []),
+            "scratch": plgpu.RefUnion(staging, for_deferred) if staging and for_deferred else (staging, for_deferred),
             "rotations": {size: mosaic.swizzled((size, size), jnp.bfloat16) for size in sizes},
             "loaded": plgpu.Barrier(num_arrivals=(deferred and deferred.copies) or 1, num_barriers=length // ROWS),
             "rotation_loaded": plgpu.Barrier(),
@@ -195,7 +194,9 @@ def for_each_strip(
         grid=(squares[0] * squares[1] * strips_per_square * len(work),),
         grid_names=("strip",),
         kernel_name=f"nybble_{name}",
-        compiler_params=dataclasses.replace(mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16),
+        compiler_params=dataclasses.replace(
+            mosaic.COMPILER_PARAMS, reduction_scratch_bytes=16, approx_math=bool(deferred and deferred.approx_math)
+        ),
     )(*flat_inputs)
     return jax.tree.unflatten(output_tree, outputs)
 

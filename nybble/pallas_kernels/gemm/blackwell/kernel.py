@@ -32,7 +32,7 @@ from nybble.pallas_kernels.gemm import hopper
 from nybble.pallas_kernels.gemm.blackwell.accumulators import Accumulators, Read
 from nybble.pallas_kernels.gemm.blackwell.activation import InPieces
 from nybble.pallas_kernels.gemm.blackwell.tiles import scale_words, steps_per_stage
-from nybble.pallas_kernels.gemm.epilogue import Epilogue, add_bias
+from nybble.pallas_kernels.gemm.epilogue import Epilogue, apply_vectors
 from nybble.pallas_kernels.gemm.schedule import Dense, Inputs, Tile
 from nybble.pallas_kernels.gemm.tiles import LOW_RANK_STEP, Tiles, allocate_stages
 from nybble.pallas_kernels.mosaic import AnyRow, Barrier, Ref
@@ -355,7 +355,7 @@ def store_tile(epilogue: Epilogue, block: Block, out: jax.ShapeDtypeStruct, tile
         part = read(first, first + schedule.tiles.panel)
         if schedule.is_sparse:
             part = jnp.where(tile.steps > 0, part, 0)
-        part, scales = add_bias(epilogue, block, own, first // schedule.tiles.panel, part, tensor_scales)
+        part, scales = apply_vectors(epilogue, block, own, first // schedule.tiles.panel, part, tensor_scales)
         part = functools.reduce(jnp.multiply, scales, part)
         if epilogue.packed_groups is not None:  # Spare rows, which belong to no group, are zeros.
             part = jnp.where(tile.group < epilogue.packed_groups, part, 0)

@@ -14,10 +14,9 @@ from nybble.framework import floats
 from nybble.framework.activations import GatedActivation, GatedDerivatives, activate_with_derivatives
 from nybble.pallas_kernels.accumulation import Accumulator, accumulable
 from nybble.pallas_kernels.gemm import portable as portable_gemm
-from nybble.pallas_kernels.gemm import with_row_scales
 from nybble.pallas_kernels.gemm.gated import Routed
-from nybble.pallas_kernels.gemm.kernel import can_accumulate, can_fuse_activation, can_pair_columns, can_sum_squares
-from nybble.pallas_kernels.groups import Groups, take_rows
+from nybble.pallas_kernels.gemm.kernel import can_accumulate, can_fuse_derivatives, can_pair_columns, can_sum_squares
+from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear.grouped import kernel, portable, reference
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
@@ -43,19 +42,13 @@ class GroupedGemm:
         packed = self.packed_operands, self.packed_output
         if self.is_portable:
             return portable.by_rows(a, b, self.groups, packed, width, dtype)
-
-        def multiply(a: Operand, b: Operand, dtype: DTypeLike) -> jax.Array:
-            return by_rows(a, b, self.groups, packed, dtype)[:, :width]
-
-        if a.row_scales is not None and self.packed_output:
-            a = dataclasses.replace(a, row_scales=take_rows(a.row_scales, self.groups.places()))
-        return with_row_scales(multiply, a, b, dtype)
+        return by_rows(a, b, self.groups, packed, dtype)[:, :width]
 
     def with_activation(
         self, a: Operand, b: Operand, width: int, dtype: DTypeLike, activation: GatedActivation
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the result of `by_rows` for aligned rows, and its activation."""
-        if self.in_kernel and can_pair_columns(a, b, width):
+        if self.in_kernel and can_pair_columns(width):
             return kernel.with_activation(a, b, self.groups, dtype, activation)
         product = self.by_rows(a, b, width, dtype)
         return product, activation(floats.as_stored(product))
@@ -66,7 +59,7 @@ class GroupedGemm:
         """Returns the activation of the result of `by_rows` for aligned rows, and its derivatives."""
         if self.is_portable:
             return portable_gemm.activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
-        if not (self.in_kernel and can_fuse_activation(a, b, width, dtype)):
+        if not (self.in_kernel and can_fuse_derivatives(width, dtype)):
             return activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
         active, codes, scales = kernel.with_derivatives(a, b, self.groups, dtype, activation)
         return active, GatedDerivatives(codes, scales)

@@ -5,9 +5,9 @@ A = f(H), a row's weight g and U = dy @ down.T:
 
     dg = <U, A>        dH = f'(H) (g U)        d down = (g A).T @ dy        d up = x.T @ dH
 
-The GEMM that computes H adds any bias and applies f in its epilogue. Under a recipe with `narrow_slopes`, A and f's
-derivatives in 8 bits take the place of H, in as many bytes. The GEMM that computes U then does the rest in its
-epilogue, and writes dH quantised.
+The GEMM that computes H adds any bias and applies f in its epilogue, and the one that computes U does the rest in its
+own. Under a recipe with `narrow_slopes`, A and f's derivatives in 8 bits take the place of H, in as many bytes, and dH
+can be written quantised.
 """
 
 import dataclasses
@@ -21,15 +21,18 @@ from jax.typing import DTypeLike
 from nybble.framework import floats
 from nybble.framework.activations import Activation, GatedActivation, GatedDerivatives, swiglu
 from nybble.pallas_kernels.gemm.gated import Routed
+from nybble.pallas_kernels.gemm.kernel import can_fuse_derivatives
 from nybble.pallas_kernels.groups import TILE, Groups, take_rows
 from nybble.pallas_kernels.linear.dense import Role, requested
 from nybble.pallas_kernels.linear.grouped import GroupedGemm
 from nybble.pallas_kernels.linear.grouped.adapters import Fused, Separate
+from nybble.pallas_kernels.linear.grouped.kernel import with_chain_rule
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.linear.grouped.wgrad import Wgrad
 from nybble.pallas_kernels.linear.low_rank import LowRank, can_fuse_adapter
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import row_norm_bounds
+from nybble.pallas_kernels.quantize.deferred import Activated
 from nybble.pallas_kernels.quantize.job import Grouping
 from nybble.pallas_kernels.seeds import Seeds
 
@@ -138,7 +141,12 @@ class ExpertPasses:
         by_token, by_feature = self.down.quantize(dy, Role.GRADIENT, down_seeds, wanted[1], grouping)
         dgrad, of_dhidden = fused[1].in_dgrad(requested(by_token), kernels[1]), None
 
-        if not isinstance(hidden, tuple):
+        weights: jax.Array | None = gates
+        if not isinstance(hidden, tuple) and (activated := self._for_chain_rule(hidden)) and not separate[1]:
+            weights = gates if self.down.recipe.requantize else None
+            dhidden, active, terms = with_chain_rule(*dgrad, groups, activated, gates, weights is None)
+            dgates = jnp.sum(terms, 0)
+        elif not isinstance(hidden, tuple):
             unweighted = down.by_rows(*dgrad, self.down_shape[0], x.dtype).astype(jnp.float32)
             wide = hidden.astype(jnp.float32)
             active, pull_back = jax.vjp(lambda x: self.down.prepare(self.activation(x), Role.INPUT), wide)
@@ -157,10 +165,10 @@ class ExpertPasses:
             active, derivatives = hidden
             dhidden, dgates = down.activation_gradient(*dgrad, derivatives, Routed(gates, active))
         if fused[1].factors:
-            weighted = (active * gates[:, None]).astype(x.dtype)
+            weighted = active if weights is None else (active * weights[:, None]).astype(x.dtype)
             of_adapters = fused[1].wgrads(weighted, Grouping(groups), down_seeds, dgrad[0], by_feature)
         if self.trained[1]:
-            of_active = self.down.weighted_input(active, gates, x.dtype, down_seeds, groups)
+            of_active = self.down.weighted_input(active, weights, x.dtype, down_seeds, groups)
             of_weights.append(finish(Wgrad(down, of_active, requested(by_feature), self.down_shape)))
 
         by_token, by_feature = of_dhidden or self.up.quantize(
@@ -185,6 +193,13 @@ class ExpertPasses:
         both, fuses = list(zip(addends[:2], (self.up, self.down), strict=True)), self.fuses_adapters
         fused = [Fused(factors if fuses else None, passes, groups, self.dtype) for factors, passes in both]
         return fused, [Separate(each, passes.gemm(groups)) if each and not fuses else None for each, passes in both]
+
+    def _for_chain_rule(self, hidden: jax.Array) -> Activated | None:
+        """Returns the activation of H, if the epilogue of the down projection's dgrad can go on through it."""
+        fits = (
+            self.down.in_kernel and self.down.applies_chain_rule and can_fuse_derivatives(hidden.shape[1], hidden.dtype)
+        )
+        return Activated((hidden,), self.activation) if fits and isinstance(self.activation, GatedActivation) else None
 
     def _bounds_gradient(self, expert_seeds: ExpertSeeds) -> bool:
         both = zip((self.up, self.down), expert_seeds, strict=True)

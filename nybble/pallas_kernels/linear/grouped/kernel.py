@@ -17,6 +17,7 @@ from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm.blackwell import gradient
+from nybble.pallas_kernels.gemm.chain_rule import ChainRuleEpilogue
 from nybble.pallas_kernels.gemm.epilogue import Epilogue
 from nybble.pallas_kernels.gemm.gated import DerivativesEpilogue, GradientEpilogue, Routed, run_of
 from nybble.pallas_kernels.gemm.kernel import Shape, multiply, stored_shape, tiles_for
@@ -27,6 +28,7 @@ from nybble.pallas_kernels.groups import NO_ROW, TILE, Groups, take_rows
 from nybble.pallas_kernels.mosaic import ALIGNMENT
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import Factors
+from nybble.pallas_kernels.quantize.deferred import Activated
 
 _OCTET = 8  # The rows of one tile of shared memory.
 _PAIRED_ROWS = 512
@@ -51,6 +53,13 @@ def with_derivatives(
     a: Operand, b: Operand, groups: Groups, dtype: DTypeLike, activation: GatedActivation
 ) -> list[jax.Array]:
     return _by_rows(a, b, groups, (False, False), DerivativesEpilogue(activation, run=run_of(b.rows // 2)), dtype)
+
+
+def with_chain_rule(
+    dy: Operand, w: Operand, groups: Groups, activated: Activated, weights: jax.Array, weighs_activation: bool
+) -> list[jax.Array]:
+    epilogue, extra = ChainRuleEpilogue(is_routed=True, weighs_activation=weighs_activation), (activated, weights)
+    return _by_rows(dy, w, groups, (False, False), epilogue, activated.dtype, extra, activated.shape[1])
 
 
 def through_activation(dy: Operand, w: Operand, groups: Groups, factors: Factors, routed: Routed) -> list[jax.Array]:

@@ -53,10 +53,15 @@ class GroupedPasses(Quantization):
         return quantize(x.mT, role, seeds, wanted[::-1])[::-1] if self.gated else quantize(x, role, seeds, wanted)
 
     def weighted_input(
-        self, x: jax.Array, weights: jax.Array, dtype: DTypeLike, seeds: Seeds, groups: Groups
+        self, x: jax.Array, weights: jax.Array | None, dtype: DTypeLike, seeds: Seeds, groups: Groups
     ) -> Operand:
-        """Returns wgrad's x * weights, where fprop took the aligned rows x, unweighted, in `dtype`."""
+        """Returns wgrad's x * weights, where fprop took the aligned rows x, unweighted, in `dtype`.
+
+        Unless the recipe requantises, x may have been weighted already, and `weights` is then None.
+        """
         grouping = Grouping(groups)
+        if weights is None:
+            return dense.requested(self.quantize(x, Role.INPUT, seeds, (False, True), grouping)[1])
         if not self.recipe.requantize:
             scaled = Normalized(x, weights, jnp.ones(x.shape[1]))
             source = scaled if x.dtype == dtype and self.recipe.matmuls else scaled.value().astype(dtype)

@@ -17,11 +17,8 @@ def by_rows(a: Operand, b: Operand, groups: Groups, packed: tuple[bool, bool], d
 
     def multiply(tile: tuple[jax.Array, jax.Array]) -> jax.Array:
         first, group = tile
-        k_block_scales = None if a.k_block_scales is None else _tile(a.k_block_scales, first, 1)
-        left = Operand(_tile(a.data, first, 0), k_block_scales, _entry(a.tensor_scale, group), k_block=a.k_block)
-        left = left if a.low_rank is None else left.with_low_rank(_tile(a.low_rank, first, 0))
-        left = left if a.bias is None else left.with_bias(_tile(a.bias, first, 0))
-        return gemm(left, _entry(b, group), dtype)
+        left = a.map_rows(lambda x, axis: _tile(x, first, x.ndim + axis))
+        return gemm(dataclasses.replace(left, tensor_scale=_entry(a.tensor_scale, group)), _entry(b, group), dtype)
 
     products = lax.map(multiply, (jnp.arange(0, groups.aligned_rows, TILE), groups.cut(TILE).group))
     return take_rows(products.reshape(groups.aligned_rows, -1), groups.places() if packed[1] else None)

@@ -13,8 +13,7 @@ from nybble.framework.padding import join_last_axes, split_last_axis
 from nybble.framework.recipes import Recipe
 from nybble.pallas_kernels.backends import Backend
 from nybble.pallas_kernels.devices import Device
-from nybble.pallas_kernels.gemm import with_row_scales
-from nybble.pallas_kernels.gemm.kernel import can_fuse_activation
+from nybble.pallas_kernels.gemm.kernel import can_fuse_derivatives
 from nybble.pallas_kernels.linear import backends
 from nybble.pallas_kernels.linear.dense import Quantization
 from nybble.pallas_kernels.linear.sparse import kernel, portable, reference
@@ -44,13 +43,11 @@ class SparseGemm:
         """Returns the first `rows` rows of a @ w, for a block-sparse w."""
         if self.is_portable and portable.suits(b.pattern):
             return portable.by_weight(a, b, rows, dtype)
-        return with_row_scales(
-            lambda a, _, dtype: self._implementation.by_weight(a, b, dtype)[:rows], a, b.operand, dtype
-        )
+        return self._implementation.by_weight(a, b, dtype)[:rows]
 
     def with_activation(self, a: Operand, b: Weight, rows: int, dtype: DTypeLike) -> tuple[jax.Array, jax.Array | None]:
         """Returns a @ w, whose blocks are gates and then values, and its SwiGLU if the epilogue can compute that."""
-        if not self.in_kernel or a.row_scales is not None:
+        if not self.in_kernel:
             return self.by_weight(a, b, rows, dtype), None
         product, activation = kernel.with_activation(a, b, dtype)
         return product[:rows], activation[:rows]
@@ -59,7 +56,7 @@ class SparseGemm:
         self, a: Operand, b: Weight, rows: int, dtype: DTypeLike
     ) -> tuple[jax.Array, GatedDerivatives]:
         """Returns the SwiGLU of a @ w and its derivatives, whose blocks must be those of w."""
-        if not (self.in_kernel and can_fuse_activation(a, b.operand, b.pattern.width, dtype)):
+        if not (self.in_kernel and can_fuse_derivatives(b.pattern.width, dtype)):
             return activate_with_derivatives(self.by_weight(a, b, rows, dtype), interleaved=True)
         activation, codes, scales = kernel.with_derivatives(a, b, dtype)
         return activation[:rows], GatedDerivatives(codes, scales, interleaved=True).first(rows)

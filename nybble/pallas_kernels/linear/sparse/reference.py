@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from nybble.pallas_kernels.gemm.reference import product, values, with_tensor_scales
+from nybble.pallas_kernels.gemm.reference import product, values, with_row_scales, with_tensor_scales
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.operand import Operand
 
@@ -22,7 +22,7 @@ def by_weight(a: Operand, b: Weight, dtype: DTypeLike) -> jax.Array:
 
     total = _fold(pattern, add, jnp.zeros_like(left, jnp.float32, shape=(pattern.grid[1], a.rows, pattern.width)))
     total = total.swapaxes(0, 1).reshape(a.rows, -1)
-    return with_tensor_scales(total, a.tensor_scale, b.operand.tensor_scale).astype(dtype)
+    return with_row_scales(with_tensor_scales(total, a.tensor_scale, b.operand.tensor_scale), a, 0).astype(dtype)
 
 
 def kept_blocks(a: Operand, b: Operand, pattern: Pattern, dtype: DTypeLike) -> jax.Array:
