@@ -8,7 +8,11 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.straight_through import working_dtype
 from nybble.layers.linear import Linear
-from nybble.layers.norm import Input, Stream, as_branch
+from nybble.layers.norm import Branch, Input, Stream, as_branch
+from nybble.layers.remat import keeps_matmul_outputs
+from nybble.pallas_kernels import devices
+from nybble.pallas_kernels.gemm.kernel import can_pair_columns
+from nybble.pallas_kernels.linear.backends import allows_kernels
 from nybble.pallas_kernels.linear.dense import Quantization
 from nybble.pallas_kernels.mosaic import ALIGNMENT, HALF_TILE
 from nybble.parallel.epilogues import WithResidual
@@ -21,7 +25,7 @@ def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: i
 
     The epilogue will also read the `others`, and needs the outputs to be a `multiple`.
     """
-    if not (ends_in_gemm(layer, x, *others) and layer.kernel.ndim == 2):
+    if not (_ends_in_gemm(layer, x, *others) and layer.kernel.ndim == 2 and layer.active_recipe.matmuls):
         return False
     value = as_branch(x).value
     tokens, outputs = math.prod(value.shape[:-1]), layer.split.shape(layer.kernel)[1]  # type: ignore[arg-type]
@@ -29,18 +33,35 @@ def can_extend_epilogue(layer: Linear, x: Input, *others: jax.Array, multiple: i
     return fits and value.dtype.itemsize == 2 and _runs_our_kernels(layer.passes(value.dtype))
 
 
-def ends_in_gemm(layer: Linear, x: Input, *others: jax.Array) -> bool:
-    """Whether the layer's result for `x` is that of one quantised GEMM on one device, in the dtype of `x`."""
+def can_apply_activation(layer: Linear, x: Input) -> bool:
+    """Whether the layer's GEMM can write the activation of its gates and values, beside them.
+
+    An unquantised layer does so only in a block, which gives it a `Branch`. By itself it has derivatives of any order.
+    """
+    if not _ends_in_gemm(layer, x) or keeps_matmul_outputs():
+        return False
+    value = as_branch(x).value
+    if layer.active_recipe.matmuls:
+        return not layer.passes(value.dtype).is_portable
+    # The kernel needs a transposed copy of the weight, which costs more than it saves if there are few tokens.
+    pays = math.prod(value.shape[:-1]) * layer.split.outputs.size >= 2 * value.shape[-1]
+    fits = can_pair_columns(math.prod(layer.kernel.shape[1:]))
+    return isinstance(x, Branch) and pays and fits and can_replace_cublas(layer, value)
+
+
+def can_replace_cublas(layer: Linear, x: jax.Array) -> bool:
+    """Whether our GEMM may multiply an unquantised layer, for the sake of an epilogue."""
+    return devices.current().is_hopper and allows_kernels(layer.backend) and x.dtype.itemsize == 2
+
+
+def _ends_in_gemm(layer: Linear, x: Input, *others: jax.Array) -> bool:
+    """Whether the layer's result for `x` is that of one GEMM on one device, in the dtype of `x`."""
     if type(layer) is not Linear or layer.split.inputs:
         return False
-    if (layer.bias is not None and not layer.fuses_bias(x)) or (
-        layer.adapter is not None and not layer.fuses_adapter(x)
-    ):
-        return False
-    value, recipe = as_branch(x).value, layer.active_recipe
-    keeps_dtype = layer.dtype in (None, value.dtype) and working_dtype(value.dtype, recipe) == value.dtype
-    is_local = value.size > 0 and is_on_one_device(value, layer.kernel[...], *others)
-    return bool(recipe.matmuls) and keeps_dtype and is_local and not layer.passes(value.dtype).is_portable
+    adds_all = (layer.bias is None or layer.fuses_bias(x)) and (layer.adapter is None or layer.fuses_adapter(x))
+    value = as_branch(x).value
+    keeps_dtype = layer.dtype in (None, value.dtype) and working_dtype(value.dtype, layer.active_recipe) == value.dtype
+    return adds_all and keeps_dtype and value.size > 0 and is_on_one_device(value, layer.kernel[...], *others)
 
 
 def _runs_our_kernels(passes: Quantization) -> bool:

@@ -5,6 +5,7 @@ import functools
 import jax
 
 from nybble.framework.activations import Activation, GatedActivation
+from nybble.layers.epilogues import can_replace_cublas
 from nybble.layers.linear import Linear
 from nybble.layers.norm import Branch, Input
 from nybble.pallas_kernels.quantize.deferred import Activated
@@ -15,16 +16,19 @@ from nybble.parallel.regions import is_on_one_device
 def gated_input(layer: object, activation: GatedActivation, *parts: jax.Array, known: jax.Array | None = None) -> Input:
     """Returns the activation of the `parts`, as the input of `layer`. They are as in an `Activated`.
 
-    A quantised `Linear` computes it as it quantises, unless it is `known` already, and its dgrad goes on through it.
-    Either way, the backward pass keeps only the parts.
+    The backward pass keeps only the parts, and the dgrad of a plain `Linear` goes on through the activation. A GEMM may
+    have made that `known` already. If not, the layer's quantiser computes it from two parts, and XLA from one,
+    to which it may have had to add an adapter.
     """
     if known is None:
         value = jax.checkpoint(lambda *parts: Activated(parts, activation).value())(*parts)
     else:
         value = computed_by_gemm(activation, *parts, known)
-    if type(layer) is not Linear or not value.size or not is_on_one_device(*parts):
+    if type(layer) is not Linear or not value.size or not is_on_one_device(*parts, layer.kernel[...]):
         return value
-    return Branch(value, Activated(tuple(map(as_matrix, parts)), activation, is_stored=known is not None))
+    if not (layer.active_recipe.matmuls or (known is not None and can_replace_cublas(layer, value))):
+        return value
+    return Branch(value, Activated(tuple(map(as_matrix, parts)), activation, is_stored=len(parts) == 1))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import DERIVATIVE_BLOCK, Activation, GatedActivation, swiglu
 from nybble.framework.recipes import Recipe
-from nybble.layers.epilogues import ends_in_gemm
+from nybble.layers.epilogues import can_apply_activation
 from nybble.layers.gating import gated_input
 from nybble.layers.layer import Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
@@ -85,7 +85,7 @@ class MLP(Layer):
             return self.up(x, key)
         if not isinstance(self.activation, GatedActivation):
             return jax.checkpoint(self.activation)(self.up(x, key))  # Only the input is kept for the backward pass.
-        if not ends_in_gemm(self.up, x):
+        if not can_apply_activation(self.up, x):
             return gated_input(self.down, self.activation, self.up(x, key))
         hidden, known = checkpoint_name(self.up.multiply(x, key, WithActivation(self.activation)), OUTPUT_NAME)
         return gated_input(self.down, self.activation, hidden, known=known)

@@ -1,5 +1,6 @@
 """What the backward pass recomputes rather than keeps."""
 
+import contextvars
 from collections.abc import Callable
 
 import jax
@@ -20,11 +21,25 @@ REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     ),
     "full": jax.checkpoint_policies.nothing_saveable,
 }
+_KEEPS_OUTPUTS = contextvars.ContextVar("keeps_outputs", default=False)
 
 
 def rematerialized[**P, R](function: Callable[P, R], remat: str, in_loop: bool) -> Callable[P, R]:
     policy = REMAT_POLICIES[remat]
-    return function if policy is None else jax.checkpoint(function, policy=policy, prevent_cse=not in_loop)
+
+    def traced(*arguments: P.args, **keywords: P.kwargs) -> R:
+        token = _KEEPS_OUTPUTS.set(remat in ("matmuls", "offload"))
+        try:
+            return function(*arguments, **keywords)
+        finally:
+            _KEEPS_OUTPUTS.reset(token)
+
+    return function if policy is None else jax.checkpoint(traced, policy=policy, prevent_cse=not in_loop)
+
+
+def keeps_matmul_outputs() -> bool:
+    """Whether the caller runs under a policy that keeps all that GEMMs write, so that writing more takes memory."""
+    return _KEEPS_OUTPUTS.get()
 
 
 def keeps_only_inputs[**P, R](function: Callable[P, R]) -> Callable[P, R]:

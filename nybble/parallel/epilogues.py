@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from nybble.framework.activations import GatedActivation
+from nybble.framework.first_order import first_order_only
 from nybble.pallas_kernels.gemm import gemm_with_activation
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual, gemm_with_row_squares
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
@@ -50,6 +51,7 @@ class WithActivation(Structure):
     activation: GatedActivation = dataclasses.field(metadata={"static": True})
 
     def fprop(self, passes: LinearPasses, x: Operand, w: Operand, shape: Shape, dtype: DTypeLike) -> Output:
+        x, w = first_order_only("An MLP's fused activation", (x, w))
         return Output(*gemm_with_activation(x, w, shape, dtype, self.activation, in_kernel=passes.in_kernel))
 
 

@@ -141,7 +141,8 @@ def general_matmul(
     of_weight = dict(zip(dimensions.names("stack", "inputs", "outputs"), spec_of(w), strict=True))
     outputs = [of_weight.get(name) for name in operation.factors()[1][leading:]]  # type: ignore[arg-type]
     spec = result_spec(out_sharding, [*spec_of(x)[:leading], *outputs])
-    if not (x.size and w.size) or (structure is DENSE and not (recipe.matmuls or any(split.sides))):
+    source = source if (recipe.matmuls or isinstance(source, Activated)) and not split.outputs else None
+    if not (x.size and w.size) or (structure is DENSE and source is None and not (recipe.matmuls or any(split.sides))):
         return _unquantized(x, w, dimensions, spec), None
     self_check.before_first_use(passes, structure.sparse_block)
 
@@ -151,7 +152,6 @@ def general_matmul(
     operands = x, w, jax.lax.stop_gradient(master) if is_quantised_as_given and reads_master else None, structure, seeds
     if is_sharded(x, w):
         return partitioned(operation, operands, spec)
-    source = source if recipe.matmuls and not split.outputs else None
     x, w, master, structure, seeds = unpartitioned(operation, operands)
     return operation.on_device(split, x, w, master, structure, seeds, source, prequantized)
 

@@ -9,7 +9,7 @@ from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_pa
 
 from nybble.framework.activations import ClampedSwiglu, geglu, swiglu
 from nybble.framework.recipes import RECIPES
-from nybble.layers import MLP, Block, Linear, MoE, RMSNorm
+from nybble.layers import MLP, Block, Linear, MoE, RMSNorm, Transformer
 from nybble.layers.norm import Stream, add_normalized
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm, kernel
@@ -207,17 +207,34 @@ BLOCKS = {
 }
 
 
+def kernels_of(family, recipe):
+    """cuBLAS runs the other unquantised matmuls, and the shared experts'."""
+    names, has_experts = BLOCKS[family][1].split(), "moe" in BLOCKS[family][0]
+    kept = "gemm_geglu", *["gemm_swiglu"] * (not has_experts)
+    return [name for name in names if recipe != "bf16" or name in kept or not name.startswith("gemm")]
+
+
 def block_of(family, recipe, backend="auto"):
     backends = {"backend": backend, "attention_backend": backend.removesuffix("_folded")}
     return Block(576, 4, 448, kv_heads=2, recipe=recipe, **backends, **BLOCKS[family][0], rngs=nnx.Rngs(0))
 
 
 @gpu
-@pytest.mark.parametrize("recipe", ["mxfp8", "fp8", "fp8_per_token", "nvfp4", "quartet"])
+@pytest.mark.parametrize("recipe", ["bf16", "mxfp8", "fp8", "fp8_per_token", "nvfp4", "quartet"])
 @pytest.mark.parametrize("family", BLOCKS)
 def test_a_whole_block(family, recipe):
     """Every token takes every expert, so that rounding flips no choice. It still moves the later matmuls' codes."""
-    ours = results(block_of(family, recipe), (2, 512, 576), BLOCKS[family][1].split())
-    expected = results(block_of(family, recipe, "reference_folded"), (2, 512, 576))
-    assert_trees_close(ours, expected, 0.15 if "fp8" in recipe else 0.4)
+    ours = results(block_of(family, recipe), (2, 640, 576), kernels_of(family, recipe))
+    expected = results(block_of(family, recipe, "reference_folded"), (2, 640, 576))
+    assert_trees_close(ours, expected, 2e-2 if recipe == "bf16" else 0.15 if "fp8" in recipe else 0.4)
     assert_trees_close(*jax.tree.map(np.linalg.norm, (ours, expected)), 0.06)
+
+
+@pytest.mark.parametrize(("recipe", "remat"), [("bf16", "none"), ("fp8", "matmuls")])
+def test_the_activation_is_a_second_output_of_its_gemm_unless_remat_would_keep_that(recipe, remat):
+    options = {"vocab_size": 8, "width": 128, "layers": 1, "heads": 1, "ffn": 192, "attention_backend": "reference"}
+    graph, state = nnx.split(
+        nnx.eval_shape(lambda: Transformer(**options, recipe=recipe, remat=remat, rngs=nnx.Rngs(0)))
+    )
+    traced = jax.make_jaxpr(lambda state: nnx.merge(graph, state)(np.zeros((2, 128), int)))(state)
+    assert ("nybble_gemm_swiglu" in str(traced)) == (remat == "none")

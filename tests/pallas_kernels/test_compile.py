@@ -113,7 +113,7 @@ def test_an_mlp_never_writes_its_gates_their_gradient_or_its_weights_in_16_bits(
     ("recipe", "ffn"),
     [
         ("fp8_per_token", 2560),
-        *(pytest.param(*case, marks=exhaustive) for case in [("fp8", 2880), ("nvfp4", 3072), ("fp8_blockwise", 3328)]),
+        *(pytest.param(*case, marks=exhaustive) for case in [("bf16", 2816), ("fp8", 2880), ("nvfp4", 3072)]),
     ],
 )
 def test_xla_writes_no_activation_or_norm_of_gemmas_mlp(compile_for, recipe, ffn):
@@ -128,11 +128,11 @@ def test_xla_writes_no_activation_or_norm_of_gemmas_mlp(compile_for, recipe, ffn
         return jax.shard_map(local, mesh=jax.typeof(arrays[0]).sharding.mesh, out_specs=jax.P())(*arrays)
 
     shapes = [(1, 4352, 1280)] * 2 + [each.shape for each in jax.tree.leaves(state)]
-    hlo, ptx = compile_for(both_passes(on_device), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)
-    assert "nybble_gemm_geglu_backward" in ptx and "nybble_norm_residual" in ptx
+    hlo, _ = compile_for(both_passes(on_device), shapes, jnp.bfloat16, parked_bytes=GROUPED_PARKED_BYTES)
+    assert "nybble_gemm_geglu_backward" in hlo and "nybble_norm_residual" in hlo
     written = re.findall(r"bf16\[(?:1,)?4352,(\d+)\][^=]* fusion\(", hlo.split("ENTRY")[1])
     assert set(written) == {"1280"}  # The stand-in for attention doubles the stream, and its gradient.
-    assert re.search("nybble_quantize_(normalized|rowscaled)", ptx)
+    assert recipe == "bf16" or re.search("nybble_quantize_(normalized|rowscaled)", hlo)
 
 
 @exhaustive

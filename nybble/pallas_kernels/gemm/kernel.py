@@ -111,6 +111,7 @@ def can_fuse_derivatives(columns: int, dtype: DTypeLike) -> bool:
 
 
 def gemm_with_activation(a: Operand, b: Operand, activation: GatedActivation, dtype: DTypeLike) -> list[jax.Array]:
+    b = Operand(b.data.T) if b.k_first else b  # Gates and values can be loaded one below the other only if K is last.
     return dense(f"gemm_{activation.name}", a, b, Epilogue(activation), dtype)
 
 

@@ -53,7 +53,7 @@ class Deferred(abc.ABC):
         return index
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:  # noqa: B027
-        """Starts the copies that one tile needs, or else brings what it will load into the L2 cache."""
+        """Starts the copies that one tile needs."""
 
     @abc.abstractmethod
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
@@ -79,7 +79,7 @@ class Padded(Deferred):
     """A matrix with the 64 rows or columns of zeros that it may lack. Their tiles are read from the last true ones."""
 
     matrix: Any
-    """An array, or a Deferred that makes no copies."""
+    """An array, or a Deferred that needs no buffers."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ class Padded(Deferred):
 
     @property
     def copies(self) -> int:  # type: ignore[override]
-        return 0 if isinstance(self.matrix, Deferred) else 1
+        return self.matrix.copies if isinstance(self.matrix, Deferred) else 1
 
     @property
     def approx_math(self) -> bool:  # type: ignore[override]
@@ -107,11 +107,10 @@ class Padded(Deferred):
             plgpu.copy_gmem_to_smem(self.matrix.at[self._within(place)], tile, loaded)
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
-        x = (
-            plgpu.load(tile, layout=mosaic.MATRIX)
-            if self.copies
-            else self.matrix.compute(self._within(place), tile, [])
-        )
+        if isinstance(self.matrix, Deferred):
+            x = self.matrix.compute(self._within(place), tile, buffers)
+        else:
+            x = plgpu.load(tile, layout=mosaic.MATRIX)
         rows, columns = self.matrix.shape
         return jnp.where((place[0].start < rows) & (place[1].start < columns), x, 0)
 
@@ -240,6 +239,7 @@ class Activated(Deferred):
     is_stored: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether the result lies in memory too, and is quicker to read there."""
 
+    copies = 1
     approx_math = True
 
     @property
@@ -262,13 +262,14 @@ class Activated(Deferred):
         return Padded(self) if _lacks_half_a_tile(self.shape) else self
 
     def start(self, place: Place, tile: Ref, buffers: list[Ref], loaded: Barrier) -> None:
-        """Buffers for both inputs would leave room for too few thread blocks on a multiprocessor."""
-        for source in gates_and_values(self.parts, place):
-            plgpu.async_prefetch(source)
+        """A buffer for the values would leave room for too few thread blocks, so those only come to the L2 cache."""
+        gates, values = gates_and_values(self.parts, place)
+        plgpu.copy_gmem_to_smem(gates, tile, loaded)
+        plgpu.async_prefetch(values)
 
     def compute(self, place: Place, tile: Ref, buffers: list[Ref]) -> jax.Array:
-        both = (plgpu.load(each, layout=mosaic.MATRIX, optimized=False) for each in gates_and_values(self.parts, place))
-        gates, values = map(mosaic.widened, both)
+        values = plgpu.load(gates_and_values(self.parts, place)[1], layout=mosaic.MATRIX, optimized=False)
+        gates, values = map(mosaic.widened, (plgpu.load(tile, layout=mosaic.MATRIX), values))
         return self.activation.with_derivatives(gates, values, mosaic.logistic)[0].astype(self.dtype)
 
 

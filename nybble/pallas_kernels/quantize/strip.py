@@ -76,7 +76,8 @@ class Strip:
                 plgpu.barrier_wait(self.loaded.at[tile])
             self.tiles[tile] = matrix.compute(*arguments(place, tile))
 
-        self._for_each_tile(lambda place, tile: matrix.start(*arguments(place, tile), self.loaded.at[tile]))
+        if matrix.copies:
+            self._for_each_tile(lambda place, tile: matrix.start(*arguments(place, tile), self.loaded.at[tile]))
         self._for_each_tile(fill)
         plgpu.commit_smem()  # A transposed read is of what other warps wrote.
 

@@ -418,8 +418,8 @@ def _passes_of(recipe: Recipe) -> tuple[int, ...]:
     """How often x, w and dy are read or written, besides by the quantiser's one pass over each."""
 
     def for_scales(format: Format) -> int:
-        """A tensor's scale takes one pass to measure. Scales per row add three, to make and read a scaled copy."""
-        return (format.has_tensor_scale and format.bound is None) + 3 * format.per_row
+        """A tensor's scale takes one pass to measure. With scales per row, each orientation has its own kernel."""
+        return (format.has_tensor_scale and format.bound is None) + format.per_row
 
     if not recipe.matmuls:
         return 0, 0, 0
