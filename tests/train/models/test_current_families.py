@@ -146,9 +146,9 @@ def test_experts_with_biases_follow_their_definition_in_every_recipe(recipe):
 @pytest.mark.parametrize(
     ("family", "block", "absent"),
     [
-        ("gemma3", 0, ["gemm_swiglu ", "residual"]),
+        ("gemma3", 0, ["gemm_swiglu ", "gemm_residual"]),
         pytest.param("smollm3", 1, ["rope", "rotary"], marks=exhaustive),
-        pytest.param("olmo3", 0, ["rope", "residual"], marks=exhaustive),
+        pytest.param("olmo3", 0, ["rope", "gemm_residual"], marks=exhaustive),
     ],
 )
 def test_no_fused_kernel_stands_in_for_other_mathematics(family, block, absent):
