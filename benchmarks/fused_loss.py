@@ -9,9 +9,9 @@ import sys
 import jax
 
 from nybble.framework.recipes import get_recipe
-from nybble.parallel.head import Head
-from nybble.parallel.loss import fused_cross_entropy, summed_cross_entropy
 from nybble.parallel.matmul import MatmulOptions
+from nybble.parallel.vocabulary.head import Head
+from nybble.parallel.vocabulary.loss import fused_cross_entropy, summed_cross_entropy
 from nybble.train.commands.bench.measuring import normal, worst_error
 from nybble.train.commands.bench.result import Contender, interleave, require
 from nybble.train.distributed import xla_flags

@@ -8,11 +8,11 @@ from nybble.framework.recipes import Quantizer, Recipe
 from nybble.framework.sparsity.block_sparse import BlockSparse
 from nybble.parallel.attention import attention
 from nybble.parallel.attention.flax_attention import attention_fn
-from nybble.parallel.block_sparse_matmul import block_sparse_matmul
 from nybble.parallel.delta_rule import gated_delta_rule
-from nybble.parallel.einsum import dot_general, einsum
-from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import matmul
+from nybble.parallel.matmul.block_sparse import block_sparse_matmul
+from nybble.parallel.matmul.einsum import dot_general, einsum
+from nybble.parallel.matmul.grouped import grouped_matmul
 
 if TYPE_CHECKING:
     from nybble import families, layers

@@ -23,8 +23,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from nybble.layers.generation import generate
-from nybble.layers.scoring import score
+from nybble.layers.transformer.generation import generate
+from nybble.layers.transformer.scoring import score
 from nybble.train.data.chat.messages import read_messages
 from nybble.train.distributed import gpus
 from nybble.train.errors import UserError

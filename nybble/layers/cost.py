@@ -9,8 +9,8 @@ from nybble.layers.conversion import stock_matmuls
 from nybble.layers.layer import Layer, modules_of
 from nybble.layers.moe import MoE
 from nybble.layers.operations import ExpertMatmul, Matmul, Operation
+from nybble.parallel.matmul.weights import Split
 from nybble.parallel.mesh import Axes
-from nybble.parallel.weights import Split
 
 
 def operations(module: nnx.Module, axes: Axes) -> Iterator[Operation]:

@@ -15,8 +15,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from nybble.layers.operations import Operation
 from nybble.parallel.axis import Axis
+from nybble.parallel.matmul.weights import Split
 from nybble.parallel.mesh import ONE_DEVICE, Axes
-from nybble.parallel.weights import Split
 
 type Path = tuple[Hashable, ...]
 """The attributes and indices that lead from a model to a module or a variable."""

@@ -11,16 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 
 from nybble.framework.activations import DERIVATIVE_BLOCK, Activation, GatedActivation, swiglu
 from nybble.framework.recipes import Recipe
-from nybble.layers.epilogues import can_apply_activation
-from nybble.layers.gating import gated_input
 from nybble.layers.layer import Layer
 from nybble.layers.linear import DEFAULT_INIT, Linear, is_plain_linear, subkey
+from nybble.layers.linear.epilogues import can_apply_activation
+from nybble.layers.linear.gating import gated_input
+from nybble.layers.linear.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.layers.norm import Branch, Input, as_branch
 from nybble.layers.operations import Operation, Work
-from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
-from nybble.parallel.epilogues import WithActivation
-from nybble.parallel.matmul_passes import OUTPUT_NAME
-from nybble.parallel.structure import Gated, Structure
+from nybble.parallel.matmul.epilogues import WithActivation
+from nybble.parallel.matmul.passes import OUTPUT_NAME
+from nybble.parallel.matmul.structure import Gated, Structure
 
 
 class MLP(Layer):

@@ -28,9 +28,9 @@ from nybble.parallel.axis import NO_AXIS, Axis
 from nybble.parallel.experts import Kernels, apply_experts, round_each_devices_tokens
 from nybble.parallel.experts.router import router_logits
 from nybble.parallel.matmul import matmul
+from nybble.parallel.matmul.weights import Split
 from nybble.parallel.mesh import Axes
 from nybble.parallel.regions import reshard, spec_of
-from nybble.parallel.weights import Split
 
 
 class RouterBias(nnx.Variable):

@@ -14,8 +14,8 @@ from nybble.pallas_kernels import norm
 from nybble.pallas_kernels.linear.backends import allows_kernels
 from nybble.pallas_kernels.mosaic import vary_like
 from nybble.pallas_kernels.quantize.deferred import Activated, Normalized
-from nybble.parallel.mlp_passes import UpProjection
-from nybble.parallel.quantized_shards import as_matrix
+from nybble.parallel.matmul.mlp_passes import UpProjection
+from nybble.parallel.matmul.quantized_shards import as_matrix
 from nybble.parallel.regions import is_on_one_device
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 
 from nybble.framework.recipes import Recipe
-from nybble.parallel.weights import Split
+from nybble.parallel.matmul.weights import Split
 
 
 @dataclasses.dataclass(frozen=True)

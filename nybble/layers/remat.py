@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 
 from nybble.parallel.attention import ATTENTION_OUTPUT_NAME
-from nybble.parallel.matmul_passes import OPERANDS_NAME, OUTPUT_NAME
+from nybble.parallel.matmul.passes import OPERANDS_NAME, OUTPUT_NAME
 
 REMAT_POLICIES: dict[str, Callable[..., bool] | None] = {
     "none": None,

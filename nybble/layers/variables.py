@@ -12,9 +12,9 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
-from nybble.layers.adapter import Adapter
 from nybble.layers.layer import Path
 from nybble.layers.linear import Projection
+from nybble.layers.linear.adapter import Adapter
 from nybble.parallel.axis import NO_AXIS, Axis
 
 type Arrays = dict[Any, Any]

@@ -8,8 +8,8 @@ import jax
 from flax import nnx
 
 from nybble.layers import Transformer
-from nybble.layers.calibration import drop_uncalibrated, with_own_scales
-from nybble.layers.generation import generate
+from nybble.layers.linear.calibration import drop_uncalibrated, with_own_scales
+from nybble.layers.transformer.generation import generate
 from nybble.layers.variables import random_state
 from nybble.train.config import Config
 from nybble.train.data.tokenizer import Tokenizer

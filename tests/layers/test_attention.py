@@ -8,7 +8,7 @@ from helpers import normal, relative_error
 from rotation import variations
 
 from nybble.layers import Attention, LatentAttention
-from nybble.layers.rope import Rope
+from nybble.layers.attention.rope import Rope
 
 SIZES = {"kv_rank": 12, "head_dim": 8, "rope_dim": 4, "value_dim": 6}
 

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from nybble.layers import NormalizedTransformer, Transformer
-from nybble.layers.generation import generate
+from nybble.layers.transformer.generation import generate
 
 LATENT = {"q_rank": None, "kv_rank": 8, "rope_dim": 4, "value_dim": 6}
 

@@ -4,7 +4,7 @@ import pytest
 from flax import nnx
 
 from nybble.layers import Transformer
-from nybble.layers.scoring import score
+from nybble.layers.transformer.scoring import score
 
 
 def test_scores_are_those_of_whole_logits_whatever_is_batched_shared_or_cut():

@@ -9,8 +9,8 @@ from helpers import assert_trees_close
 
 from nybble import layers
 from nybble.layers.cost import flops_per_token
-from nybble.layers.generation import generate
-from nybble.layers.stack import periods
+from nybble.layers.transformer.generation import generate
+from nybble.layers.transformer.stack import periods
 from nybble.layers.variables import Role, roles
 
 IDS = jnp.arange(8)[None]

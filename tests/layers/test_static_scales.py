@@ -11,7 +11,7 @@ from helpers import assert_trees_close, both_passes, normal, relative_error
 import nybble
 from nybble import layers
 from nybble.layers.linear import add_static_scales
-from nybble.layers.static_scales import StaticScales
+from nybble.layers.linear.static_scales import StaticScales
 
 GRID = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 

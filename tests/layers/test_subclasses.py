@@ -10,7 +10,7 @@ from helpers import assert_trees_close, normal
 import nybble
 from nybble.framework.activations import swiglu
 from nybble.layers import MLP, Attention, Block, BlockSparseLinear, Linear, MoE, RMSNorm, Transformer
-from nybble.parallel.loss import summed_cross_entropy
+from nybble.parallel.vocabulary.loss import summed_cross_entropy
 
 X, TOKENS = normal(2, 6, 32), np.arange(12).reshape(2, 6)
 

@@ -14,7 +14,7 @@ from nybble.framework.activations import ClampedSwiglu, geglu
 from nybble.framework.recipes import RECIPES
 from nybble.framework.routing import Router
 from nybble.layers import Block
-from nybble.layers.rope import Rope
+from nybble.layers.attention.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm
@@ -24,7 +24,7 @@ from nybble.pallas_kernels.mosaic.private_jax import kernel_compilers
 from nybble.pallas_kernels.operand import Operand
 from nybble.parallel.experts import Kernels, apply_experts
 from nybble.parallel.matmul import MatmulOptions, split_matmul
-from nybble.parallel.structure import Masked
+from nybble.parallel.matmul.structure import Masked
 from nybble.train.planner.offline import Compiled
 
 pytestmark = pytest.mark.compile

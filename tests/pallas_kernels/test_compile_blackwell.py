@@ -16,7 +16,7 @@ from nybble.pallas_kernels.gemm import add_gemm
 from nybble.pallas_kernels.operand import Operand
 from nybble.parallel.experts import Kernels, apply_experts
 from nybble.parallel.matmul import MatmulOptions, split_matmul
-from nybble.parallel.structure import Masked
+from nybble.parallel.matmul.structure import Masked
 from nybble.train.config import load_config
 from nybble.train.step.program import Program
 

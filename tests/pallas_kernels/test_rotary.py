@@ -10,7 +10,7 @@ from flax import nnx
 from helpers import assert_trees_close, both_passes, normal
 
 from nybble.layers import Attention, RMSNorm
-from nybble.layers.rope import Rope
+from nybble.layers.attention.rope import Rope
 from nybble.pallas_kernels import rotary
 from nybble.pallas_kernels.gemm.rope import gemm_with_rope
 from nybble.pallas_kernels.operand import Operand

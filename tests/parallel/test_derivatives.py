@@ -12,9 +12,9 @@ from helpers import assert_trees_close, normal
 
 import nybble
 from nybble.framework.recipes import RECIPES
-from nybble.parallel.head import Head
-from nybble.parallel.loss import fused_cross_entropy, summed_cross_entropy
 from nybble.parallel.matmul import MatmulOptions
+from nybble.parallel.vocabulary.head import Head
+from nybble.parallel.vocabulary.loss import fused_cross_entropy, summed_cross_entropy
 
 X, W = normal(6, 128), normal(128, 128, seed=1) / 16
 SIZES, IDS, TARGETS = np.int32([2, 3]), np.int32([[0, 0, 1, 1, 1, -1]]), np.int32([3, 1, 4, -1, 5, 9])

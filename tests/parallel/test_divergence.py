@@ -7,9 +7,9 @@ from helpers import assert_trees_close, normal
 
 from nybble.framework.recipes import RECIPES
 from nybble.parallel.axis import NO_AXIS
-from nybble.parallel.divergence import Softmaxes, chunked_divergence, fused_divergence
-from nybble.parallel.head import Head
 from nybble.parallel.matmul import MatmulOptions
+from nybble.parallel.vocabulary.divergence import Softmaxes, chunked_divergence, fused_divergence
+from nybble.parallel.vocabulary.head import Head
 
 COUNTS = np.random.default_rng(0).random((3, 11)) < 0.8
 PLAIN = MatmulOptions(RECIPES["bf16"])

@@ -9,11 +9,11 @@ import meshes
 import pytest
 from helpers import assert_trees_close, with_random_adapters
 
-from nybble.layers import epilogues as choices
 from nybble.layers import transformer
+from nybble.layers.linear import epilogues as choices
 from nybble.pallas_kernels import norm, rotary
 from nybble.pallas_kernels.gemm import reference
-from nybble.parallel import epilogues
+from nybble.parallel.matmul import epilogues
 
 MODEL = "model.width=128 model.head_dim=64 model.ffn=256 model.dtype=bfloat16 data.seq_len=256 data.batch_size=4"
 MODEL += " precision.recipe=mxfp8 precision.backend=reference_folded"

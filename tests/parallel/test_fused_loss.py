@@ -11,15 +11,15 @@ from helpers import assert_trees_close, assert_trees_close_and_unscaled, normal,
 
 from nybble.framework.recipes import RECIPES
 from nybble.layers import Transformer
-from nybble.layers.rope import Rope
+from nybble.layers.attention.rope import Rope
 from nybble.pallas_kernels import rotary, softmax
 from nybble.pallas_kernels.mosaic import vary_like
-from nybble.parallel import loss as loss_module
 from nybble.parallel.axis import Axis
-from nybble.parallel.head import Head
-from nybble.parallel.loss import chunked_cross_entropy, fused_cross_entropy, summed_cross_entropy
 from nybble.parallel.matmul import MatmulOptions, matmul
-from nybble.parallel.weights import UNSPLIT, Split
+from nybble.parallel.matmul.weights import UNSPLIT, Split
+from nybble.parallel.vocabulary import loss as loss_module
+from nybble.parallel.vocabulary.head import Head
+from nybble.parallel.vocabulary.loss import chunked_cross_entropy, fused_cross_entropy, summed_cross_entropy
 
 VOCABULARY = 67
 TARGETS = np.random.default_rng(0).integers(-20, VOCABULARY, (3, 11))

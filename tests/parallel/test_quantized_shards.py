@@ -9,8 +9,8 @@ from helpers import hostile
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
 from nybble.pallas_kernels.seeds import Seeds
+from nybble.parallel.matmul.quantized_shards import quantize_shards
 from nybble.parallel.mesh import Axes
-from nybble.parallel.quantized_shards import quantize_shards
 
 slow, exhaustive = pytest.mark.slow, pytest.mark.exhaustive
 AXES = Axes.of(tensor=4)

@@ -27,9 +27,9 @@ import nybble
 from nybble.framework.formats import get_format
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP, MoE
-from nybble.layers.fine_tuning import add_adapters, freeze, narrow_frozen
 from nybble.layers.layer import name_of
-from nybble.layers.packed import PackedKernel, storage_format
+from nybble.layers.linear.fine_tuning import add_adapters, freeze, narrow_frozen
+from nybble.layers.linear.packed import PackedKernel, storage_format
 from nybble.pallas_kernels.groups import Groups, take_rows
 from nybble.pallas_kernels.linear import low_rank
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role

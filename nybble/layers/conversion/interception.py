@@ -18,8 +18,8 @@ from jax.extend import core
 
 from nybble.layers.conversion.products import Product
 from nybble.pallas_kernels.mosaic import private_jax
-from nybble.parallel.einsum import dot_labels
 from nybble.parallel.matmul import BEFORE_BASIS_NAME
+from nybble.parallel.matmul.einsum import dot_labels
 
 type Weight = Callable[[], Product | None]
 """Stands for one weight. It is called when a matmul takes that, and gives what is to multiply instead, if anything."""

@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 from nybble.framework.recipes import Recipe
 from nybble.layers.layer import HasMode
 from nybble.layers.linear import Probe
-from nybble.parallel.einsum import Labels, contract, dot_labels, einsum_labels
-from nybble.parallel.grouped_matmul import grouped_matmul
 from nybble.parallel.matmul import MatmulOptions
-from nybble.parallel.matmul_passes import OUTPUT_NAME
+from nybble.parallel.matmul.einsum import Labels, contract, dot_labels, einsum_labels
+from nybble.parallel.matmul.grouped import grouped_matmul
+from nybble.parallel.matmul.passes import OUTPUT_NAME
 from nybble.parallel.partitioning import OutSharding
 
 FLAX_PROMOTIONS = nnx.nn.dtypes.promote_dtype, nn.dtypes.promote_dtype

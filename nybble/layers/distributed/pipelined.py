@@ -16,8 +16,8 @@ from nybble.framework.types import PyTree
 from nybble.layers.layer import auxiliary_loss
 from nybble.layers.linear import quantize_weights, subkey
 from nybble.layers.remat import rematerialized
-from nybble.layers.stack import Found, Tokens, run_block
 from nybble.layers.transformer import Transformer
+from nybble.layers.transformer.stack import Found, Tokens, run_block
 from nybble.layers.variables import Arrays, castable, is_trained, random_state
 from nybble.parallel.loops.scans import with_lean_scans
 from nybble.parallel.pipeline import Pipeline

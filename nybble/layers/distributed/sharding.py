@@ -11,9 +11,9 @@ from nybble.framework.folding import SHARED_SCALE_ROWS
 from nybble.layers.layer import Division, Layer, Path, modules_of, name_of
 from nybble.layers.linear import Linear, Projection
 from nybble.layers.variables import Arrays, arrays_of
+from nybble.parallel.matmul.weights import Split
 from nybble.parallel.mesh import Axes
 from nybble.parallel.placement import Placement
-from nybble.parallel.weights import Split
 
 
 def shard(model: nnx.Module, axes: Axes) -> None:

@@ -32,12 +32,12 @@ from nybble.pallas_kernels.mosaic import vary_like
 from nybble.pallas_kernels.quantize.job import Grouping, Shard
 from nybble.pallas_kernels.seeds import Amax, Seeds
 from nybble.parallel.experts.dispatchers import AllToAllDispatcher, ExpertInputs, LocalDispatcher
-from nybble.parallel.matmul_layout import Dimensions, assign, split_of
-from nybble.parallel.matmul_passes import OUTPUT_NAME
+from nybble.parallel.matmul.layout import Dimensions, assign, split_of
+from nybble.parallel.matmul.passes import OUTPUT_NAME
+from nybble.parallel.matmul.quantized_shards import QuantizedShards, as_matrix
+from nybble.parallel.matmul.weights import UNSPLIT, Split
 from nybble.parallel.partitioning import Layout, Operation, by_factor, is_sharded, partitioned, unpartitioned
-from nybble.parallel.quantized_shards import QuantizedShards, as_matrix
 from nybble.parallel.regions import Sides, mesh_of, per_device, spec_of
-from nybble.parallel.weights import UNSPLIT, Split
 from nybble.parallel.xla_partitioner import Factors
 
 type _Result = tuple[jax.Array, jax.Array | None]

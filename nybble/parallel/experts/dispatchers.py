@@ -25,7 +25,7 @@ from nybble.pallas_kernels.quantize.job import Grouping, Shard
 from nybble.parallel.axis import Axis
 from nybble.parallel.experts.all_to_all import HALF_ROUND_SCOPE, Exchange, Round
 from nybble.parallel.experts.buffers import uninitialized
-from nybble.parallel.quantized_shards import OperandShard
+from nybble.parallel.matmul.quantized_shards import OperandShard
 
 _ROW_BYTES = 16
 """XLA copies rows in its widest vectors only if their length is a multiple of this."""

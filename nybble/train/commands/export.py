@@ -38,8 +38,8 @@ from nybble.train.hugging_face.peft import Adapters
 from nybble.train.hugging_face.schemes import SCHEMES, SchemeName
 from nybble.train.hugging_face.settings import family_of, with_defaults
 from nybble.train.models.building import abstract_model
+from nybble.train.models.families.settings import Json
 from nybble.train.models.links import check_links
-from nybble.train.models.settings import Json
 from nybble.train.post_training.blocks import calibration_batches
 from nybble.train.post_training.calibration import calibrate
 from nybble.train.post_training.plan import WINDOWS, Method, Protection, Quantizing, average_bits, plan

@@ -6,7 +6,7 @@ Its scales need not be powers of two, so no recipe keeps such weights as they ar
 import numpy as np
 
 from nybble.train.errors import UserError
-from nybble.train.models.settings import Json, refuse_others
+from nybble.train.models.families.settings import Json, refuse_others
 
 METHOD = "fp8"
 """The `quant_method` of its `quantization_config`."""

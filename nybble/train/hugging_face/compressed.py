@@ -20,9 +20,9 @@ from nybble.layers.layer import Path, name_of
 from nybble.layers.linear import Projection, linear_layers
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.schemes import INPUT_REACH, SCHEMES, Scheme, fused_groups, kernel_path, scheme_serving
+from nybble.train.models.families.settings import Json
 from nybble.train.models.family import Family
 from nybble.train.models.links import Link
-from nybble.train.models.settings import Json
 
 _NVFP4 = FORMATS["nvfp4"]
 _MOST_ERROR = 0.15

@@ -17,7 +17,7 @@ import safetensors.numpy
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.generation_config import token_ids
 from nybble.train.hugging_face.settings import family_of, prediction_layers
-from nybble.train.models.settings import Json
+from nybble.train.models.families.settings import Json
 
 CONFIG, GENERATION, TOKENIZER = "config.json", "generation_config.json", "tokenizer.json"
 FACTS = "facts.json"

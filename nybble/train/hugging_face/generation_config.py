@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from nybble.train.models.settings import Json
+from nybble.train.models.families.settings import Json
 
 _SAMPLING = (
     "do_sample",

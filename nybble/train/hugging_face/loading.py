@@ -15,10 +15,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.typing import DTypeLike
 
 from nybble.layers import Transformer
+from nybble.layers.attention.rope import Rope
 from nybble.layers.layer import Path, modules_of
 from nybble.layers.linear import Projection, add_static_scales, linear_layers
-from nybble.layers.packed import PackedKernel
-from nybble.layers.rope import Rope
+from nybble.layers.linear.packed import PackedKernel
 from nybble.layers.variables import Arrays
 from nybble.train.config.keys import nest
 from nybble.train.config.model import ModelConfig
@@ -28,9 +28,9 @@ from nybble.train.hugging_face.quantized import ServedTensors, check_quantizatio
 from nybble.train.hugging_face.schemes import OWN_RECIPES, Scheme, kernel_path
 from nybble.train.hugging_face.settings import family_of, prediction_layers, settings_of
 from nybble.train.models.building import abstract, build_transformer
+from nybble.train.models.families.settings import Json, Settings
 from nybble.train.models.fine_tuning import Flat, pack_like, place_like
 from nybble.train.models.links import Link, Links, check_links
-from nybble.train.models.settings import Json, Settings
 
 
 def from_pretrained(

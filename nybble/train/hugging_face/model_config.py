@@ -6,9 +6,9 @@ from nybble.train.config import Config
 from nybble.train.config.keys import ARCHITECTURE_DEFAULTS, flatten
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.settings import family_of, settings_of, with_defaults
+from nybble.train.models.families.settings import TURNS, Json, Settings, default_latent_scale, rope_parameters
 from nybble.train.models.family import Family
 from nybble.train.models.registry import families_of
-from nybble.train.models.settings import TURNS, Json, Settings, default_latent_scale, rope_parameters
 
 _ORIGINAL_LENGTH = "rope_scaling.original_length"
 _ROPE_KEYS = "rope", "rotary_fraction", "latent.scale", "options.local_rope_base"

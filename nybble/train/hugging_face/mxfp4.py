@@ -18,9 +18,9 @@ from nybble.layers.linear import linear_layers
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.compressed import Calibrated, Compression
 from nybble.train.hugging_face.schemes import SCHEMES, kernel_path
+from nybble.train.models.families.settings import Json
 from nybble.train.models.family import Family
 from nybble.train.models.links import Link
-from nybble.train.models.settings import Json
 
 METHOD = "mxfp4"
 """The `quant_method` of its `quantization_config`."""

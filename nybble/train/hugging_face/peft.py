@@ -9,9 +9,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from nybble.layers import Transformer
-from nybble.layers.adapter import Adapter
 from nybble.layers.layer import Path as ArrayPath
 from nybble.layers.layer import modules_of, name_of
+from nybble.layers.linear.adapter import Adapter
 from nybble.train.config.lora import LoraConfig
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import save_tensors, write_json

@@ -27,9 +27,9 @@ from nybble.train.hugging_face.schemes import (
     kernel_path,
 )
 from nybble.train.hugging_face.settings import family_of
+from nybble.train.models.families.settings import Json
 from nybble.train.models.family import Family
 from nybble.train.models.links import Link
-from nybble.train.models.settings import Json
 
 _GLOBAL_SCALES = {"weight": ("weight_global_scale", "weight_scale_2"), "input": ("input_global_scale", "input_scale")}
 """Their names in compressed-tensors, which stores divisors, and in ModelOpt, which stores factors."""

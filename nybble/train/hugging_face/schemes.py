@@ -8,8 +8,8 @@ from nybble.framework.formats import FORMATS, Format
 from nybble.framework.recipes import RECIPES, Recipe
 from nybble.layers.layer import Path
 from nybble.train.config.recipes import RecipeConfig
+from nybble.train.models.families.settings import Json
 from nybble.train.models.family import Family
-from nybble.train.models.settings import Json
 
 type SchemeName = Literal["nvfp4", "nvfp4_w4a4", "mxfp4", "mxfp4_w4a16", "mxfp8", "fp8"]
 

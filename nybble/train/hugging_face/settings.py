@@ -1,9 +1,9 @@
 """Reads a model's `config.json` into our dotted config keys, through the family that its `model_type` names."""
 
 from nybble.train.errors import UserError
+from nybble.train.models.families.settings import Json, Settings
 from nybble.train.models.family import Family
 from nybble.train.models.registry import family_of_type
-from nybble.train.models.settings import Json, Settings
 
 
 def family_of(config: Json) -> Family:

@@ -1,1 +1,1 @@
-"""The families of models, one file each, and building the model that a config describes."""
+"""Building the model that a config describes, from the family that it names."""

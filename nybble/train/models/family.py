@@ -8,9 +8,9 @@ import pydantic
 
 from nybble.layers import Transformer
 from nybble.train.config.model import ModelConfig
-from nybble.train.models import settings
+from nybble.train.models.families import settings
+from nybble.train.models.families.settings import Json, Settings
 from nybble.train.models.links import Links
-from nybble.train.models.settings import Json, Settings
 from nybble.train.section import Section
 
 _OUTER = "quantization_config", "dtype", "torch_dtype", "bos_token_id", "eos_token_id", "pad_token_id"

@@ -12,12 +12,12 @@ from flax.traverse_util import unflatten_dict
 
 from nybble.framework.recipes import match_overrides
 from nybble.layers import Transformer
-from nybble.layers.adapter import Adapter
 from nybble.layers.conversion import recipes_of
-from nybble.layers.fine_tuning import add_adapters, freeze, merged_kernel, narrow_frozen
 from nybble.layers.layer import Path, modules_of, name_of
 from nybble.layers.linear import Projection, add_static_scales
-from nybble.layers.packed import PackedKernel, encode_matrix
+from nybble.layers.linear.adapter import Adapter
+from nybble.layers.linear.fine_tuning import add_adapters, freeze, merged_kernel, narrow_frozen
+from nybble.layers.linear.packed import PackedKernel, encode_matrix
 from nybble.layers.variables import roles
 from nybble.train.config import Config
 from nybble.train.config.lora import LoraConfig

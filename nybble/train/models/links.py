@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from flax import nnx
 
-from nybble.layers.adapter import Adapter
 from nybble.layers.layer import Path, modules_of, name_of
-from nybble.layers.packed import PackedKernel
+from nybble.layers.linear.adapter import Adapter
+from nybble.layers.linear.packed import PackedKernel
 from nybble.train.errors import UserError
 
 type Links = dict[Path, Link]

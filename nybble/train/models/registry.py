@@ -7,23 +7,23 @@ import importlib.metadata
 
 from nybble.train.config.suggestions import expected_one_of
 from nybble.train.errors import UserError
-from nybble.train.models.deepseek_v3 import DeepSeekV3
+from nybble.train.models.families.deepseek_v3 import DeepSeekV3
+from nybble.train.models.families.gemma3 import Gemma3
+from nybble.train.models.families.glm4_moe import Glm4MoE
+from nybble.train.models.families.gpt_oss import GptOss
+from nybble.train.models.families.llama import Llama
+from nybble.train.models.families.mistral import Mistral
+from nybble.train.models.families.mixtral import Mixtral
+from nybble.train.models.families.ngpt import NGPT
+from nybble.train.models.families.olmo3 import Olmo3
+from nybble.train.models.families.qwen2 import Qwen2
+from nybble.train.models.families.qwen3 import Qwen3
+from nybble.train.models.families.qwen3_5 import Qwen35
+from nybble.train.models.families.qwen3_5_moe import Qwen35MoE
+from nybble.train.models.families.qwen3_moe import Qwen3MoE
+from nybble.train.models.families.qwen3_next import Qwen3Next
+from nybble.train.models.families.smollm3 import SmolLM3
 from nybble.train.models.family import Family, Options
-from nybble.train.models.gemma3 import Gemma3
-from nybble.train.models.glm4_moe import Glm4MoE
-from nybble.train.models.gpt_oss import GptOss
-from nybble.train.models.llama import Llama
-from nybble.train.models.mistral import Mistral
-from nybble.train.models.mixtral import Mixtral
-from nybble.train.models.ngpt import NGPT
-from nybble.train.models.olmo3 import Olmo3
-from nybble.train.models.qwen2 import Qwen2
-from nybble.train.models.qwen3 import Qwen3
-from nybble.train.models.qwen3_5 import Qwen35
-from nybble.train.models.qwen3_5_moe import Qwen35MoE
-from nybble.train.models.qwen3_moe import Qwen3MoE
-from nybble.train.models.qwen3_next import Qwen3Next
-from nybble.train.models.smollm3 import SmolLM3
 
 GROUP = "nybble.families"
 """The group of entry points. An entry's name is a `model.architecture`, and its object is a subclass of `Family`."""

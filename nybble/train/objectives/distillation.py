@@ -11,8 +11,8 @@ from nybble.layers import Transformer
 from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.linear import subkey
-from nybble.layers.stack import Found
-from nybble.parallel.divergence import Softmaxes, chunked_divergence, fused_divergence
+from nybble.layers.transformer.stack import Found
+from nybble.parallel.vocabulary.divergence import Softmaxes, chunked_divergence, fused_divergence
 from nybble.train.objectives.next_token import NextToken
 from nybble.train.objectives.objective import RunFrozen, StepInputs, Sums
 

@@ -19,7 +19,7 @@ from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.distributed.whole_model import whole_model
 from nybble.layers.layer import Statistics, collect
-from nybble.layers.stack import Found
+from nybble.layers.transformer.stack import Found
 from nybble.train import data
 from nybble.train.errors import UserError
 from nybble.train.objectives.objective import Batch, Objective, StepInputs, Sums

@@ -9,8 +9,8 @@ from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.layer import call_with, collect
 from nybble.layers.linear import subkey
-from nybble.layers.stack import Found
-from nybble.parallel.loss import summed_cross_entropy
+from nybble.layers.transformer.stack import Found
+from nybble.parallel.vocabulary.loss import summed_cross_entropy
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
 from nybble.train.objectives.objective import Objective, StepInputs, Sums

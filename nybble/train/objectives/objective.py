@@ -10,7 +10,7 @@ from flax import nnx
 from nybble.layers import Transformer
 from nybble.layers.distributed.pipelined import Microbatch
 from nybble.layers.distributed.sharded import ShardedModel
-from nybble.layers.stack import Found
+from nybble.layers.transformer.stack import Found
 
 type Batch = Any
 """A tree of arrays. A step's are [microbatches, examples, ...], and one microbatch's are [examples, ...]."""

@@ -14,10 +14,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jax.sharding import AbstractMesh
 from jax.typing import DTypeLike
 
-from nybble.layers.adapter import Adapter
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.layer import Path, modules_of, name_of
 from nybble.layers.linear import Projection
+from nybble.layers.linear.adapter import Adapter
 from nybble.layers.variables import Arrays, Role, roles
 from nybble.parallel.placement import Placement
 from nybble.parallel.regions import per_device

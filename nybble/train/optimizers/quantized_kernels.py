@@ -22,8 +22,8 @@ from nybble.pallas_kernels.mosaic import ALIGNMENT
 from nybble.pallas_kernels.operand import Storage
 from nybble.pallas_kernels.quantize import updating
 from nybble.pallas_kernels.seeds import Seeds
+from nybble.parallel.matmul.quantized_shards import OperandShard, QuantizedShards
 from nybble.parallel.placement import Placement
-from nybble.parallel.quantized_shards import OperandShard, QuantizedShards
 from nybble.parallel.regions import per_device
 from nybble.train.config import Config
 from nybble.train.optimizers import rules

@@ -28,8 +28,8 @@ from nybble.pallas_kernels.mosaic.durations import LAUNCH_SECONDS
 from nybble.pallas_kernels.operand import Storage
 from nybble.parallel.axis import Axis
 from nybble.parallel.experts.all_to_all import HEADROOM
+from nybble.parallel.matmul.weights import Split
 from nybble.parallel.mesh import Axes
-from nybble.parallel.weights import Split
 from nybble.train.config import Config
 from nybble.train.errors import UserError
 from nybble.train.schedule.cluster import Cluster, Link

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nybble.parallel.loss import MOST_LOGITS
 from nybble.parallel.pipeline.schedules import Schedule, Stages
+from nybble.parallel.vocabulary.loss import MOST_LOGITS
 from nybble.train.optimizers.quantized_kernels import keeps_quantized
 from nybble.train.planner.costs import Cost, Costs, Pass
 from nybble.train.schedule.cluster import Link

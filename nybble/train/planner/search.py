@@ -11,7 +11,7 @@ from flax import nnx
 
 from nybble.layers import Layer, MoE, Transformer
 from nybble.layers.layer import modules_of
-from nybble.layers.stack import kind_of
+from nybble.layers.transformer.stack import kind_of
 from nybble.parallel.pipeline.schedules import Schedule, Stages, balanced_chunks
 from nybble.train.config import Config
 from nybble.train.config.phases import latest, phase_configs

@@ -14,7 +14,7 @@ from flax import nnx
 from nybble.layers import Linear, MoE
 from nybble.layers.layer import Path, modules_of
 from nybble.layers.norm import Input, as_branch
-from nybble.layers.stack import Tokens, run_block
+from nybble.layers.transformer.stack import Tokens, run_block
 from nybble.train import data as datasets
 from nybble.train.config import Config
 from nybble.train.data import Batch, Tokenizer

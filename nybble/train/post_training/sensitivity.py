@@ -17,7 +17,7 @@ from flax import nnx
 from nybble.framework.recipes import Recipe
 from nybble.layers import MoE
 from nybble.layers.layer import Path, name_of
-from nybble.layers.stack import Tokens, run_block
+from nybble.layers.transformer.stack import Tokens, run_block
 from nybble.train.data import Batch
 from nybble.train.errors import UserError
 from nybble.train.post_training import blocks

@@ -10,7 +10,7 @@ from nybble.layers.conversion import stock_matmuls, unconvertible
 from nybble.layers.layer import modules_of
 from nybble.layers.linear import linear_layers
 from nybble.pallas_kernels import attention, devices
-from nybble.parallel.structure import DENSE
+from nybble.parallel.matmul.structure import DENSE
 
 
 def describe_backends(model: nnx.Module, backend: str) -> dict[str, str]:

@@ -14,12 +14,12 @@ from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from nybble.layers import Transformer
-from nybble.layers.calibration import for_calibration
 from nybble.layers.distributed.pipelined import Microbatch, Pipelined
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.layer import Path, auxiliary_loss, modules_of
 from nybble.layers.linear import Projection, QuantizedWeight, quantize_weights
-from nybble.layers.stack import Found
+from nybble.layers.linear.calibration import for_calibration
+from nybble.layers.transformer.stack import Found
 from nybble.layers.variables import Arrays, arrays_of, is_trained, overlaid, random_state
 from nybble.parallel.loops.microbatches import accumulate
 from nybble.parallel.loops.scans import with_lean_scans

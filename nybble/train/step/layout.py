@@ -12,7 +12,7 @@ from nybble.layers.cost import operations
 from nybble.layers.distributed import sharding
 from nybble.layers.layer import modules_of
 from nybble.layers.operations import ExpertMatmul, Matmul, Operation
-from nybble.layers.stack import kind_of
+from nybble.layers.transformer.stack import kind_of
 from nybble.layers.variables import Arrays
 from nybble.pallas_kernels import devices
 from nybble.pallas_kernels.groups import TILE

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from nybble.framework.padding import pad_to_multiple
 from nybble.framework.routing import RouterStatistics
-from nybble.layers.stack import Found
+from nybble.layers.transformer.stack import Found
 
 
 def metrics(found: Found) -> dict[str, jax.Array]:

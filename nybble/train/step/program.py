@@ -19,11 +19,11 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.typing import ArrayLike
 
 from nybble.layers import Layer, Transformer
-from nybble.layers.calibration import is_scale, scale_paths, update_static_scales, with_own_scales
 from nybble.layers.cost import expert_rows, flops_per_token
 from nybble.layers.distributed.sharded import ShardedModel
 from nybble.layers.layer import modules_of, name_of
-from nybble.layers.stack import Found
+from nybble.layers.linear.calibration import is_scale, scale_paths, update_static_scales, with_own_scales
+from nybble.layers.transformer.stack import Found
 from nybble.layers.variables import Arrays, arrays_of, castable, frozen_paths, overlaid, random_state
 from nybble.pallas_kernels.mosaic.private_jax import remembering_ptxas_version
 from nybble.pallas_kernels.quantize import probes

@@ -14,9 +14,9 @@ from jax.sharding import AbstractMesh
 
 from nybble.framework.sparsity import pruning, two_four
 from nybble.layers.layer import Path, modules_of
-from nybble.layers.sparse import BlockSparseLinear, TwoFourLinear
+from nybble.layers.linear.sparse import BlockSparseLinear, TwoFourLinear
 from nybble.layers.variables import Arrays
-from nybble.parallel.block_masks import block_norms, spread
+from nybble.parallel.matmul.block_masks import block_norms, spread
 from nybble.parallel.placement import Placement
 from nybble.parallel.regions import gather, per_device, reshard, spec_of
 from nybble.train.config import Config

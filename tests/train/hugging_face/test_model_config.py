@@ -9,7 +9,7 @@ from exports import DEEPSEEK, SMALL, configure
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.model_config import config_of, vllm_differences
 from nybble.train.hugging_face.settings import settings_of
-from nybble.train.models.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
+from nybble.train.models.families.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
 from nybble.train.models.registry import MODEL_TYPES
 
 YARN = {"type": "yarn", "factor": 40, "original_max_position_embeddings": 4096, "beta_fast": 32, "beta_slow": 1}

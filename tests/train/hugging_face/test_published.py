@@ -15,13 +15,13 @@ from safetensors.numpy import load_file, save_file
 from transformers_peer import IDS
 
 import nybble
-from nybble.layers.rope import Rope
+from nybble.layers.attention.rope import Rope
 from nybble.train.commands.export import export
 from nybble.train.errors import UserError
 from nybble.train.hugging_face.files import Tensors
 from nybble.train.hugging_face.model_config import config_of
 from nybble.train.hugging_face.settings import settings_of
-from nybble.train.models.gpt_oss import GptOss
+from nybble.train.models.families.gpt_oss import GptOss
 from nybble.train.models.links import Link
 
 exhaustive = pytest.mark.exhaustive

@@ -15,7 +15,7 @@ from safetensors import safe_open
 from transformers_peer import GENERATED, IDS, MODELS, PROMPT, TEXT
 
 import nybble
-from nybble.layers.generation import generate
+from nybble.layers.transformer.generation import generate
 from nybble.train import sampling
 from nybble.train.commands.evaluate import evaluate
 from nybble.train.commands.export import export
@@ -23,7 +23,7 @@ from nybble.train.config import load_config
 from nybble.train.errors import UserError
 from nybble.train.hugging_face import files
 from nybble.train.hugging_face.settings import with_defaults
-from nybble.train.models.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
+from nybble.train.models.families.deepseek_v3 import ROUTING as DEEPSEEK_ROUTING
 from nybble.train.models.registry import MODEL_TYPES
 from nybble.train.run import trained
 

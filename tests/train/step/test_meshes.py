@@ -17,9 +17,9 @@ from meshes import DENSE, MIXED, assert_equals_one_device, mesh, on_mesh, progra
 
 from nybble.framework.recipes import RECIPES, Recipe
 from nybble.layers import Transformer
-from nybble.parallel import matmul_passes
 from nybble.parallel.axis import Axis
 from nybble.parallel.experts import all_to_all
+from nybble.parallel.matmul import passes as matmul_passes
 from nybble.parallel.mesh import ORDER, Axes
 from nybble.train.errors import UserError
 from nybble.train.planner.offline import Compiled

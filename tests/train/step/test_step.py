@@ -7,8 +7,8 @@ import optax
 import pytest
 from helpers import assert_trees_close, normal
 
-from nybble.parallel.loss import summed_cross_entropy
-from nybble.parallel.weights import Split
+from nybble.parallel.matmul.weights import Split
+from nybble.parallel.vocabulary.loss import summed_cross_entropy
 from nybble.train.config import load_config
 from nybble.train.data import Batch
 from nybble.train.errors import UserError

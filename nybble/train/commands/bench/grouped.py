@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 import numpy as np
 
-from nybble.parallel.grouped_matmul import grouped_matmul
+from nybble.parallel.matmul.grouped import grouped_matmul
 from nybble.train.commands.bench import torch_peers
 from nybble.train.commands.bench.measuring import both_passes, compare, normal, worst_error
 from nybble.train.commands.bench.result import Result, require

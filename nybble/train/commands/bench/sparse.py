@@ -11,8 +11,8 @@ import numpy as np
 from nybble.framework.sparsity.block_sparse import BlockSparse
 from nybble.pallas_kernels import devices
 from nybble.parallel.attention import attention
-from nybble.parallel.block_sparse_matmul import block_sparse_matmul
 from nybble.parallel.matmul import matmul
+from nybble.parallel.matmul.block_sparse import block_sparse_matmul
 from nybble.train.commands.bench import torch_peers
 from nybble.train.commands.bench.attention import LLAMA
 from nybble.train.commands.bench.kernels import K, M, N

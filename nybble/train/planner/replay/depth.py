@@ -11,7 +11,7 @@ import itertools
 import re
 from collections.abc import Hashable, Sequence
 
-from nybble.layers.stack import LOOP_SCOPE
+from nybble.layers.transformer.stack import LOOP_SCOPE
 from nybble.train.schedule.hlo import Array, Computation, Instruction
 
 FEW_LAYERS = 5

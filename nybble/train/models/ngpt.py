@@ -1,8 +1,0 @@
-"""nGPT: a decoder whose activations and weights lie on the unit sphere. It has no Hugging Face form."""
-
-from nybble.layers import NormalizedTransformer
-from nybble.train.models.llama import Llama
-
-
-class NGPT(Llama):
-    transformer = NormalizedTransformer
