@@ -29,8 +29,8 @@ class MLP(Layer):
     Given 32, 64 or 128 as its `sparsity`, both are a `BlockSparseLinear` with such blocks, and `up` applies the
     activation itself. Given "2:4", they have the numerics of that.
 
-    Another `activation` may take SwiGLU's place. The GEMMs' epilogues apply a `GatedActivation` wherever they would
-    SwiGLU, and XLA applies any other function.
+    Another `activation` may take SwiGLU's place. The GEMMs' epilogues apply a `GatedActivation`, and XLA any other
+    function.
     """
 
     tensor_parallel = {"up": "column", "down": "row"}

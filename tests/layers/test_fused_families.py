@@ -80,7 +80,7 @@ def test_an_mlp_with_biases_that_keeps_its_gates_and_values(recipe, activation, 
         layer.down = Linear(ffn, width, use_bias=True, **options)
         return results(layer, (tokens, width), kernels)
 
-    ours = run("auto", activation, f"gemm_{activation.name}" + "_backward" * (recipe != "quartet"))
+    ours = run("auto", activation, "basis_chained" if recipe == "quartet" else f"gemm_{activation.name}_backward")
     expected = run(
         "reference_folded", lambda x: jax.lax.optimization_barrier(activation(jax.lax.optimization_barrier(x)))
     )

@@ -324,3 +324,24 @@ def test_the_change_of_basis_computes_a_norm_or_an_activation_as_it_loads(shape)
         ours = jax.jit(lambda source: basis.prepare(jnp.zeros_like(x), recipe, 0, "hopper", source))(source)
         expected = straight_through.prepare(jax.jit(lambda x: x.value())(source), recipe, 0)
         assert relative_error(ours, expected) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("shape", "parts"),
+    [
+        pytest.param((64, 192), 1, marks=pytest.mark.exhaustive),
+        pytest.param((1344, 2880), 1, marks=gpu),
+        pytest.param((1344, 2048), 2, marks=gpu),
+    ],
+    ids=str,
+)
+def test_the_change_of_basis_goes_on_through_an_activation(shape, parts):
+    def passes(is_fused):
+        def prepare(source):
+            value = jax.lax.optimization_barrier(source.value())
+            return basis.prepare(value, RECIPES["quartet"], 0, "hopper", source if is_fused else None)
+
+        source = Activated(hostile_gates_and_values(shape, parts), geglu, is_stored=True)
+        return both_passes(prepare)(normal(*shape, seed=1), source)
+
+    assert_trees_close(passes(True), passes(False), 4e-3)

@@ -1,6 +1,7 @@
 """Matrices that the quantiser's kernel computes as it loads them, so that they never lie in global memory.
 
-Each fills a strip's tiles with just what `value` gives, and the kernel goes on as if it had loaded those.
+Each fills a strip's tiles with what `value` gives, to the last bit unless it has `approx_math`. The kernel goes on as
+if it had loaded those.
 """
 
 import abc

@@ -252,14 +252,14 @@ def multiply_shards(
 ) -> Result:
     """Multiplies one device's x[..., K] by its shard of the weight."""
     of_x = sources.x
-    if isinstance(of_x, Activated):
-        if passes.applies_chain_rule:
-            x, structure = jax.lax.stop_gradient(x), dataclasses.replace(structure, activated=of_x)
-        of_x = None if of_x.is_stored else of_x
     x, w = prepare(passes, x, w, of_x if isinstance(of_x, Deferred) else None)
+    if isinstance(of_x, Activated) and passes.applies_chain_rule:
+        x, structure = jax.lax.stop_gradient(x), dataclasses.replace(structure, activated=of_x)
+    if passes.recipe.basis or (isinstance(of_x, Activated) and of_x.is_stored):
+        of_x = None
     call = Call(passes, split, structure.shape(w, split), x.dtype, w.dtype)
     master = Narrowed(sources.master, w.dtype) if isinstance(sources.master, jax.Array) else sources.master
-    given = x, w, structure, None if passes.recipe.basis else of_x, master
+    given = x, w, structure, of_x, master
     x, w, structure, of_x, of_w = jax.tree.map(lambda each: vary_like(each, *jax.tree.leaves(given)), given)
     up, of_x = (of_x, None) if isinstance(of_x, UpProjection) else (None, of_x)
     arguments = x, w, structure, Sources(of_x, of_w, sources.prequantized), seeds

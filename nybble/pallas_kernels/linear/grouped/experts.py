@@ -148,13 +148,14 @@ class ExpertPasses:
             dgates = jnp.sum(terms, 0)
         elif not isinstance(hidden, tuple):
             unweighted = down.by_rows(*dgrad, self.down_shape[0], x.dtype).astype(jnp.float32)
-            wide = hidden.astype(jnp.float32)
-            active, pull_back = jax.vjp(lambda x: self.down.prepare(self.activation(x), Role.INPUT), wide)
+            in_16_bits = self.down.in_kernel and self.down.recipe.basis  # As the kernel that changes the basis needs.
+            active, pull_back = jax.vjp(self._input_of_down, hidden if in_16_bits else hidden.astype(jnp.float32))
             if separate[1]:
                 weighted = (active * gates[:, None]).astype(x.dtype)
                 more, of_adapters = separate[1].backward(weighted, take_rows(dy, grouping.sources))
                 unweighted += more
-            dgates, dhidden = jnp.sum(unweighted * active, 1), pull_back(unweighted * gates[:, None])[0].astype(x.dtype)
+            dgates, dactive = jnp.sum(unweighted * active, 1), (unweighted * gates[:, None]).astype(active.dtype)
+            dhidden = pull_back(dactive)[0].astype(x.dtype)
         elif self._bounds_gradient(expert_seeds):
             (active, derivatives), norms = hidden, take_rows(row_norm_bounds(dy), grouping.sources)
             if dgrad[0].low_rank is not None:
@@ -193,6 +194,10 @@ class ExpertPasses:
         both, fuses = list(zip(addends[:2], (self.up, self.down), strict=True)), self.fuses_adapters
         fused = [Fused(factors if fuses else None, passes, groups, self.dtype) for factors, passes in both]
         return fused, [Separate(each, passes.gemm(groups)) if each and not fuses else None for each, passes in both]
+
+    def _input_of_down(self, hidden: jax.Array) -> jax.Array:
+        source = Activated((hidden,), self.activation) if isinstance(self.activation, GatedActivation) else None
+        return self.down.prepare(self.activation(hidden), Role.INPUT, source)
 
     def _for_chain_rule(self, hidden: jax.Array) -> Activated | None:
         """Returns the activation of H, if the epilogue of the down projection's dgrad can go on through it."""
