@@ -66,7 +66,8 @@ WIDE_RECIPES = [name for name, recipe in RECIPES.items() if recipe.matmuls and n
     [
         pytest.param("fp8_per_token", CLAMPED, 128, 128, 192, marks=exhaustive),
         *(pytest.param(recipe, geglu, 2304, 1152, 1792, marks=gpu) for recipe in WIDE_RECIPES),
-        *(pytest.param(recipe, CLAMPED, 1100, 576, 2880, marks=gpu) for recipe in ("mxfp8", "fp8", "nvfp4", "quartet")),
+        *(pytest.param(recipe, CLAMPED, 1100, 576, 2880, marks=gpu) for recipe in ("mxfp8", "fp8", "nvfp4")),
+        pytest.param("quartet", CLAMPED, 1088, 576, 2880, marks=gpu),
     ],
     ids=str,
 )

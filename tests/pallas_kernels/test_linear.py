@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from helpers import assert_trees_close, both_passes, hostile, normal
 
@@ -12,6 +13,8 @@ from nybble.framework.formats import FORMATS
 from nybble.framework.recipes import RECIPES
 from nybble.pallas_kernels.devices import Device
 from nybble.pallas_kernels.linear.backends import choose_backend
+from nybble.pallas_kernels.linear.dense import LinearPasses, Role
+from nybble.pallas_kernels.seeds import Seeds
 
 CPU, A100, H100 = Device("cpu"), Device("A100", (8, 0)), Device("H100", (9, 0))
 gpu, slow = pytest.mark.gpu, pytest.mark.slow
@@ -105,3 +108,14 @@ def test_hopper_never_falls_back_by_itself():
     product = (nybble.Quantizer(FORMATS["mxfp8"]), nybble.Quantizer(FORMATS["nvfp4"]))
     with pytest.raises(ValueError, match=r"(?s)scaled the same way.*hopper_exact: would work"):
         choose_backend(nybble.Recipe("mixed", product, product, product), H100)
+
+
+@pytest.mark.parametrize("dtype", [jnp.float16, pytest.param(jnp.float32, marks=pytest.mark.exhaustive)])
+def test_an_input_that_fprop_only_casts_is_rounded_once_for_wgrad(dtype):
+    """Every backend but the reference multiplies it in bfloat16."""
+    x, passes = normal(64, 128, dtype=dtype), LinearPasses(RECIPES["mxfp4_w4a16"], "portable_exact")
+    ours, expected = (
+        jax.jit(lambda x, each=each: each.quantize(x, Role.INPUT, Seeds(), (True, True))[1].data)(x)
+        for each in (passes, LinearPasses(RECIPES["mxfp8"], passes.backend))
+    )
+    np.testing.assert_array_equal(np.float32(ours), np.float32(expected))

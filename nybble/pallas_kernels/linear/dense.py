@@ -97,6 +97,11 @@ class Quantization:
         suits = features % HALF_TILE == 0 and dtype == jnp.bfloat16 and seeds.probe is None
         return self.recipe.narrow_slopes and is_mxfp8 and suits and not (self.recipe.basis or self.is_portable)
 
+    def requantizes(self, role: Role) -> bool:
+        """Whether a gradient's operand is quantised from what fprop rounded. One that fprop only casts is not."""
+        is_rounded = role is not Role.GRADIENT and self.recipe.requantize
+        return is_rounded and self.quantizers(role)[_forward_side(role)].format.is_quantized
+
     def reads_once(self, role: Role, seeds: Seeds) -> bool:
         """Whether each orientation of a tensor comes straight from it, in one pass with nothing to measure first."""
         if not self.recipe.matmuls or self.recipe.requantize or seeds.probe is not None:
@@ -126,7 +131,7 @@ class Quantization:
             x = computed(x)
             return Operand(x) if wanted[0] else None, Operand(x, k_first=True) if wanted[1] else None
         forward = _forward_side(role)
-        if not self.recipe.requantize or role is Role.GRADIENT or not wanted[1 - forward]:
+        if not (self.requantizes(role) and wanted[1 - forward]):
             return self._quantize(x, role, seeds, [side if wanted[side] else None for side in range(2)], grouping)
         storage = self.storage(self.quantizers(role)[forward])
         serves_fprop = wanted[forward] and storage.is_premultiplied and not storage.is_packed

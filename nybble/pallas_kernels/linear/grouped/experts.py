@@ -143,7 +143,7 @@ class ExpertPasses:
 
         weights: jax.Array | None = gates
         if not isinstance(hidden, tuple) and (activated := self._for_chain_rule(hidden)) and not separate[1]:
-            weights = gates if self.down.recipe.requantize else None
+            weights = gates if self.down.requantizes(Role.INPUT) else None
             dhidden, active, terms = with_chain_rule(*dgrad, groups, activated, gates, weights is None)
             dgates = jnp.sum(terms, 0)
         elif not isinstance(hidden, tuple):

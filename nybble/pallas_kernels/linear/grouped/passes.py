@@ -57,12 +57,12 @@ class GroupedPasses(Quantization):
     ) -> Operand:
         """Returns wgrad's x * weights, where fprop took the aligned rows x, unweighted, in `dtype`.
 
-        Unless the recipe requantises, x may have been weighted already, and `weights` is then None.
+        Unless it is requantised, x may have been weighted already, and `weights` is then None.
         """
         grouping = Grouping(groups)
         if weights is None:
             return dense.requested(self.quantize(x, Role.INPUT, seeds, (False, True), grouping)[1])
-        if not self.recipe.requantize:
+        if not self.requantizes(Role.INPUT):
             scaled = Normalized(x, weights, jnp.ones(x.shape[1]))
             source = scaled if x.dtype == dtype and self.recipe.matmuls else scaled.value().astype(dtype)
             return dense.requested(self.quantize(source, Role.INPUT, seeds, (False, True), grouping)[1])
