@@ -16,6 +16,7 @@ from meshes import mesh
 from nybble.framework.activations import ClampedSwiglu
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MoE
+from nybble.parallel.matmul import passes
 from nybble.train.errors import UserError
 from nybble.train.models.building import abstract_model
 
@@ -77,6 +78,23 @@ def test_the_fused_activations_and_biases_give_a_mesh_the_gradients_of_one_devic
     sizes = sizes if family == "gpt_oss" else sizes.removesuffix(" model.moe.top_k=4")
     model = f"{MODELS[family]} {sizes} precision.recipe=mxfp8 precision.backend=reference_folded {more}"
     assert_trees_close(gradients(model, layout), gradients(model), 0.1 if "tensor=" in layout else 0.06)
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    ("model", "recipe"),
+    [
+        (f"{MODELS['gpt_oss']} model.moe.top_k=4", "fp8_per_token"),
+        (MODELS["gemma3"], "fp8"),
+        ("model.architecture=qwen3_5 model.options.layer_types=[full_attention]", "fp8"),
+    ],
+    ids=["a row-parallel bias", "GeGLU", "the output gate"],
+)
+def test_epilogues_under_tensor_parallelism_give_the_gradients_of_one_device(model, recipe, monkeypatch):
+    """The row-parallel matmuls are cut into pieces, each with its part of the bias."""
+    monkeypatch.setattr(passes, "PIECE_COLUMNS", 8)
+    model += f" model.layers=1 precision.recipe={recipe}"
+    assert_trees_close(gradients(model, mesh(fsdp=2, tensor=2)), gradients(model), 1e-2)
 
 
 @exhaustive

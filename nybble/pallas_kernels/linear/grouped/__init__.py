@@ -20,6 +20,7 @@ from nybble.pallas_kernels.groups import Groups
 from nybble.pallas_kernels.linear.grouped import kernel, portable, reference
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize.bounded import BoundedGradient, row_norms
+from nybble.pallas_kernels.quantize.deferred import Activated
 
 
 @functools.partial(
@@ -63,6 +64,16 @@ class GroupedGemm:
             return activate_with_derivatives(self.by_rows(a, b, width, dtype), activation)
         active, codes, scales = kernel.with_derivatives(a, b, self.groups, dtype, activation)
         return active, GatedDerivatives(codes, scales)
+
+    def with_chain_rule(
+        self, dy: Operand, w: Operand, activated: Activated, weights: jax.Array, weighs_activation: bool
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Returns what `activation_gradient` does, from the gates and values themselves, and then their activation.
+
+        Only the kernel does this.
+        """
+        dhidden, active, terms = kernel.with_chain_rule(dy, w, self.groups, activated, weights, weighs_activation)
+        return dhidden, jnp.sum(terms, 0), active
 
     def activation_gradient(
         self, dy: Operand, w: Operand, derivatives: GatedDerivatives, routed: Routed

@@ -26,7 +26,6 @@ from nybble.pallas_kernels.groups import TILE, Groups, take_rows
 from nybble.pallas_kernels.linear.dense import Role, requested
 from nybble.pallas_kernels.linear.grouped import GroupedGemm
 from nybble.pallas_kernels.linear.grouped.adapters import Fused, Separate
-from nybble.pallas_kernels.linear.grouped.kernel import with_chain_rule
 from nybble.pallas_kernels.linear.grouped.passes import GroupedPasses
 from nybble.pallas_kernels.linear.grouped.wgrad import Wgrad
 from nybble.pallas_kernels.linear.low_rank import LowRank, can_fuse_adapter
@@ -141,15 +140,13 @@ class ExpertPasses:
         by_token, by_feature = self.down.quantize(dy, Role.GRADIENT, down_seeds, wanted[1], grouping)
         dgrad, of_dhidden = fused[1].in_dgrad(requested(by_token), kernels[1]), None
 
-        weights: jax.Array | None = gates
+        weights: jax.Array | None = gates  # What A has yet to be multiplied by.
         if not isinstance(hidden, tuple) and (activated := self._for_chain_rule(hidden)) and not separate[1]:
             weights = gates if self.down.requantizes(Role.INPUT) else None
-            dhidden, active, terms = with_chain_rule(*dgrad, groups, activated, gates, weights is None)
-            dgates = jnp.sum(terms, 0)
+            dhidden, dgates, active = down.with_chain_rule(*dgrad, activated, gates, weighs_activation=weights is None)
         elif not isinstance(hidden, tuple):
             unweighted = down.by_rows(*dgrad, self.down_shape[0], x.dtype).astype(jnp.float32)
-            in_16_bits = self.down.in_kernel and self.down.recipe.basis  # As the kernel that changes the basis needs.
-            active, pull_back = jax.vjp(self._input_of_down, hidden if in_16_bits else hidden.astype(jnp.float32))
+            active, pull_back = self._input_of_down(hidden)
             if separate[1]:
                 weighted = (active * gates[:, None]).astype(x.dtype)
                 more, of_adapters = separate[1].backward(weighted, take_rows(dy, grouping.sources))
@@ -195,16 +192,23 @@ class ExpertPasses:
         fused = [Fused(factors if fuses else None, passes, groups, self.dtype) for factors, passes in both]
         return fused, [Separate(each, passes.gemm(groups)) if each and not fuses else None for each, passes in both]
 
-    def _input_of_down(self, hidden: jax.Array) -> jax.Array:
-        source = Activated((hidden,), self.activation) if isinstance(self.activation, GatedActivation) else None
-        return self.down.prepare(self.activation(hidden), Role.INPUT, source)
+    def _input_of_down(self, hidden: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], tuple[jax.Array]]]:
+        """Returns A in the down projection's basis, and its pull-back. A kernel computes in 16 bits, and XLA in 32."""
+
+        def compute(hidden: jax.Array) -> jax.Array:
+            return self.down.prepare(self.activation(hidden), Role.INPUT, self._activated(hidden))
+
+        return jax.vjp(
+            compute, hidden if self.down.in_kernel and self.down.recipe.basis else hidden.astype(jnp.float32)
+        )
 
     def _for_chain_rule(self, hidden: jax.Array) -> Activated | None:
         """Returns the activation of H, if the epilogue of the down projection's dgrad can go on through it."""
-        fits = (
-            self.down.in_kernel and self.down.applies_chain_rule and can_fuse_derivatives(hidden.shape[1], hidden.dtype)
-        )
-        return Activated((hidden,), self.activation) if fits and isinstance(self.activation, GatedActivation) else None
+        fits = self.down.in_kernel and can_fuse_derivatives(hidden.shape[1], hidden.dtype)
+        return self._activated(hidden) if fits and self.down.applies_chain_rule else None
+
+    def _activated(self, hidden: jax.Array) -> Activated | None:
+        return Activated((hidden,), self.activation) if isinstance(self.activation, GatedActivation) else None
 
     def _bounds_gradient(self, expert_seeds: ExpertSeeds) -> bool:
         both = zip((self.up, self.down), expert_seeds, strict=True)
