@@ -29,8 +29,6 @@ def _environment() -> jinja2.Environment:
     results = {path.stem: json.loads(path.read_text()) for path in (FOLDER / "results").glob("*.json")}
     runs = {(run["preset"], run["settings"]): run for run in results["final_losses"]}
     bench = {row["name"]: row for row in results["h200"]["results"]}
-    qwen3_next = bench["Training step, qwen3_next, mxfp8"]
-    avoidable = results["other"]["qwen3_next_peer"]["sums_over_experts_milliseconds"]
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(FOLDER / "templates"),
@@ -42,7 +40,6 @@ def _environment() -> jinja2.Environment:
         results["other"],
         report=results["h200"],
         bench=bench,
-        least_for_qwen3_next=(min(qwen3_next["peers"].values()) - avoidable) / qwen3_next["milliseconds"],
         h100={row["name"]: row for row in results["h100"]["results"]},
         run=lambda preset, recipe, settings="": runs[preset, f"precision.recipe={recipe} {settings}".strip()],
         gaps=_gaps,

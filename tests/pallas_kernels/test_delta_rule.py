@@ -160,8 +160,10 @@ def test_a_large_layer(hopper, heads, key_heads, size):
 
 
 @pytest.mark.compile
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(128, 128), (64, 64), (64, 256)])
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim"),
+    [(128, 128), *(pytest.param(64, size, marks=pytest.mark.exhaustive) for size in (64, 256))],
+)
 def test_the_kernels_compile(compile_for, key_dim, value_dim):
     layer, run = layer_and_gradients(heads=8, key_heads=4, key_dim=key_dim, value_dim=value_dim)
 
