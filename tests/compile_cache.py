@@ -3,14 +3,17 @@
 The cache is a temporary folder, unless JAX_COMPILATION_CACHE_DIR names one that several runs are to share.
 """
 
+import gc
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import pytest
 from jax.experimental.compilation_cache import compilation_cache
 
 _FOLDER = "JAX_COMPILATION_CACHE_DIR"
+_MAPPINGS, _MOST_MAPPINGS = Path("/proc/self/maps"), 50_000
 
 
 def pytest_configure(config):
@@ -30,6 +33,13 @@ def pytest_runtest_setup(item):
     jax.config.update("jax_enable_compilation_cache", is_used)
     jax.config.update("jax_compilation_cache_dir", os.environ[_FOLDER])
     compilation_cache.reset_cache()
+
+
+def pytest_runtest_makereport(call):
+    """Each loaded program takes memory mappings, of which Linux allows a process 65,530. Beyond that, LLVM aborts."""
+    if call.duration > 1 and _MAPPINGS.exists() and _MAPPINGS.read_bytes().count(b"\n") > _MOST_MAPPINGS:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture
