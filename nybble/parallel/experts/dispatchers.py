@@ -65,7 +65,7 @@ class LocalDispatcher:
         self, inputs: ExpertInputs, dy: jax.Array, gates: jax.Array, hidden: Hidden, dtype: DTypeLike
     ) -> _Gradients:
         """Returns the gradients of each row, of its routing weight, and of the weights."""
-        dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, inputs.x, is_sent=False))
+        dy, x = (_decode(copy, dy.dtype) for copy in _copies(self.passes, dy, inputs, is_sent=False))
         kernels = [each.gather_again() for each in inputs.backward_kernels]
         finish = functools.partial(Wgrad.value, dtype=dtype)
         return self.passes.backward(
@@ -119,7 +119,7 @@ class AllToAllDispatcher:
     def backward(
         self, inputs: ExpertInputs, dy: jax.Array, gates: jax.Array, saved: tuple[Exchange, Hidden], dtype: DTypeLike
     ) -> _Gradients:
-        (exchange, hidden), passes, copies = saved, self.passes, _copies(self.passes, dy, inputs.x, is_sent=True)
+        (exchange, hidden), passes, copies = saved, self.passes, _copies(self.passes, dy, inputs, is_sent=True)
         sent = [take_rows(_pack(copy), inputs.grouping.sources) for copy in copies]
         kernels = [each.gather_again() for each in inputs.backward_kernels]
 
@@ -216,15 +216,16 @@ def _of_all_rounds(exchange: Exchange, first: Wgrad, later: jax.Array) -> jax.Ar
     return accumulable(compute, add, exchange, first, later)
 
 
-def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array, is_sent: bool) -> list[jax.Array | QTensor]:
+def _copies(passes: ExpertPasses, dy: jax.Array, inputs: ExpertInputs, is_sent: bool) -> list[jax.Array | QTensor]:
     """Returns dy and x as they are sent in the backward pass. One device rounds them likewise, so that no mesh differs.
 
     Where a token's codes depend on nothing but that token, the row-wise quantised copy is sent, and wgrad's operands
     are requantised from it. Under a tensor scale that would round twice on different grids, so such recipes send the
     original. One device need not round to MXFP8, whose grid is the same under any scale, but for underflow.
+    A probe is given the original too, since it would find no error in what has been rounded already.
     """
 
-    def copy(x: jax.Array, quantization: Quantization, role: Role) -> jax.Array | QTensor:
+    def copy(x: jax.Array, quantization: Quantization, role: Role, probe: object) -> jax.Array | QTensor:
         if not quantization.recipe.matmuls or x.dtype == jnp.float16:  # Rounding up could leave float16's range.
             return x
         quantizer, for_wgrad = quantization.quantizers(role)
@@ -235,11 +236,13 @@ def _copies(passes: ExpertPasses, dy: jax.Array, x: jax.Array, is_sent: bool) ->
             or quantizer.stochastic
             or quantizer.rotation
             or quantization.recipe.requantize
+            or probe is not None
         ):
             return x
         return quantize(x, quantizer.format)
 
-    return [copy(dy, passes.down, Role.GRADIENT), copy(x, passes.up, Role.INPUT)]
+    up, down = inputs.expert_seeds
+    return [copy(dy, passes.down, Role.GRADIENT, down.probe), copy(inputs.x, passes.up, Role.INPUT, up.probe)]
 
 
 def _pack(copy: jax.Array | QTensor) -> jax.Array:
