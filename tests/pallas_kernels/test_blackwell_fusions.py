@@ -11,13 +11,20 @@ from flax import nnx
 from helpers import assert_trees_close, both_passes, hostile, normal, relative_error, variants_of
 
 import nybble
-from nybble.framework.activations import activate_with_derivatives, swiglu
+from nybble.framework.activations import ClampedSwiglu, activate_with_derivatives, swiglu
 from nybble.framework.recipes import RECIPES
 from nybble.layers import MLP
 from nybble.pallas_kernels import devices, first_use, norm, softmax
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.backends import KernelFault
-from nybble.pallas_kernels.gemm import add_gemm, gemm, gemm_through_activation, gemm_with_derivatives, rope
+from nybble.pallas_kernels.gemm import (
+    add_gemm,
+    gemm,
+    gemm_through_activation,
+    gemm_with_chain_rule,
+    gemm_with_derivatives,
+    rope,
+)
 from nybble.pallas_kernels.gemm.blackwell import kernel, tiles
 from nybble.pallas_kernels.gemm.kernel import gemm_with_squares
 from nybble.pallas_kernels.gemm.residual import gemm_with_residual
@@ -30,7 +37,7 @@ from nybble.pallas_kernels.linear.sparse import SparseGemm
 from nybble.pallas_kernels.linear.sparse.pattern import Pattern, Weight
 from nybble.pallas_kernels.operand import Operand
 from nybble.pallas_kernels.quantize import Request, quantize, updating
-from nybble.pallas_kernels.quantize.deferred import Chained, Narrowed, Normalized
+from nybble.pallas_kernels.quantize.deferred import Activated, Chained, Narrowed, Normalized
 from nybble.pallas_kernels.quantize.job import Grouping
 from nybble.pallas_kernels.rotary import Heads
 from nybble.pallas_kernels.seeds import Seeds
@@ -94,6 +101,17 @@ def test_the_activation_of_a_product_with_a_bias(format, features):
     )
     assert relative_error(active, expected) < 1e-3
     assert relative_error(*(each.chain(jnp.ones((256, features))) for each in (derivatives, of_product))) < 3e-3
+
+
+@exhaustive
+def test_the_chain_rule_of_an_activation_under_a_scale_for_each_token():
+    dy, w, hidden = normal(128, 128), normal(192, 128, seed=1), 3 * normal(128, 384, seed=2, dtype=BF16)
+    sizes, activation = 2.0 ** (jnp.arange(128) % 5), ClampedSwiglu(limit=2)
+    arguments = dataclasses.replace(operand(dy), row_scales=sizes), operand(w), Activated((hidden,), activation)
+    run = functools.partial(gemm_with_chain_rule, in_kernel=True)
+    (expected,) = jax.vjp(activation, jnp.float32(hidden))[1](sizes[:, None] * rounded(dy) @ rounded(w).T)
+    assert relative_error(jax.jit(run)(*arguments).parts[0], expected) < 4e-3
+    verify_all(run, *arguments)
 
 
 @exhaustive

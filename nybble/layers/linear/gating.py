@@ -17,14 +17,15 @@ def gated_input(layer: object, activation: GatedActivation, *parts: jax.Array, k
     """Returns the activation of the `parts`, as the input of `layer`. They are as in an `Activated`.
 
     The backward pass keeps only the parts, and the dgrad of a plain `Linear` goes on through the activation. A GEMM may
-    have made that `known` already. If not, the layer's quantiser computes it from two parts, and XLA from one,
-    to which it may have had to add an adapter.
+    have made that `known` already. If not, the layer's quantiser computes it from two parts. From one, XLA does,
+    since it can add an adapter in the same pass.
     """
     if known is None:
         value = jax.checkpoint(lambda *parts: Activated(parts, activation).value())(*parts)
     else:
         value = computed_by_gemm(activation, *parts, known)
-    if type(layer) is not Linear or not value.size or not is_on_one_device(*parts, layer.kernel[...]):
+    is_alike = value.size > 0 and parts[0].dtype == parts[-1].dtype
+    if not (type(layer) is Linear and is_alike and is_on_one_device(*parts, layer.kernel[...])):
         return value
     if not (layer.active_recipe.matmuls or (known is not None and can_replace_cublas(layer, value))):
         return value
