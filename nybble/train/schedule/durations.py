@@ -109,7 +109,8 @@ class Durations:
         listed = [TILE_ROWS * each.shape[1] for each in inputs if each.dtype == "s32" and each.shape[:-1] == (2,)]
         is_blockwise = any(each.dtype == "f32" and each.shape == (k // 128, rows) for each in inputs) and k > 384
         rate = gpu.blockwise_fp8 if dtype == "f8" and is_blockwise else gpu.gemm_rate(_operand_bits(inputs))
-        return 2 * min([rows, *listed]) * k * math.prod(b.shape[:-1]) / rate
+        is_k_first = b.shape[-2] == k != b.shape[-1]  # As a 16-bit weight may be.
+        return 2 * min([rows, *listed]) * k * (b.shape[-1] if is_k_first else math.prod(b.shape[:-1])) / rate
 
     def _grouped_gemm(self, work: Instruction) -> float:
         gpu, shapes = self.cluster.gpu, [each.shape for each in work.arrays + work.inputs]

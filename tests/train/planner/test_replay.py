@@ -79,6 +79,13 @@ def test_the_rates_are_the_measured_ones(pytestconfig):
     assert [H100.gemm_slowdown, H100.attention_slowdown] == pytest.approx(with_16_held, rel=0.03)
 
 
+@pytest.mark.parametrize("shape", ["32768,8192", "8192,32768"])
+def test_a_gemm_takes_as_long_whichever_way_its_weight_is_stored(shape):
+    weight, x = f"%w = bf16[{shape}]{{1,0}} parameter(1)", "%a = bf16[8192,8192]{1,0} parameter(2)"
+    line = play(weight, x, gemm().replace("%x, %x", "%a, %w"))
+    assert line.seconds == pytest.approx(2 * 8192**2 * 32768 / H100.gemm_rate(16), rel=1e-3)
+
+
 def test_attention_takes_as_long_as_the_scores_that_its_mask_leaves():
     def seconds(statement):
         q = "%q = bf16[1,8192,32,128]{3,2,1,0} parameter(1)"
