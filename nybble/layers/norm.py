@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from nybble.framework.padding import as_matrix
 from nybble.layers.layer import Layer
 from nybble.layers.parameters import NO_METADATA, Initial
 from nybble.layers.remat import keeps_only_inputs
@@ -15,7 +16,6 @@ from nybble.pallas_kernels.linear.backends import allows_kernels
 from nybble.pallas_kernels.mosaic import vary_like
 from nybble.pallas_kernels.quantize.deferred import Activated, Normalized
 from nybble.parallel.matmul.mlp_passes import UpProjection
-from nybble.parallel.matmul.quantized_shards import as_matrix
 from nybble.parallel.regions import is_on_one_device
 
 

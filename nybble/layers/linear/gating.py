@@ -5,11 +5,11 @@ import functools
 import jax
 
 from nybble.framework.activations import Activation, GatedActivation
+from nybble.framework.padding import as_matrix
 from nybble.layers.linear import Linear
 from nybble.layers.linear.epilogues import can_replace_cublas
 from nybble.layers.norm import Branch, Input
 from nybble.pallas_kernels.quantize.deferred import Activated
-from nybble.parallel.matmul.quantized_shards import as_matrix
 from nybble.parallel.regions import is_on_one_device
 
 

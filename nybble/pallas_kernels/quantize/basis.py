@@ -20,6 +20,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from nybble.framework import hadamard, straight_through
 from nybble.framework.first_order import first_order_only
 from nybble.framework.formats import Format
+from nybble.framework.padding import as_matrix
 from nybble.framework.recipes import Recipe
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import mosaic
@@ -54,14 +55,14 @@ def _forward(
 ) -> tuple[jax.Array, PyTree]:
     activated = source if isinstance(source, Activated) else None
     is_stored = source is None or (activated is not None and activated.is_stored)
-    (rotated,) = _transform([_matrix(x) if is_stored else source], None, size, None, transposed)
+    (rotated,) = _transform([as_matrix(x) if is_stored else source], None, size, None, transposed)
     rotated = vary_like(rotated.reshape(x.shape), x)
     return rotated, ([rotated] if clipping else [], activated)
 
 
 def _backward(size: int, clipping: Format | None, transposed: bool, saved: PyTree, gradient: jax.Array) -> PyTree:
     rotated, activated = saved
-    results = _transform([_matrix(each) for each in (gradient, *rotated)], activated, size, clipping, transposed)
+    results = _transform([as_matrix(each) for each in (gradient, *rotated)], activated, size, clipping, transposed)
     results = [vary_like(each, gradient) for each in results]
     if activated is None:
         return results[0].reshape(gradient.shape), None
@@ -69,10 +70,6 @@ def _backward(size: int, clipping: Format | None, transposed: bool, saved: PyTre
 
 
 _in_basis.defvjp(_forward, _backward)
-
-
-def _matrix(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, x.shape[-1])
 
 
 @shared

@@ -16,6 +16,7 @@ from jax.typing import DTypeLike
 
 from nybble.framework import activations
 from nybble.framework.activations import Activation
+from nybble.framework.padding import as_matrix
 from nybble.framework.recipes import Recipe
 from nybble.framework.routing import Router, Routing, round_tokens
 from nybble.framework.straight_through import working_dtype
@@ -34,7 +35,7 @@ from nybble.pallas_kernels.seeds import Amax, Seeds
 from nybble.parallel.experts.dispatchers import AllToAllDispatcher, ExpertInputs, LocalDispatcher
 from nybble.parallel.matmul.layout import Dimensions, assign, split_of
 from nybble.parallel.matmul.passes import OUTPUT_NAME
-from nybble.parallel.matmul.quantized_shards import QuantizedShards, as_matrix
+from nybble.parallel.matmul.quantized_shards import QuantizedShards
 from nybble.parallel.matmul.weights import UNSPLIT, Split
 from nybble.parallel.partitioning import Layout, Operation, by_factor, is_sharded, partitioned, unpartitioned
 from nybble.parallel.regions import Sides, mesh_of, per_device, spec_of

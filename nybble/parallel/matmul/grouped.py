@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from nybble.framework.arguments import as_int32, known_values
+from nybble.framework.padding import as_matrix
 from nybble.framework.recipes import Recipe, get_recipe
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels import devices
@@ -25,7 +26,6 @@ from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.axis import NO_AXIS
 from nybble.parallel.matmul import check_dtypes, prepare
 from nybble.parallel.matmul.layout import Dimensions, LinearOperation, assign, split_of
-from nybble.parallel.matmul.quantized_shards import as_matrix
 from nybble.parallel.matmul.weights import UNSPLIT, Split
 from nybble.parallel.partitioning import (
     Layout,

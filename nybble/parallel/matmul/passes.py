@@ -16,6 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import DTypeLike
 
 from nybble.framework.activations import GatedDerivatives
+from nybble.framework.padding import as_matrix
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels.gemm import gemm_with_chain_rule
 from nybble.pallas_kernels.linear.dense import LinearPasses, Role
@@ -26,7 +27,7 @@ from nybble.pallas_kernels.quantize.deferred import Chained, Deferred, Normalize
 from nybble.pallas_kernels.quantize.job import Shard
 from nybble.pallas_kernels.seeds import Seeds
 from nybble.parallel.axis import Axis
-from nybble.parallel.matmul.quantized_shards import OperandShard, QuantizedShards, as_matrix, quantize_shards, rows_of
+from nybble.parallel.matmul.quantized_shards import OperandShard, QuantizedShards, quantize_shards, rows_of
 from nybble.parallel.matmul.structure import Structure
 from nybble.parallel.matmul.weights import Split
 

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from nybble.framework import folding
-from nybble.framework.padding import pad_to_multiple
+from nybble.framework.padding import as_matrix, pad_to_multiple
 from nybble.framework.types import PyTree
 from nybble.pallas_kernels.gemm.gathered import Gathered
 from nybble.pallas_kernels.linear.dense import Quantization, Role
@@ -142,10 +142,6 @@ def _split_along(side: int, part: jax.Array, axis: Axis, multiple: int) -> jax.A
     """Turns a shard of a matrix's other side into one of this `side`, padded so that each device has a `multiple`."""
     padded = pad_to_multiple(part, *[(axis.size * multiple, 1), (axis.size * multiple,)][side])
     return axis.all_to_all(padded, side - 2, -1 - side)
-
-
-def as_matrix(x: jax.Array) -> jax.Array:
-    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def rows_of(operand: Operand, start: int, end: int) -> Operand:
