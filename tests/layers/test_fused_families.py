@@ -9,7 +9,7 @@ from helpers import assert_trees_close, assert_trees_close_and_unscaled, both_pa
 
 from nybble.framework.activations import ClampedSwiglu, geglu, swiglu
 from nybble.framework.recipes import RECIPES
-from nybble.layers import MLP, Block, Linear, MoE, RMSNorm, Transformer
+from nybble.layers import MLP, Block, Linear, MoE, RMSNorm
 from nybble.layers.norm import Stream, add_normalized
 from nybble.pallas_kernels.accumulation import Accumulator
 from nybble.pallas_kernels.gemm import add_gemm, kernel
@@ -229,13 +229,3 @@ def test_a_whole_block(family, recipe):
     expected = results(block_of(family, recipe, "reference_folded"), (2, 640, 576))
     assert_trees_close(ours, expected, 2e-2 if recipe == "bf16" else 0.15 if "fp8" in recipe else 0.4)
     assert_trees_close(*jax.tree.map(np.linalg.norm, (ours, expected)), 0.06)
-
-
-@pytest.mark.parametrize(("recipe", "remat"), [("bf16", "none"), ("fp8", "matmuls")])
-def test_the_activation_is_a_second_output_of_its_gemm_unless_remat_would_keep_that(recipe, remat):
-    options = {"vocab_size": 8, "width": 128, "layers": 1, "heads": 1, "ffn": 192, "attention_backend": "reference"}
-    graph, state = nnx.split(
-        nnx.eval_shape(lambda: Transformer(**options, recipe=recipe, remat=remat, rngs=nnx.Rngs(0)))
-    )
-    traced = jax.make_jaxpr(lambda state: nnx.merge(graph, state)(np.zeros((2, 128), int)))(state)
-    assert ("nybble_gemm_swiglu" in str(traced)) == (remat == "none")

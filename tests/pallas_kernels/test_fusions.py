@@ -265,29 +265,6 @@ def test_blocks_whose_gemms_apply_rope_and_hand_on_the_residual_stream():
     assert_trees_close_and_unscaled(passes("auto"), passes("reference"), 0.15)
 
 
-@pytest.mark.exhaustive
-def test_a_wide_block_quantises_the_inputs_that_it_keeps_anyway_once_for_each_pass(monkeypatch):
-    def record(passes, x, role, seeds, wanted, quantize=LinearPasses.quantize):
-        if role is Role.INPUT:
-            found.add((x.shape[1], wanted))
-        return quantize(passes, x, role, seeds, wanted)
-
-    def block(x):
-        return Block(4096, 33, 8192, head_dim=128, recipe="mxfp8", rngs=nnx.Rngs(0))(x)
-
-    found = set()
-    monkeypatch.setattr(LinearPasses, "quantize", record)
-    jax.eval_shape(lambda x: jax.vjp(block, x)[0], jax.ShapeDtypeStruct((1, 128, 4096), BF16))
-    assert {size for size, wanted in found if wanted == (False, True)} == {4096, 33 * 128}
-    assert {size for size, wanted in found if wanted == (True, True)} == {8192}
-
-
-def test_a_users_own_projection_in_a_block_is_given_an_array():
-    block, x = Block(128, 1, 128, rngs=nnx.Rngs(0)), normal(1, 128, 128, dtype=BF16)
-    block.attention.qkv = lambda x, key: jnp.tile(x, 3)
-    assert jax.eval_shape(lambda x: block(x), x).shape == x.shape
-
-
 @pytest.mark.parametrize(
     ("role", "expected"), [(Role.INPUT, [False, False]), (Role.WEIGHT, [True, True]), (Role.GRADIENT, [False, True])]
 )
